@@ -1,0 +1,2 @@
+from quantplug.layers import QuantLinear
+from quantplug.quantizer import quantize

@@ -1,0 +1,63 @@
+// The SM90 instructions that only the wgmma kernel needs.
+#pragma once
+#include "async.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+
+  void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+  // Copies one box. What lies outside the tensor arrives as zeros.
+  void copy(void* to, int column, int row, Barrier& done) const {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(shared_address(to)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
+  }
+};
+
+// A B operand with rows of 128 bytes, swizzled in blocks of 8 rows. The address counts 16-byte units.
+inline u64 operand_descriptor(u32 address) { return 1ull << 62 | u64(1024 / 16) << 32 | address; }
+
+inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from moving a register's reads or writes across the asynchronous instructions.
+inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// d += a @ b. The operand lists grow with TOKENS, so tiles.py spells them out.
+inline void wgmma(float (&d)[TOKENS / 2], const u32 (&a)[4], u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32." ACTIVATION_PTX "." ACTIVATION_PTX " "
+               WGMMA_OPERANDS ", 1, 1, 1, 0;"
+               : WGMMA_ACCUMULATORS
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+template <int REGISTERS>
+inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <int REGISTERS>
+inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// Threads that have exited count as arrived.
+inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Stores to the place that `local` has in the shared memory of block `rank` of the cluster.
+inline void store_to_rank(int rank, float4* local, const float* values) {
+  asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+               "  st.shared::cluster.v4.f32 [remote], {%2,%3,%4,%5}; }"
+               ::"r"(shared_address(local)), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+inline void store_transposed(void* row, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};"
+               ::"r"(shared_address(row)), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}

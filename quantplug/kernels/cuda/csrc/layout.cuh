@@ -1,0 +1,119 @@
+// The weight as layout.py packs it, and how it is unpacked. Shared by every kernel.
+// Compile-time: BITS, GROUP (columns that share a scale), ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
+#pragma once
+#include "numbers.cuh"
+
+constexpr int TILE_ROWS = 16, STEP_COLUMNS = 128;
+constexpr int STEP_FRAGMENTS = STEP_COLUMNS / 16, STEP_GROUPS = STEP_COLUMNS / GROUP, GROUP_FRAGMENTS = GROUP / 16;
+constexpr int MIDDLE_CODE = 1 << (BITS - 1), LARGEST_CODE = (1 << BITS) - 1;
+enum ZeroPoint { SYMMETRIC, INTEGER, FLOAT };
+
+// A lane's 64 codes of a tile.
+struct LaneCodes {
+  u32 words[2 * BITS];
+};
+
+// 16 x 128 codes, interleaved by lane in the widest vector that divides a lane's share.
+struct alignas(16) CodeTile {
+  static constexpr int WIDTH = BITS % 2 ? 2 : 4, VECTORS = 2 * BITS / WIDTH;
+  struct alignas(4 * WIDTH) Vector {
+    u32 words[WIDTH];
+  } vectors[VECTORS][32];
+
+  LaneCodes of_lane(int lane) const {
+    LaneCodes codes;
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+      const Vector vector = vectors[v][lane];
+#pragma unroll
+      for (int i = 0; i < WIDTH; i++) codes.words[v * WIDTH + i] = vector.words[i];
+    }
+    return codes;
+  }
+};
+
+// A lane works on two rows of a tile: lane / 4, and 8 rows below it.
+template <typename T>
+struct alignas(2 * sizeof(T)) RowPair {
+  T row[2];
+};
+
+struct LaneGroup {
+  float scale[2], zero[2];
+};
+
+template <bool STORES_ZEROS>
+struct GroupRecord {
+  RowPair<SCALE_TYPE> scales[8];
+  RowPair<ZERO_TYPE> zeros[8];
+
+  LaneGroup of_lane(int lane) const {
+    const auto scale = scales[lane / 4];
+    const auto zero = zeros[lane / 4];
+    return {{to_float(scale.row[0]), to_float(scale.row[1])}, {to_float(zero.row[0]), to_float(zero.row[1])}};
+  }
+};
+
+template <>
+struct GroupRecord<false> {
+  RowPair<SCALE_TYPE> scales[8];
+
+  LaneGroup of_lane(int lane) const {
+    const auto scale = scales[lane / 4];
+    return {{to_float(scale.row[0]), to_float(scale.row[1])}, {MIDDLE_CODE, MIDDLE_CODE}};
+  }
+};
+
+struct alignas(16) GroupTile {
+  GroupRecord<ZERO_POINT != SYMMETRIC> groups[STEP_GROUPS];
+};
+
+// y[tokens, rows] = x[tokens, columns] @ weight.T + bias. launch.py mirrors this struct.
+struct Problem {
+  const CodeTile* codes;    // [steps, row_tiles]
+  const GroupTile* groups;  // [steps, group_stride]
+  const Activation* x;      // rows start on 16 bytes
+  const Activation* bias;   // may be null
+  Activation* y;
+  i64 x_stride;
+  int tokens, rows;
+  int columns;  // a multiple of 8
+  int steps, row_tiles;
+  int group_stride;  // row_tiles, or 0 when all steps share their scales
+};
+
+// Unpacking. A code masked into the mantissa of a power of two reads as the float `code + bias`, so one
+// instruction turns two codes into two floats. Where the mantissa has room, the lower row's code stays just
+// above the upper row's, under a smaller power of two, and the two rows share one shift.
+constexpr bool FITS_MANTISSA = BITS <= Activation::MANTISSA;
+constexpr int code_position(int row) { return 2 * BITS <= Activation::MANTISSA ? row * BITS : 0; }
+constexpr float code_bias(int row) {
+  return FITS_MANTISSA ? 1 << (Activation::MANTISSA - code_position(row)) : -MIDDLE_CODE;
+}
+
+// (word & mask) ^ base. The compiler spends two instructions on this when both are constants.
+inline u32 mask_into(u32 word, u32 mask, u32 base) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(base));
+  return word;
+}
+
+// Register `index % 4` of the A operand of 16-column fragment `index / 4`, as `code + code_bias(index % 2)`.
+// `index` must be known at compile time.
+inline u32 biased_x2(const LaneCodes& codes, int index) {
+  const int word = index * BITS / 16, offset = index * BITS % 16, position = code_position(index % 2);
+  const u32 base = power_of_two_x2(Activation::MANTISSA - position);
+  const u32 aligned =
+      offset >= position ? codes.words[word] >> (offset - position) : codes.words[word] << (position - offset);
+  if (!FITS_MANTISSA) {
+    // 8 bits in bfloat16: 128 + the low 7 bits, less 256 or 128 as the top bit flips the exponent.
+    const u32 top = mask_into(aligned, 0x80 * BOTH_HALVES, SIGN_X2 | power_of_two_x2(8));
+    return add_x2(mask_into(aligned, 0x7f * BOTH_HALVES, base), top);
+  }
+  const int here = offset + BITS <= 16 ? BITS : 16 - offset;
+  const u32 mask = (LARGEST_CODE << position) * BOTH_HALVES, mask_here = (((1 << here) - 1) << position) * BOTH_HALVES;
+  const u32 pair = mask_into(aligned, mask_here, base);
+  return here == BITS ? pair : mask_into(codes.words[word + 1] << (here + position), mask ^ mask_here, pair);
+}
+
+// What to add to `biased_x2` to get exactly `code - whole_zero`.
+inline u32 centering_x2(float whole_zero, int row) { return splat_x2(-code_bias(row) - whole_zero); }

@@ -1,0 +1,61 @@
+// 16-bit floats with no CUDA header: NVRTC has none at hand, and parsing them would triple the build time.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// An `x2` is two such floats in one register, the first in the low half.
+struct Half {
+  static constexpr int MANTISSA = 10, EXPONENT_BIAS = 15;
+  u16 bits;
+
+  static u32 x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static u32 fma_x2(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+};
+
+struct Bfloat {
+  static constexpr int MANTISSA = 7, EXPONENT_BIAS = 127;
+  u16 bits;
+
+  static u32 x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static u32 fma_x2(u32 a, u32 b, u32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+};
+
+inline float to_float(float value) { return value; }
+inline float to_float(Bfloat value) { return __uint_as_float(u32(value.bits) << 16); }
+inline float to_float(Half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+// Through the mantissa of 2^23: the conversion instruction runs at a quarter of the rate.
+inline float to_float(u8 value) { return __uint_as_float(0x4b000000 | value) - 8388608.0f; }
+
+using Activation = ACTIVATION_TYPE;
+
+constexpr u32 BOTH_HALVES = 0x10001;
+constexpr u32 power_of_two_x2(int exponent) {
+  return ((Activation::EXPONENT_BIAS + exponent) << Activation::MANTISSA) * BOTH_HALVES;
+}
+constexpr u32 ONE_X2 = power_of_two_x2(0), SIGN_X2 = 0x8000 * BOTH_HALVES;
+
+// By fma, since bfloat16 has no add before SM90.
+inline u32 add_x2(u32 a, u32 b) { return Activation::fma_x2(a, ONE_X2, b); }
+inline u32 splat_x2(float value) { return Activation::x2(value, value); }

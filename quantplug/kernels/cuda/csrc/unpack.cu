@@ -1,0 +1,30 @@
+// Writes the weight as a dense matrix y[ceil(rows / 16) * 16, steps * 128], rounded once. One warp a tile.
+#include "layout.cuh"
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(const __grid_constant__ Problem p) {
+  // Fragments pass through shared memory, so that rows leave in whole cache lines.
+  __shared__ alignas(16) u32 staging[WARPS][TILE_ROWS][STEP_COLUMNS / 2 + 4];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int tile = blockIdx.x, step = blockIdx.y * WARPS + warp;
+  if (step >= p.steps) return;
+
+  const LaneCodes codes = p.codes[i64(step) * p.row_tiles + tile].of_lane(lane);
+#pragma unroll
+  for (int group = 0; group < STEP_GROUPS; group++) {
+    const LaneGroup scaling = p.groups[i64(step) * p.group_stride + tile].groups[group].of_lane(lane);
+#pragma unroll
+    for (int index = group * GROUP_FRAGMENTS * 4; index < (group + 1) * GROUP_FRAGMENTS * 4; index++) {
+      const int row = index % 2;
+      const u32 pair = add_x2(biased_x2(codes, index), centering_x2(0, row));
+      auto weight = [&](u16 code) { return (to_float(Activation{code}) - scaling.zero[row]) * scaling.scale[row]; };
+      staging[warp][row * 8 + lane / 4][index / 2 * 4 + lane % 4] = Activation::x2(weight(pair), weight(pair >> 16));
+    }
+  }
+  __syncwarp();
+#pragma unroll
+  for (int pass = 0; pass < TILE_ROWS / 2; pass++) {
+    const int row = pass * 2 + lane / 16;
+    Activation* to = p.y + (i64(tile * TILE_ROWS + row) * p.steps + step) * STEP_COLUMNS;
+    ((uint4*)to)[lane % 16] = ((const uint4*)staging[warp][row])[lane % 16];
+  }
+}

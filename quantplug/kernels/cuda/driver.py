@@ -1,0 +1,104 @@
+"""Loads and launches machine code through the CUDA driver."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from quantplug.errors import KernelError
+
+_Attribute = driver.CUlaunchAttributeID
+_FunctionAttribute = driver.CUfunction_attribute
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise KernelError(f"the CUDA driver reports {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+class _Context:
+    """Makes a device current. Torch does not when it is not the default one, or in a new thread."""
+
+    def __init__(self, device_index: int) -> None:
+        _checked(driver.cuInit(0))
+        self._handle = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device_index))))
+
+    def __enter__(self) -> None:
+        _checked(driver.cuCtxPushCurrent(self._handle))
+
+    def __exit__(self, *_: object) -> None:
+        _checked(driver.cuCtxPopCurrent())
+
+
+_context = cache(_Context)
+
+
+class Function:
+    """One kernel, loaded on one device. With `overlap`, it may start before the previous kernel ends."""
+
+    def __init__(
+        self, cubin: bytes, name: str, device_index: int, *, shared_bytes: int, cluster: int, overlap: bool
+    ) -> None:
+        self._device_index = device_index
+        with _context(device_index):
+            module = _checked(driver.cuModuleLoadData(cubin))
+            self._handle = _checked(driver.cuModuleGetFunction(module, name.encode()))
+            limit = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self._handle, limit, shared_bytes))
+            # Kernels share an SM only when they split its memory the same way between L1 and shared.
+            carveout = _FunctionAttribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            _checked(driver.cuFuncSetAttribute(self._handle, carveout, 100))
+        self._attributes = _launch_attributes(cluster, overlap)
+
+    def launch(self, grid: tuple[int, int], threads: int, shared_bytes: int, *arguments: int) -> None:
+        """On the device's current torch stream. Each argument is given by its host address."""
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        pointers = (ctypes.c_void_p * len(arguments))(*arguments)
+        with _context(self._device_index):
+            _checked(driver.cuLaunchKernelEx(config, self._handle, ctypes.addressof(pointers), 0))
+
+
+def _launch_attributes(cluster: int, overlap: bool) -> list[Any]:
+    attributes = []
+    if overlap:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = _Attribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    if cluster > 1:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = _Attribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        attributes.append(attribute)
+    return attributes
+
+
+def tensor_map(matrix: Tensor, box_rows: int, box_columns: int) -> Any:
+    """Describes a matrix of 16-bit values to the copy engine, for boxes with a 128-byte swizzle."""
+    rows, columns = matrix.shape
+    with _context(matrix.device.index):
+        return _checked(
+            driver.cuTensorMapEncodeTiled(
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                2,
+                matrix.data_ptr(),
+                [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
+                [driver.cuuint64_t(matrix.stride(0) * 2)],
+                [driver.cuuint32_t(box_columns), driver.cuuint32_t(box_rows)],
+                [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )

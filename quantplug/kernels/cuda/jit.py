@@ -1,0 +1,116 @@
+"""Compiles CUDA sources with NVRTC, through a cache on disk. Needs no GPU."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from quantplug import settings
+from quantplug.errors import KernelError
+
+logger = logging.getLogger(__name__)
+
+SOURCE_FOLDER = Path(__file__).parent / "csrc"
+_DIGEST_BYTES = 32
+
+
+def build(name: str, defines: Mapping[str, int | str], architecture: str) -> bytes:
+    """The machine code of `csrc/NAME.cu` for an architecture such as `sm_90a`."""
+    options = [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"]
+    options += [f"-D{key}={value}" for key, value in sorted(defines.items())]
+    key = hashlib.sha256(repr((name, options, _sources_digest(), compiler_version())).encode())
+    path = settings.cache_folder() / "kernels" / f"{name}-{key.hexdigest()[:32]}.bin"
+    if cubin := _read(path):
+        return cubin
+    cubin = _compile(name, options)
+    _publish(path, cubin)
+    return cubin
+
+
+@cache
+def compiler_version() -> tuple[int, int]:
+    try:
+        major, minor = _checked(nvrtc.nvrtcVersion())
+    except RuntimeError as error:
+        raise KernelError(f"NVRTC cannot be loaded: {error}") from error
+    return major, minor
+
+
+@cache
+def _sources() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(SOURCE_FOLDER.glob("*.cu*"))}
+
+
+@cache
+def _sources_digest() -> str:
+    return hashlib.sha256(repr(_sources()).encode()).hexdigest()
+
+
+def _compile(name: str, options: list[str]) -> bytes:
+    sources, file = _sources(), f"{name}.cu"
+    names = [source.encode() for source in sources]
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(sources[file], file.encode(), len(names), list(sources.values()), names)
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise KernelError(f"NVRTC cannot compile {file} ({status.name}): {log}")
+        if log.strip():
+            logger.warning("NVRTC on %s: %s", file, log)
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    (size,) = _checked(get_size(program))
+    buffer = bytearray(size)
+    _checked(get_bytes(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise KernelError(f"NVRTC failed: {result[0].name}")
+    return result[1:]
+
+
+def _digest(path: Path, cubin: bytes) -> bytes:
+    # With the name, so that a whole file under another kernel's name is refused too.
+    return hashlib.sha256(path.name.encode() + cubin).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return cubin if digest == _digest(path, cubin) else None
+
+
+def _publish(path: Path, cubin: bytes) -> None:
+    """By atomic rename, so that processes share the cache with no lock."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as aside:
+            draft = Path(aside) / path.name
+            draft.write_bytes(_digest(path, cubin) + cubin)
+            os.replace(draft, path)
+    except OSError as error:
+        _warn_unwritable(path.parent, error.strerror)
+
+
+@cache
+def _warn_unwritable(folder: Path, reason: str) -> None:
+    logger.warning(
+        "Cannot write to %s (%s), so kernels compile on every start. Set QUANTPLUG_CACHE_DIR.", folder, reason
+    )

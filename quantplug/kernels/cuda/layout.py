@@ -1,0 +1,135 @@
+"""The one weight layout that all CUDA kernels read; `csrc/layout.cuh` is its other half.
+
+The matrix is cut into tiles of 16 rows by one step of 128 columns, stored `[step][row tile]`. Any run of rows
+is then one contiguous copy a step, whatever a kernel's block height.
+
+Within a tile, lane `4g + t` holds the codes that `mma` and `wgmma` expect in its A registers, for each of the
+8 fragments of 16 columns in turn:
+
+                 columns 2t, 2t+1    columns 2t+8, 2t+9
+    row g           register 0           register 2
+    row g + 8       register 1           register 3
+
+The columns keep their natural order, since `wgmma` reads `x` straight from shared memory. A lane's even
+columns form one low-first bit string in the low halves of its `2 * bits` words, and its odd columns another in
+the high halves, so one shift and one mask bring out a register's two codes. No width wastes a bit.
+
+Scales are stored in the same tile order. Each granule has a record of 16 scales, then 16 zero-points if there
+are any, with rows `g` and `g + 8` side by side.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantplug.kernels.cuda.columns import PADDING, STEP_COLUMNS, ColumnPlan
+from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
+from quantplug.weight import QuantWeight, ZeroPoint
+
+TILE_ROWS = 16
+
+CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "Bfloat", torch.float32: "float", torch.uint8: "u8"}
+PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What a kernel is compiled for: all that describes a packed weight but its size."""
+
+    bits: int
+    granule: int
+    scale_dtype: torch.dtype
+    zero_dtype: torch.dtype | None
+    activation_dtype: torch.dtype
+
+    @cached_property
+    def code_tile_bytes(self) -> int:
+        return TILE_ROWS * STEP_COLUMNS * self.bits // 8
+
+    @cached_property
+    def group_tile_bytes(self) -> int:
+        row_bytes = self.scale_dtype.itemsize + (self.zero_dtype.itemsize if self.zero_dtype else 0)
+        return STEP_COLUMNS // self.granule * TILE_ROWS * row_bytes
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.code_tile_bytes + self.group_tile_bytes
+
+    def defines(self) -> dict[str, int | str]:
+        kinds = {None: ZeroPoint.SYMMETRIC, torch.uint8: ZeroPoint.INTEGER}
+        return {
+            "BITS": self.bits,
+            "GROUP": self.granule,
+            "ZERO_POINT": kinds.get(self.zero_dtype, ZeroPoint.FLOAT).name,
+            "SCALE_TYPE": CUDA_TYPES[self.scale_dtype],
+            "ZERO_TYPE": CUDA_TYPES[self.zero_dtype or torch.uint8],
+            "ACTIVATION_TYPE": CUDA_TYPES[self.activation_dtype],
+            "ACTIVATION_PTX": f'"{PTX_TYPES[self.activation_dtype]}"',
+        }
+
+
+def _vector_words(bits: int) -> int:
+    return 2 if bits % 2 else 4
+
+
+def pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
+    """uint8 `[steps, row tiles, 256 * bits]`."""
+    bits, steps = weight.scheme.bits, len(plan.sources) // STEP_COLUMNS
+    sources = plan.sources.clamp(min=0).to(weight.device)  # x is 0 at the padding, so any code will do
+    packed = weight.codes.new_empty(steps, ceil_div(weight.out_features, TILE_ROWS), 256 * bits)
+    for rows in row_chunks(weight.out_features, len(sources), multiple=TILE_ROWS):
+        codes = weight.unpack_codes(rows).index_select(1, sources)
+        codes = pad(codes, (0, 0, 0, -len(codes) % TILE_ROWS))
+        # tile, row half, g, step, 8-column block, t, column parity
+        strings = codes.view(-1, 2, 8, steps, 16, 4, 2).permute(3, 0, 2, 5, 6, 4, 1).reshape(steps, -1, 32, 2, 32)
+        # step, tile, lane, column parity, vector, word, byte
+        halves = pack(strings, bits).unflatten(-1, (-1, _vector_words(bits), 2))
+        tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
+        packed[:, tiles] = halves.permute(0, 1, 4, 2, 5, 3, 6).flatten(2)
+    return packed
+
+
+def unpack_codes(packed: Tensor, bits: int, rows: int, sources: Tensor) -> Tensor:
+    """The inverse of `pack_codes`: the `codes` of a `QuantWeight`."""
+    positions = positions_of_columns(sources).to(packed.device)
+    chunks = []
+    for tiles in row_chunks(packed.shape[1], TILE_ROWS * len(sources)):
+        halves = packed[:, tiles].unflatten(-1, (-1, 32, _vector_words(bits), 2, 2)).permute(0, 1, 3, 5, 2, 4, 6)
+        strings = unpack(halves.flatten(4), bits, 32).reshape(len(packed), -1, 8, 4, 2, 16, 2)
+        codes = strings.permute(1, 6, 2, 0, 5, 3, 4).reshape(-1, len(sources))
+        chunks.append(pack(codes.index_select(1, positions), bits))
+    return torch.cat(chunks)[:rows]
+
+
+def positions_of_columns(sources: Tensor) -> Tensor:
+    """The inverse of a plan's `sources`."""
+    return sources.argsort()[int((sources == PADDING).sum()) :]
+
+
+def pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
+    """uint8 `[steps, row tiles, bytes]`. With one scale a row, a single step serves them all."""
+    per_step = STEP_COLUMNS // plan.granule
+    groups = plan.granule_group[:per_step] if weight.scales.shape[1] == 1 else plan.granule_group
+    records = []
+    for table in (weight.scales, weight.zeros):
+        if table is not None:
+            values = pad(table[:, groups.to(table.device)], (0, 0, 0, -len(table) % TILE_ROWS))
+            # tile, row half, g, step, granule
+            values = values.reshape(-1, 2, 8, len(groups) // per_step, per_step)
+            records.append(as_bytes(values.permute(3, 0, 4, 2, 1).flatten(3)))
+    return torch.cat(records, -1).flatten(2)
+
+
+def unpack_groups(packed: Tensor, encoding: Encoding, rows: int) -> tuple[Tensor, Tensor | None]:
+    """The inverse of `pack_groups`: scales and zero-points, as `[rows, granules]`."""
+    records = packed.unflatten(-1, (STEP_COLUMNS // encoding.granule, -1))
+    scale_bytes = TILE_ROWS * encoding.scale_dtype.itemsize
+
+    def table(stored: Tensor, dtype: torch.dtype) -> Tensor:
+        return as_words(stored, dtype).unflatten(-1, (8, 2)).permute(1, 4, 3, 0, 2).flatten(3).flatten(0, 2)[:rows]
+
+    zeros = table(records[..., scale_bytes:], encoding.zero_dtype) if encoding.zero_dtype else None
+    return table(records[..., :scale_bytes], encoding.scale_dtype), zeros

@@ -1,0 +1,71 @@
+"""The custom op behind every quantized layer.
+
+The choice of a path by batch size has to sit inside it: vLLM's compiler would freeze a branch outside.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantplug.kernels.base import Prepared, Spec
+from quantplug.kernels.selection import KERNELS, restore
+
+_library = torch.library.Library("quantplug", "DEF")
+_library.define("matmul(Tensor x, Tensor[] tensors, Tensor? bias, str spec) -> Tensor")
+
+
+def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    """`x @ weight.T + bias` for `x` of shape `[tokens, in]`, given a `Prepared`'s tensors and serialized spec."""
+    return torch.ops.quantplug.matmul.default(x, tensors, bias, spec)
+
+
+def reassemble(tensors: list[Tensor], spec: str) -> Prepared:
+    parsed = Spec.parse(spec)
+    return Prepared(parsed, dict(zip(parsed.tensor_names, tensors, strict=True)))
+
+
+def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    prepared = reassemble(tensors, spec)
+    _check(x, prepared, bias)
+    if x.shape[0] == 0:
+        return _empty_result(x, tensors, bias, spec)
+    return KERNELS[prepared.spec.kernel].matmul(x, prepared, bias)
+
+
+def _check(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
+    """The kernels take raw addresses, so nothing later would catch these."""
+    spec, device = prepared.spec, x.device
+    if x.dim() != 2 or x.shape[1] != spec.in_features:
+        raise ValueError(f"the input has shape {list(x.shape)}, but the layer takes {spec.in_features} features")
+    if x.dtype != spec.activation_dtype:
+        raise TypeError(f"the input is {x.dtype}, but the layer was prepared for {spec.activation_dtype}")
+    for tensor in prepared.tensors.values():
+        if tensor.device != device:
+            raise ValueError(f"the input is on {device}, but the layer is on {tensor.device}")
+    if bias is not None and (bias.shape, bias.dtype, bias.device) != ((spec.out_features,), x.dtype, device):
+        raise ValueError(
+            f"the bias must be {x.dtype} [{spec.out_features}] on {device}, "
+            f"not {bias.dtype} {list(bias.shape)} on {bias.device}"
+        )
+
+
+def _empty_result(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    return x.new_empty(x.shape[0], Spec.parse(spec).out_features)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, tensors, bias, ctx.spec = inputs
+    ctx.has_bias = bias is not None
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    tensors = list(ctx.saved_tensors)
+    dense = restore(reassemble(tensors, ctx.spec)).dequantize(gradient.dtype)
+    return gradient @ dense, [None] * len(tensors), gradient.sum(0) if ctx.has_bias else None, None
+
+
+_library.impl("matmul", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("quantplug::matmul", _empty_result, lib=_library)
+torch.library.register_autograd("quantplug::matmul", _backward, setup_context=_remember, lib=_library)

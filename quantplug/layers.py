@@ -1,0 +1,58 @@
+"""Quantized layers as plain torch modules."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from quantplug.kernels import Spec
+from quantplug.parts import Weight, apply_parts, install_parts
+from quantplug.weight import QuantWeight
+
+
+class QuantLinear(nn.Module):
+    """`x @ weight.T + bias`, where the weight is one or more parts, stacked by rows, that stay packed."""
+
+    bias: Tensor | None
+
+    def __init__(
+        self, weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, kernel: str | None = None
+    ) -> None:
+        super().__init__()
+        self.parts = install_parts(self, weights, dtype, kernel)
+        self.in_features = weights[0].shape[1]
+        self.out_features = sum(part.out_features for part in self.parts)
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ValueError(f"the bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
+        own_bias = None if bias is None else bias.detach().to(weights[0].device, dtype, copy=True)
+        self.register_parameter("bias", None if own_bias is None else nn.Parameter(own_bias, requires_grad=False))
+
+    @classmethod
+    def from_weight(
+        cls,
+        weight: QuantWeight,
+        bias: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        kernel: str | None = None,
+    ) -> Self:
+        """`dtype` is that of the activations. By default it is the scales', and the device is the weight's."""
+        return cls([weight.to(device or weight.device)], bias, dtype or weight.scales.dtype, kernel)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return apply_parts(self, self.parts, x, self.bias)
+
+    @property
+    def kernels(self) -> list[str]:
+        """The name of the kernel that serves each quantized part."""
+        return [Spec.parse(part.spec).kernel for part in self.parts if part.spec]
+
+    def weights(self) -> list[Weight]:
+        """The parts in canonical form, whatever layout their kernels hold them in."""
+        return [part.restore(self) for part in self.parts]
+
+    def extra_repr(self) -> str:
+        specs = [Spec.parse(part.spec) for part in self.parts if part.spec]
+        served = "".join(f", {spec.scheme} on {spec.kernel}" for spec in specs)
+        return f"{self.in_features} -> {self.out_features}, bias={self.bias is not None}{served}"

@@ -1,0 +1,73 @@
+"""Low-first bit packing: value `i` is bits `i*b` to `i*b + b - 1` of a little-endian byte string."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+CHUNK_VALUES = 1 << 24
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def row_chunks(rows: int, columns: int, *, multiple: int = 1, values: int = CHUNK_VALUES) -> Iterator[slice]:
+    """Cuts `rows` into runs of about `values` values, which bounds the memory of a conversion."""
+    step = max(values // max(columns, 1) // multiple, 1) * multiple
+    for start in range(0, rows, step):
+        yield slice(start, min(start + step, rows))
+
+
+def _run(bits: int) -> tuple[int, int]:
+    """The fewest values that fill whole bytes, and the number of those bytes."""
+    values = 8 // (bits & -bits)
+    return values, values * bits // 8
+
+
+def pack(values: Tensor, bits: int) -> Tensor:
+    """uint8 `[..., n]`, each below `2**bits` -> uint8 `[..., ceil(n * bits / 8)]`."""
+    count = values.shape[-1]
+    run_values, run_bytes = _run(bits)
+    runs = pad(values, (0, -count % run_values)).unflatten(-1, (-1, run_values))
+    packed = runs.new_zeros(*runs.shape[:-1], run_bytes)
+    for i in range(run_values):
+        byte, shift = divmod(i * bits, 8)
+        packed[..., byte] |= runs[..., i] << shift
+        if shift + bits > 8:
+            packed[..., byte + 1] |= runs[..., i] >> (8 - shift)
+    return packed.flatten(-2)[..., : ceil_div(count * bits, 8)].contiguous()
+
+
+def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    """uint8 `[..., bytes]` -> its first `count` values, as uint8 `[..., count]`."""
+    if packed.shape[-1] * 8 < count * bits:
+        raise ValueError(f"{packed.shape[-1]} bytes cannot hold {count} values of {bits} bits")
+    run_values, run_bytes = _run(bits)
+    runs = pad(packed, (0, -packed.shape[-1] % run_bytes)).unflatten(-1, (-1, run_bytes))
+    fields = []
+    for i in range(run_values):
+        byte, shift = divmod(i * bits, 8)
+        field = runs[..., byte] >> shift
+        if shift + bits > 8:
+            field |= runs[..., byte + 1] << (8 - shift)
+        fields.append(field & ((1 << bits) - 1))
+    return torch.stack(fields, -1).flatten(-2)[..., :count]
+
+
+def as_bytes(words: Tensor) -> Tensor:
+    """The bytes of the last axis, low first."""
+    # Through one dimension: torch refuses the view when an axis of length 1 has an odd stride.
+    flat = words.contiguous().view(-1).view(torch.uint8)
+    return flat.view(*words.shape[:-1], words.shape[-1] * words.element_size())
+
+
+def as_words(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `as_bytes`. Zeros fill the last word."""
+    padded = pad(packed, (0, -packed.shape[-1] % dtype.itemsize)).contiguous()
+    return padded.view(-1).view(dtype).view(*packed.shape[:-1], padded.shape[-1] // dtype.itemsize)

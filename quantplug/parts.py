@@ -1,0 +1,82 @@
+"""A linear layer as a list of parts, dense or quantized, whose tensors live on a host module."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from quantplug import kernels
+from quantplug.weight import QuantWeight, concat_rows
+
+Weight = QuantWeight | Tensor
+
+
+@dataclass(frozen=True)
+class Part:
+    out_features: int
+    attributes: tuple[str, ...]  # of the host
+    spec: str | None  # None for a dense part
+
+    def tensors(self, host: nn.Module) -> list[Tensor]:
+        # Looked up on every call: offloading and compiling both swap a module's tensors.
+        return [getattr(host, name) for name in self.attributes]
+
+    def apply(self, host: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.spec is None:
+            return nn.functional.linear(x, self.tensors(host)[0], bias)
+        return kernels.matmul(x, self.tensors(host), bias, self.spec)
+
+    def restore(self, host: nn.Module) -> Weight:
+        if self.spec is None:
+            return self.tensors(host)[0]
+        return kernels.restore(kernels.reassemble(self.tensors(host), self.spec))
+
+
+def install_parts(
+    host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None = None
+) -> tuple[Part, ...]:
+    """Prepares weights that stack by rows, and registers the results as frozen parameters of `host`."""
+    parts = []
+    for index, weight in enumerate(_merge_like_neighbours(weights)):
+        if isinstance(weight, QuantWeight):
+            prepared = kernels.prepare(weight, dtype, kernel)
+            tensors, spec = prepared.tensors, prepared.spec.serialize()
+        else:
+            tensors, spec = {"weight": weight.to(dtype)}, None
+        names = tuple(f"{name}_{index}" if index else name for name in tensors)
+        for name, tensor in zip(names, tensors.values(), strict=True):
+            host.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        parts.append(Part(weight.shape[0], names, spec))
+    return tuple(parts)
+
+
+def apply_parts(host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None) -> Tensor:
+    """`x` has any leading dimensions and strides."""
+    tokens = x.reshape(-1, x.shape[-1])
+    if len(parts) == 1:
+        y = parts[0].apply(host, tokens, bias)
+    else:
+        biases = [None] * len(parts) if bias is None else bias.split([part.out_features for part in parts])
+        y = torch.cat([part.apply(host, tokens, b) for part, b in zip(parts, biases, strict=True)], dim=1)
+    return y.view(*x.shape[:-1], y.shape[1])
+
+
+def _merge_like_neighbours(weights: Sequence[Weight]) -> Iterator[Weight]:
+    if len({weight.shape[1] for weight in weights}) != 1:
+        raise ValueError(f"a layer's parts need one input width, not shapes {[tuple(w.shape) for w in weights]}")
+    runs: list[list[Weight]] = []
+    for weight in weights:
+        if runs and _are_like(runs[-1][0], weight):
+            runs[-1].append(weight)
+        else:
+            runs.append([weight])
+    for run in runs:
+        quantized = [weight for weight in run if isinstance(weight, QuantWeight)]
+        yield concat_rows(quantized) if quantized else torch.cat([w for w in run if isinstance(w, Tensor)])
+
+
+def _are_like(first: Weight, second: Weight) -> bool:
+    if isinstance(first, QuantWeight) and isinstance(second, QuantWeight):
+        return first.is_like(second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor)

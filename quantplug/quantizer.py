@@ -1,0 +1,93 @@
+"""Recipes, and round-to-nearest quantization."""
+
+import re
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantplug.errors import CheckpointError
+from quantplug.packing import ceil_div, pack, row_chunks
+from quantplug.weight import QuantWeight, Scheme, ZeroPoint
+
+DEFAULT_RECIPE = "int4-g64"
+
+_RECIPE = re.compile(r"int(?P<bits>[1-8])(-g(?P<group>[1-9][0-9]{0,8}))?(?P<symmetric>-sym)?")
+
+
+def parse_recipe(recipe: str | Scheme) -> Scheme:
+    if isinstance(recipe, Scheme):
+        return recipe
+    match = _RECIPE.fullmatch(recipe) if isinstance(recipe, str) else None
+    if match is None:
+        raise CheckpointError(
+            f"unknown recipe {recipe!r}. A recipe is int1 to int8, then optionally -gN for groups of N columns, "
+            "then optionally -sym: for example int4-g128, int4-g64-sym or int8"
+        )
+    zero_point = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.INTEGER
+    return Scheme(int(match["bits"]), int(match["group"]) if match["group"] else None, zero_point)
+
+
+@torch.no_grad()
+def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeight:
+    """Rounds a float `[out, in]` matrix to the nearest codes, on its own device."""
+    scheme = parse_recipe(recipe)
+    if scheme.zero_point is ZeroPoint.FLOAT:
+        raise CheckpointError("round-to-nearest makes whole zero-points; use a symmetric or integer scheme")
+    if dense.dim() != 2 or not dense.numel() or not dense.is_floating_point() or dense.element_size() < 2:
+        raise CheckpointError(
+            f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
+        )
+    chunks = list(row_chunks(*dense.shape))
+    ranges = [_grouped(dense[rows], scheme).aminmax(dim=-1) for rows in chunks]
+    # The range includes 0, so that the zero-point is a valid code.
+    low = torch.cat([low for low, _ in ranges]).clamp(max=0)
+    high = torch.cat([high for _, high in ranges]).clamp(min=0)
+    exact_scales = _symmetric_scales(low, high, scheme) if scheme.symmetric else (high - low) / scheme.largest_code
+    if not exact_scales.isfinite().all():
+        raise CheckpointError("the weight holds NaN or infinite values, so it cannot be quantized")
+
+    scales = _storable(exact_scales, dense.dtype)
+    divisors = scales.float().masked_fill(scales == 0, 1)
+    zeros = (-low / divisors).round().clamp(0, scheme.largest_code)
+    if scheme.symmetric:
+        zeros.fill_(scheme.middle_code)
+    columns = dense.shape[1]
+    codes = dense.new_empty(len(dense), ceil_div(columns * scheme.bits, 8), dtype=torch.uint8)
+    for rows in chunks:
+        steps = (_grouped(dense[rows], scheme) / divisors[rows, :, None]).round_()
+        nearest = steps.add_(zeros[rows, :, None]).clamp_(0, scheme.largest_code)
+        codes[rows] = pack(nearest.to(torch.uint8).flatten(1)[:, :columns], scheme.bits)
+    return QuantWeight(scheme, columns, codes, scales, None if scheme.symmetric else zeros.to(torch.uint8))
+
+
+def random_weight(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> QuantWeight:
+    """Random codes under scales that keep activations near 1, with no dense matrix behind them."""
+    groups = (rows, scheme.group_count(columns))
+    codes = torch.randint(256, (rows, ceil_div(columns * scheme.bits, 8)), dtype=torch.uint8, device=device)
+    scales = (torch.rand(groups, device=device) + 0.5) / (scheme.middle_code * columns**0.5)
+    zeros = {
+        ZeroPoint.SYMMETRIC: None,
+        ZeroPoint.INTEGER: torch.randint(1 << scheme.bits, groups, dtype=torch.uint8, device=device),
+        ZeroPoint.FLOAT: (torch.rand(groups, device=device) * scheme.largest_code).to(dtype),
+    }[scheme.zero_point]
+    return QuantWeight(scheme, columns, codes, scales.to(dtype), zeros)
+
+
+def _grouped(dense: Tensor, scheme: Scheme) -> Tensor:
+    size = min(scheme.group_size or dense.shape[1], dense.shape[1])
+    return pad(dense.float(), (0, -dense.shape[1] % size)).unflatten(1, (-1, size))
+
+
+def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
+    # GPTQ's grid, with positive scales: some readers of these formats assume them.
+    return torch.maximum(-low, high) / (scheme.largest_code / 2)
+
+
+def _storable(scales: Tensor, dense_dtype: torch.dtype) -> Tensor:
+    """float16, which every reader expects, unless the scales are outside its range."""
+    float16 = torch.finfo(torch.float16)
+    if not float16.smallest_normal / 16 <= scales.max() <= float16.max / 2 and scales.any():
+        return scales.to(torch.bfloat16)
+    # Values that bfloat16 holds too lose nothing when the model is served in its own dtype.
+    return (scales.to(dense_dtype) if dense_dtype == torch.bfloat16 else scales).to(torch.float16)

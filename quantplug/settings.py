@@ -1,0 +1,14 @@
+"""Every environment variable that quantplug reads."""
+
+import os
+from pathlib import Path
+
+
+def forced_kernel() -> str | None:
+    return os.environ.get("QUANTPLUG_KERNEL") or None
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("QUANTPLUG_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "quantplug"

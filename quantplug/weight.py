@@ -1,0 +1,229 @@
+"""The canonical weight. Every format decodes to it, and every kernel is prepared from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantplug.packing import ceil_div, pack, row_chunks, unpack
+
+
+class ZeroPoint(StrEnum):
+    SYMMETRIC = "symmetric"  # always 2**(bits - 1), and not stored
+    INTEGER = "integer"  # uint8, within the range of the codes
+    FLOAT = "float"  # any finite value
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a weight is quantized. A `group_size` of None means one scale a row."""
+
+    bits: int
+    group_size: int | None = None
+    zero_point: ZeroPoint = ZeroPoint.INTEGER
+
+    def __post_init__(self) -> None:
+        if self.bits not in range(1, 9):
+            raise ValueError(f"codes have 1 to 8 bits, not {self.bits}")
+        if self.group_size is not None and self.group_size < 1:
+            raise ValueError(f"a group size is positive or None, not {self.group_size}")
+        object.__setattr__(self, "zero_point", ZeroPoint(self.zero_point))
+
+    @property
+    def symmetric(self) -> bool:
+        return self.zero_point is ZeroPoint.SYMMETRIC
+
+    @property
+    def middle_code(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def largest_code(self) -> int:
+        return (1 << self.bits) - 1
+
+    def group_count(self, columns: int) -> int:
+        return ceil_div(columns, self.group_size or columns)
+
+    def consecutive_groups(self, columns: int, device: torch.device) -> Tensor:
+        """The group of each column, when groups are runs of `group_size` columns."""
+        return torch.arange(columns, dtype=torch.int32, device=device) // (self.group_size or columns)
+
+    def __str__(self) -> str:
+        group = f"-g{self.group_size}" if self.group_size else ""
+        suffix = {ZeroPoint.SYMMETRIC: "-sym", ZeroPoint.INTEGER: "", ZeroPoint.FLOAT: " (float zero-points)"}
+        return f"int{self.bits}{group}{suffix[self.zero_point]}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantWeight:
+    """The matrix `(code[n, k] - zeros[r, c]) * scales[r, c]`, of shape `[out_features, in_features]`.
+
+    `r = row_group[n]`, by default `n`. `c = column_group[k]`, by default `k // group_size`.
+    """
+
+    scheme: Scheme
+    in_features: int
+    codes: Tensor  # uint8 [out_features, ceil(in_features * bits / 8)], low-first
+    scales: Tensor  # float [row groups, column groups]
+    zeros: Tensor | None = None  # shaped as the scales; None if symmetric
+    row_group: Tensor | None = None  # int32 [out_features]
+    column_group: Tensor | None = None  # int32 [in_features]
+
+    def __post_init__(self) -> None:
+        if fault := self._fault():
+            raise ValueError(f"inconsistent {self.scheme} weight: {fault}")
+
+    def _fault(self) -> str | None:
+        row_bytes = ceil_div(self.in_features * self.scheme.bits, 8)
+        if self.in_features < 1 or self.codes.dtype != torch.uint8 or self.codes.shape[1:] != (row_bytes,):
+            return f"codes must be uint8 [rows, {row_bytes}], not {self.codes.dtype} {list(self.codes.shape)}"
+        if self.scales.dim() != 2 or not self.scales.is_floating_point():
+            return "scales must be a float matrix"
+        axes = (
+            ("row", self.row_group, self.out_features, self.out_features),
+            ("column", self.column_group, self.in_features, self.scheme.group_count(self.in_features)),
+        )
+        for (axis, index, length, groups), stored in zip(axes, self.scales.shape, strict=True):
+            if index is None and stored != groups:
+                return f"scales have {stored} {axis}s, not {groups}"
+            if index is not None and index.shape != (length,):
+                return f"{axis}_group has shape {list(index.shape)}, not [{length}]"
+        if self.zeros is None:
+            return None if self.scheme.symmetric else "zero-points are missing"
+        kind = {torch.uint8: ZeroPoint.INTEGER}.get(self.zeros.dtype, ZeroPoint.FLOAT)
+        if self.zeros.shape != self.scales.shape or kind is not self.scheme.zero_point:
+            return f"zeros of {self.zeros.dtype} {list(self.zeros.shape)} fit neither the scheme nor the scales"
+        return None
+
+    def __repr__(self) -> str:
+        return f"QuantWeight({self.scheme}, {self.out_features} x {self.in_features}, {self.device})"
+
+    @property
+    def out_features(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device | str) -> "QuantWeight":
+        moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return QuantWeight(self.scheme, self.in_features, **moved)
+
+    def unpack_codes(self, rows: slice = slice(None)) -> Tensor:
+        return unpack(self.codes[rows], self.scheme.bits, self.in_features)
+
+    def column_groups(self) -> Tensor:
+        """`column_group`, spelled out even where it is the default."""
+        if self.column_group is not None:
+            return self.column_group
+        return self.scheme.consecutive_groups(self.in_features, self.device)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense matrix. With no dtype, works in that of the scales, which gives the writer's own bits."""
+        native = self.zeros is None or self.zeros.dtype in (torch.uint8, self.scales.dtype)
+        working = self.scales.dtype if dtype is None and native else torch.float32
+        dense = torch.empty(self.shape, dtype=dtype or self.scales.dtype, device=self.device)
+        for rows in row_chunks(*self.shape):
+            dense[rows] = self.slice_rows(rows.start, rows.stop)._dequantize_at_once(working)
+        return dense
+
+    def _dequantize_at_once(self, dtype: torch.dtype) -> Tensor:
+        values = self.unpack_codes().to(dtype)
+        group_size = self.scheme.group_size or self.in_features
+        regular = self.column_group is None and self.in_features % group_size == 0
+        if regular:
+            values = values.unflatten(1, (-1, group_size))
+
+        def spread(table: Tensor) -> Tensor:
+            table = (table if self.row_group is None else table[self.row_group]).to(dtype)
+            return table[..., None] if regular else table.index_select(1, self.column_groups())
+
+        values -= self.scheme.middle_code if self.zeros is None else spread(self.zeros)
+        values *= spread(self.scales)
+        return values.flatten(1)
+
+    def slice_rows(self, start: int, stop: int) -> "QuantWeight":
+        _check_range("rows", start, stop, self.out_features)
+        rows = slice(start, stop)
+        if self.row_group is not None:
+            return replace(self, codes=self.codes[rows], row_group=self.row_group[rows])
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+
+    def slice_columns(self, start: int, stop: int) -> "QuantWeight":
+        """Any boundary will do. Only the groups that these columns use are kept."""
+        _check_range("columns", start, stop, self.in_features)
+        if stop - start == self.in_features:
+            return self
+        chunks = row_chunks(*self.shape)
+        codes = torch.cat([pack(self.unpack_codes(rows)[:, start:stop], self.scheme.bits) for rows in chunks])
+        used, groups = self.column_groups()[start:stop].unique(return_inverse=True)
+        return replace(
+            self,
+            in_features=stop - start,
+            codes=codes,
+            scales=self.scales[:, used],
+            zeros=None if self.zeros is None else self.zeros[:, used],
+            column_group=unless_consecutive(groups, self.scheme),
+        )
+
+    def pad_rows(self, count: int) -> "QuantWeight":
+        """Appends rows that are all zero."""
+        plain = self.with_scales_by_row()
+        codes, scales = (pad(tensor, (0, 0, 0, count)) for tensor in (plain.codes, plain.scales))
+        zeros = None if plain.zeros is None else pad(plain.zeros, (0, 0, 0, count))
+        return replace(plain, codes=codes, scales=scales, zeros=zeros)
+
+    def with_scales_by_row(self) -> "QuantWeight":
+        """The same matrix with no `row_group`."""
+        if self.row_group is None:
+            return self
+        zeros = None if self.zeros is None else self.zeros[self.row_group]
+        return replace(self, scales=self.scales[self.row_group], zeros=zeros, row_group=None)
+
+    def is_like(self, other: "QuantWeight") -> bool:
+        """Whether `concat_rows` can join the two."""
+
+        def kind(weight: QuantWeight) -> tuple[object, ...]:
+            zeros_dtype = None if weight.zeros is None else weight.zeros.dtype
+            return weight.scheme, weight.scales.dtype, weight.scales.shape[1], zeros_dtype, weight.device
+
+        by_row = self.row_group is None and other.row_group is None
+        return by_row and kind(self) == kind(other) and torch.equal(self.column_groups(), other.column_groups())
+
+
+def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
+    first, *others = weights
+    if not others:
+        return first
+    if not all(first.is_like(other) for other in others):
+        raise ValueError(f"only like weights can be joined, not {list(weights)}")
+    zeros = [weight.zeros for weight in weights if weight.zeros is not None]
+    return replace(
+        first,
+        codes=torch.cat([weight.codes for weight in weights]),
+        scales=torch.cat([weight.scales for weight in weights]),
+        zeros=torch.cat(zeros) if zeros else None,
+    )
+
+
+def unless_consecutive(groups: Tensor, scheme: Scheme) -> Tensor | None:
+    """`groups` as a `column_group`: None where the default says the same."""
+    groups = groups.to(torch.int32)
+    return None if torch.equal(groups, scheme.consecutive_groups(len(groups), groups.device)) else groups
+
+
+def _check_range(axis: str, start: int, stop: int, length: int) -> None:
+    if not 0 <= start < stop <= length:
+        raise ValueError(f"{axis} {start}:{stop} are not a part of 0:{length}")

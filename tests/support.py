@@ -1,0 +1,60 @@
+"""Helpers that several test files share."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from hypothesis import strategies as st
+from safetensors import safe_open
+
+from quantplug.quantizer import random_weight
+from quantplug.weight import Scheme, ZeroPoint
+
+DATA = Path(__file__).parent / "data"
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+
+
+def make_weight(rows, columns, bits=4, group=128, zero="integer", *, dtype=torch.float16, device="cpu", shuffled=False):
+    weight = random_weight(Scheme(bits, group, zero), rows, columns, dtype, torch.device(device))
+    if shuffled:
+        weight = replace(weight, column_group=weight.column_groups()[torch.randperm(columns, device=device)])
+    return weight
+
+
+@st.composite
+def weights(draw, most_rows=40, most_columns=300):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    return make_weight(
+        draw(st.integers(1, most_rows)),
+        draw(st.integers(1, most_columns)),
+        draw(st.integers(1, 8)),
+        draw(st.sampled_from([None, 7, 16, 32, 48, 64, 128, 256])),
+        draw(st.sampled_from(ZeroPoint)),
+        dtype=draw(st.sampled_from(list(TOLERANCE))),
+        shuffled=draw(st.booleans()),
+    )
+
+
+def relative_error(result, reference):
+    return ((result.double() - reference.double()).norm() / reference.double().norm()).item()
+
+
+def assert_right(y, x, weight, bias=None):
+    reference = x.double() @ weight.dequantize(torch.float32).double().T + (0 if bias is None else bias.double())
+    assert y.shape == reference.shape and y.dtype == x.dtype
+    error = relative_error(y, reference)
+    assert error <= TOLERANCE[x.dtype], f"relative error {error} for x {list(x.shape)} and {weight}"
+
+
+def read_fixture(name):
+    """A layer's tensors, its config, its module name and the weight it should decode to."""
+    with safe_open(DATA / f"{name}.safetensors", "pt") as file:
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        module = file.metadata()["module"]
+    expected = tensors.pop("expected_weight", None)
+    return tensors, json.loads((DATA / f"{name}.json").read_text()), module, expected
+
+
+def fixture_names(folder):
+    return [f"{folder}/{path.stem}" for path in sorted((DATA / folder).glob("*.safetensors"))]
