@@ -5,24 +5,26 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from quantplug.kernels.cuda import driver, jit
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS, Shape, choose_tile
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding
 from quantplug.kernels.cuda.tiles import Gpu, Tile, WgmmaTile
 from quantplug.packing import ceil_div, round_up, row_chunks
 
 UNPACK_WARPS = 4
-GATHER_THREADS = 256
+GATHER_THREADS = 512
+GATHER_VECTORS = 4  # of 8 columns, a thread
 
 _SCRATCH_VALUES = 1 << 26  # the most that is unpacked at once for cuBLAS
 _BOX_COLUMNS = 64
+SHARES = 1
+PAD = 0
 
 
 class _Problem(ctypes.Structure):
@@ -51,9 +53,7 @@ class Gemm:
     def __init__(self, encoding: Encoding, rows: int, steps: int, gathers: bool, gpu: Gpu, device_index: int):
         self.encoding, self.rows, self.steps, self.gpu, self.device_index = encoding, rows, steps, gpu, device_index
         self.row_tiles = ceil_div(rows, TILE_ROWS)
-        # The wgmma kernel stores 16 bytes at a time, so it needs rows of y that start on 16 bytes.
-        usable = gpu if rows % 8 == 0 else replace(gpu, uses_hopper=False)
-        self.tiles = [choose_tile(encoding, self.row_tiles, steps, tokens, usable) for tokens in BATCH_BOUNDS]
+        self.tiles = [choose_tile(Shape(encoding, rows, steps), tokens, gpu) for tokens in BATCH_BOUNDS]
         distinct = list(dict.fromkeys(self.tiles))
         with ThreadPoolExecutor() as pool:
             self._functions = dict(zip(distinct, pool.map(self.load, distinct), strict=True))
@@ -115,10 +115,9 @@ class Gemm:
         tokens, x_width, out_width = x.shape[0], x.shape[1] // 8, sources.numel() // 8
         out = x.new_empty(tokens, sources.numel())
         gather = _Gather(x.data_ptr(), sources.data_ptr(), out.data_ptr(), x.stride(0) // 8, x_width, out_width)
-        # Blocks that share a token each read all of it, which pays only while multiprocessors are idle.
-        shares = min(ceil_div(out_width, GATHER_THREADS), ceil_div(self.gpu.multiprocessors, tokens))
+        shares = max(SHARES, ceil_div(out_width, GATHER_THREADS * GATHER_VECTORS))
         function = _gather_function(self.gpu, self.device_index)
-        function.launch((tokens, shares), GATHER_THREADS, 16 * (x_width + 1), ctypes.addressof(gather))
+        function.launch((tokens, shares), GATHER_THREADS, max(PAD, 16 * (x_width + 1)), ctypes.addressof(gather))
         return out
 
 
@@ -129,7 +128,7 @@ def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
 
 
 def build_gather(gpu: Gpu) -> bytes:
-    return jit.build("gather", {"THREADS": GATHER_THREADS, "ACTIVATION_TYPE": "Half"}, gpu.architecture)
+    return jit.build("gather", {"THREADS": GATHER_THREADS, "VECTORS": GATHER_VECTORS, "ACTIVATION_TYPE": "Half"}, gpu.architecture)
 
 
 @cache

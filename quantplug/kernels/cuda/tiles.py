@@ -8,6 +8,8 @@ from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding
 from quantplug.packing import ceil_div, round_up
 
 _SHARED_BYTES_OF_SYSTEM = 1024  # in every block
+_REGISTERS = 1 << 16  # of a multiprocessor
+_PRODUCER_REGISTERS = 32
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Gpu:
     def architecture(self) -> str:
         return "sm_90a" if self.uses_hopper else "sm_{}{}".format(*self.capability)
 
-    def shared_bytes_of_block(self, blocks_per_sm: int = 1) -> int:
-        return self.shared_bytes // blocks_per_sm - _SHARED_BYTES_OF_SYSTEM
+    def shared_bytes_of_block(self) -> int:
+        return self.shared_bytes - _SHARED_BYTES_OF_SYSTEM
 
 
 def widest_gather(gpu: Gpu) -> int:
@@ -40,22 +42,20 @@ class MmaTile:
     tokens: int
     tiles: int
     warps: int
-    depth: int
     blocks_per_sm: int
-    x_depth: int = 1
-    bulk: int = 0
-    early: int = 1
-    subtract: int = 0
-    trigger: int = 0
+    bulk: bool = False
 
     @property
     def threads(self) -> int:
         return 32 * self.warps
 
     def shared_bytes(self, encoding: Encoding) -> int:
-        ring = self.depth * self.tiles * encoding.tile_bytes + self.x_depth * self.tokens * (STEP_COLUMNS + 8) * 2
+        stage = self.tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2
         sums = self.tokens * (self.tiles * TILE_ROWS + 4) * 4
-        return self.warps * (max(ring, sums) + round_up(8 * self.depth, 16))
+        return self.warps * round_up(max(stage, sums) + 16, 128)
+
+    def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
+        return self.shared_bytes(encoding) <= gpu.shared_bytes_of_block()
 
     def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
         return ceil_div(row_tiles, self.tiles), ceil_div(tokens, self.tokens)
@@ -74,36 +74,60 @@ class WgmmaTile:
     warpgroups: int
     tiles: int
     split: int
+    teams: int
     depth: int
-    blocks_per_sm: int
-    own_inbox: bool = False
-    batch: int = 2
-    trigger: int = 0
+    own_inbox: bool
 
     @property
     def threads(self) -> int:
-        return 128 * (self.warpgroups + 1)
+        return 128 * (self.teams * self.warpgroups + 1)
+
+    @property
+    def ways(self) -> int:
+        return self.split * self.teams
 
     @property
     def block_tiles(self) -> int:
         return 4 * self.warpgroups * self.tiles
 
+    def registers(self) -> tuple[int, int] | None:
+        """A thread's at launch, and a consumer's once the producers have given up theirs. None if too few."""
+        consumers, accumulators = self.teams * self.warpgroups, self.tiles * self.tokens // 2
+        # Where it costs nothing, a quarter stays free, so that the block starts while a gather still runs.
+        for budget, unpacking in ((_REGISTERS * 3 // 4, 40), (_REGISTERS, 24)):
+            launch = min(budget // self.threads // 8 * 8, 240)
+            consumer = min(launch + (launch - _PRODUCER_REGISTERS) // consumers // 8 * 8, 240)
+            if consumer >= accumulators + unpacking * (self.tiles + 1) and launch >= self.tokens // 2 + 32:
+                return launch, consumer
+        return None
+
     def shared_bytes(self, encoding: Encoding) -> int:
-        ring = self.depth * (self.block_tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2)
+        stages = self.teams * self.depth
+        ring = stages * (self.block_tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2)
         pieces = round_up(4 * self.warpgroups * self.tokens // 16, self.split)
-        inbox = pieces * self.tiles * TILE_ROWS * 16 * 4 if self.split > 1 else 0
-        staging = 4 * self.warpgroups * 16 * (self.tiles * TILE_ROWS + 8) * 2
-        return (ring + inbox if self.own_inbox else max(ring, inbox)) + staging + 16 * (self.depth + 1)
+        inbox = self.teams * pieces * self.tiles * TILE_ROWS * 16 * 4 if self.ways > 1 else 0
+        staging = 4 * self.teams * self.warpgroups * 16 * (self.tiles * TILE_ROWS + 8) * 2
+        return (ring + inbox if self.own_inbox else max(ring, inbox)) + staging + 16 * (stages + 2)
+
+    def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
+        return self.registers() is not None and self.shared_bytes(encoding) <= gpu.shared_bytes_of_block()
+
+    def patches(self, tokens: int, row_tiles: int) -> int:
+        return ceil_div(row_tiles, self.block_tiles) * ceil_div(tokens, self.tokens)
 
     def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
-        patches = ceil_div(row_tiles, self.block_tiles) * ceil_div(tokens, self.tokens)
-        return patches * self.split if self.split > 1 else min(patches, gpu.multiprocessors * self.blocks_per_sm), 1
+        patches = self.patches(tokens, row_tiles)
+        return patches * self.split if self.ways > 1 else min(patches, gpu.multiprocessors), 1
 
     def defines(self, encoding: Encoding) -> dict[str, int | str]:
-        count = self.tokens // 2
+        count, registers = self.tokens // 2, self.registers()
+        assert registers is not None
         d = ",".join(f"%{i}" for i in range(count))
         a = ",".join(f"%{count + i}" for i in range(4))
         return _defines(self, encoding) | {
+            "LAUNCH_REGISTERS": registers[0],
+            "CONSUMER_REGISTERS": registers[1],
+            "PRODUCER_REGISTERS": _PRODUCER_REGISTERS,
             "WGMMA_SHAPE": f'"m64n{self.tokens}k16"',
             "WGMMA_OPERANDS": f'"{{{d}}},{{{a}}},%{count + 4}"',
             "WGMMA_ACCUMULATORS": ",".join(f'"+f"(d[{i}])' for i in range(count)),

@@ -33,13 +33,9 @@ inline void copy_16_or_zeros(u32 to, const void* from, bool in_bounds) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(in_bounds ? 16 : 0)
                : "memory");
 }
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING>
-inline void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
+inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-#if __CUDA_ARCH__ >= 900
+// The rest needs SM90, where it is used.
 struct Barrier {
   u64 state;
 
@@ -64,22 +60,10 @@ inline bool elect_one() {
   return elected;
 }
 
-// Makes initialized barriers visible to the copy engine.
-inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's use of shared memory, barriers included, before the copy engine's.
+inline void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& done, u64 policy) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy) : "memory");
 }
-#endif
-
-// A position in a ring of SLOTS buffers, with the parity of its lap.
-template <int SLOTS>
-struct RingCursor {
-  int slot = 0;
-  u32 parity = 0;
-
-  void advance() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
-  }
-};

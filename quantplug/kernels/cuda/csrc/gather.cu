@@ -11,23 +11,26 @@ struct Gather {
   int x_width, out_width;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Gather g) {
-  extern __shared__ uint4 row[];
+extern "C" __global__ void __maxnreg__(32) gather(const __grid_constant__ Gather g) {
+  extern __shared__ __align__(128) uint4 row[];
   let_next_kernel_start();
   const int first = blockIdx.y * THREADS + threadIdx.x, stride = gridDim.y * THREADS;
-  uint4 sources = g.sources[min(first, g.out_width - 1)];
+  uint4 sources[VECTORS];
+#pragma unroll
+  for (int v = 0; v < VECTORS; v++)
+    if (first + v * stride < g.out_width) sources[v] = g.sources[first + v * stride];
   if (threadIdx.x == 0) row[g.x_width] = {};
   wait_for_previous_kernel();
+#pragma unroll 1
   for (int i = threadIdx.x; i < g.x_width; i += THREADS) copy_16(shared_address(row + i), g.x + blockIdx.x * g.x_stride + i);
-  commit_copies();
-  wait_for_copies<0>();
+  wait_for_copies();
   __syncthreads();
 
   const u16* values = (const u16*)row;
   auto two = [&](u32 pair) { return values[pair & 0xffff] | u32(values[pair >> 16]) << 16; };
-  for (int i = first; i < g.out_width; i += stride) {
-    const uint4 now = sources;
-    if (i + stride < g.out_width) sources = g.sources[i + stride];
-    g.out[i64(blockIdx.x) * g.out_width + i] = {two(now.x), two(now.y), two(now.z), two(now.w)};
-  }
+  uint4* out = g.out + i64(blockIdx.x) * g.out_width + first;
+#pragma unroll
+  for (int v = 0; v < VECTORS; v++)
+    if (first + v * stride < g.out_width)
+      out[v * stride] = {two(sources[v].x), two(sources[v].y), two(sources[v].z), two(sources[v].w)};
 }

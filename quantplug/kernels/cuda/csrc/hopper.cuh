@@ -43,17 +43,22 @@ inline void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Threads that have exited count as arrived.
-inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
-inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+// Orders no memory, which would cost a fence across the whole GPU. Threads that have exited count as arrived.
+inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+inline void fence_barriers_for_cluster() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Stores to the place that `local` has in the shared memory of block `rank` of the cluster.
-inline void store_to_rank(int rank, float4* local, const float* values) {
-  asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-               "  st.shared::cluster.v4.f32 [remote], {%2,%3,%4,%5}; }"
-               ::"r"(shared_address(local)), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+template <int THREADS>
+inline void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+// `to` and `done` name places in the shared memory of block `rank` of the cluster, by their twins in this block.
+inline void send_to_rank(int rank, float4* to, float4 values, Barrier& done) {
+  asm volatile("{ .reg .u32 to, done; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 done, %2, %0;"
+               "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3,%4,%5,%6}, [done]; }"
+               ::"r"(rank), "r"(shared_address(to)), "r"(shared_address(&done)),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w) : "memory");
 }
 
 inline void store_transposed(void* row, const u32 (&matrices)[4]) {

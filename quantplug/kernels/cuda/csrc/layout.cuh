@@ -39,7 +39,11 @@ struct alignas(2 * sizeof(T)) RowPair {
 };
 
 struct LaneGroup {
-  float scale[2], zero[2];
+  RowPair<SCALE_TYPE> scales;
+  RowPair<ZERO_TYPE> zeros;
+
+  float scale(int row) const { return to_float(scales.row[row]); }
+  float zero(int row) const { return to_float(zeros.row[row]); }
 };
 
 template <bool STORES_ZEROS>
@@ -47,21 +51,14 @@ struct GroupRecord {
   RowPair<SCALE_TYPE> scales[8];
   RowPair<ZERO_TYPE> zeros[8];
 
-  LaneGroup of_lane(int lane) const {
-    const auto scale = scales[lane / 4];
-    const auto zero = zeros[lane / 4];
-    return {{to_float(scale.row[0]), to_float(scale.row[1])}, {to_float(zero.row[0]), to_float(zero.row[1])}};
-  }
+  LaneGroup of_lane(int lane) const { return {scales[lane / 4], zeros[lane / 4]}; }
 };
 
 template <>
 struct GroupRecord<false> {
   RowPair<SCALE_TYPE> scales[8];
 
-  LaneGroup of_lane(int lane) const {
-    const auto scale = scales[lane / 4];
-    return {{to_float(scale.row[0]), to_float(scale.row[1])}, {MIDDLE_CODE, MIDDLE_CODE}};
-  }
+  LaneGroup of_lane(int lane) const { return {scales[lane / 4], {{MIDDLE_CODE, MIDDLE_CODE}}}; }
 };
 
 struct alignas(16) GroupTile {
@@ -115,5 +112,13 @@ inline u32 biased_x2(const LaneCodes& codes, int index) {
   return here == BITS ? pair : mask_into(codes.words[word + 1] << (here + position), mask ^ mask_here, pair);
 }
 
-// What to add to `biased_x2` to get exactly `code - whole_zero`.
-inline u32 centering_x2(float whole_zero, int row) { return splat_x2(-code_bias(row) - whole_zero); }
+// What to add to `biased_x2` to get exactly `code - zero`, for a whole zero-point in the range of the codes.
+template <typename Zero>
+inline u32 centering_x2(Zero zero, int row) {
+  return splat_x2(-code_bias(row) - to_float(zero));
+}
+inline u32 centering_x2(u8 zero, int row) {
+  if (!FITS_MANTISSA) return centering_x2(to_float(zero), row);
+  const int position = code_position(row);
+  return zero * (BOTH_HALVES << position) + (SIGN_X2 | power_of_two_x2(Activation::MANTISSA - position));
+}

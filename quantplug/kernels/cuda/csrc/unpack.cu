@@ -15,8 +15,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(const __grid_con
 #pragma unroll
     for (int index = group * GROUP_FRAGMENTS * 4; index < (group + 1) * GROUP_FRAGMENTS * 4; index++) {
       const int row = index % 2;
-      const u32 pair = add_x2(biased_x2(codes, index), centering_x2(0, row));
-      auto weight = [&](u16 code) { return (to_float(Activation{code}) - scaling.zero[row]) * scaling.scale[row]; };
+      const u32 pair = add_x2(biased_x2(codes, index), centering_x2(u8(0), row));
+      auto weight = [&](u16 code) { return (to_float(Activation{code}) - scaling.zero(row)) * scaling.scale(row); };
       staging[warp][row * 8 + lane / 4][index / 2 * 4 + lane % 4] = Activation::x2(weight(pair), weight(pair >> 16));
     }
   }

@@ -1,32 +1,33 @@
 // The Hopper kernel, for all but the smallest batches.
 //
-// One producer thread streams 128-column steps of the weights and of x into a ring of DEPTH stages. WARPGROUPS
-// of consumers unpack the weights in registers, TILES row tiles a warp, and feed them to `wgmma` as A; B is x,
-// read from shared memory. With SPLIT = 1, a block loops over patches of ROWS x TOKENS outputs. Otherwise a
-// cluster of SPLIT blocks shares the steps of one patch, and adds its sums through shared memory.
+// A team is one producer thread and WARPGROUPS of consumers. The producer streams 128-column steps of the weights
+// and of x into the team's ring of DEPTH stages. The consumers unpack the weights in registers, TILES row tiles a
+// warp, and feed them to `wgmma` as A; B is x, read from shared memory.
+//
+// The output is cut into patches of a team's rows by TOKENS. Where there are many, each block has one team and
+// loops over them. Where there are few, TEAMS teams in each of a cluster's SPLIT blocks share the steps of one
+// patch, and add their sums through shared memory.
+#include "dequantize.cuh"
 #include "hopper.cuh"
-#include "layout.cuh"
 
-constexpr int WARPS = 4 * WARPGROUPS, THREADS = 32 * WARPS + 128;
+constexpr int WARPS = 4 * WARPGROUPS, CONSUMER_WARPS = TEAMS * WARPS;
+constexpr int WAYS = SPLIT * TEAMS;
 constexpr int BLOCK_TILES = WARPS * TILES, WARP_ROWS = TILES * TILE_ROWS;
 constexpr int BOX_COLUMNS = 64;  // the span of the 128-byte swizzle
-
-// The producers hand their registers to the consumers.
-constexpr int LAUNCH_REGISTERS = 65536 / (BLOCKS_PER_SM * THREADS) / 8 * 8, PRODUCER_REGISTERS = 32;
-constexpr int SPARE_REGISTERS = (LAUNCH_REGISTERS - PRODUCER_REGISTERS) / WARPGROUPS / 8 * 8;
-constexpr int CONSUMER_REGISTERS = LAUNCH_REGISTERS + SPARE_REGISTERS;
+constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
+constexpr int BATCH = 2;         // fragments unpacked while the last ones multiply
 
 // Outputs leave in pieces: one warp's rows by 16 tokens.
 constexpr int WARP_PIECES = TOKENS / 16, PIECES = WARPS * WARP_PIECES, RANK_PIECES = (PIECES + SPLIT - 1) / SPLIT;
 
 struct Ring {
-  Activation x[DEPTH][STEP_COLUMNS / BOX_COLUMNS][TOKENS][BOX_COLUMNS];
-  CodeTile codes[DEPTH][BLOCK_TILES];
-  GroupTile groups[DEPTH][BLOCK_TILES];
+  Activation x[TEAMS * DEPTH][STEP_COLUMNS / BOX_COLUMNS][TOKENS][BOX_COLUMNS];
+  CodeTile codes[TEAMS * DEPTH][BLOCK_TILES];
+  GroupTile groups[TEAMS * DEPTH][BLOCK_TILES];
 };
 
 struct Inbox {
-  float4 sums[RANK_PIECES][SPLIT][TILES][2][32];
+  float4 sums[RANK_PIECES][WAYS][TILES][2][32];
 };
 
 struct alignas(16) Staging {
@@ -36,29 +37,40 @@ struct alignas(16) Staging {
 // An inbox of its own saves a cluster barrier, but large patches have no room for one.
 struct Shared {
   Ring ring;
-  u8 more_inbox[SPLIT == 1 ? 16 : OWN_INBOX ? sizeof(Inbox) : sizeof(Inbox) > sizeof(Ring) ? sizeof(Inbox) - sizeof(Ring) : 16];
-  Staging staging[WARPS];
-  Barrier filled[DEPTH], emptied[DEPTH];
+  u8 more_inbox[WAYS == 1 ? 16 : OWN_INBOX ? sizeof(Inbox) : sizeof(Inbox) > sizeof(Ring) ? sizeof(Inbox) - sizeof(Ring) : 16];
+  Staging staging[CONSUMER_WARPS];
+  Barrier filled[TEAMS * DEPTH], emptied[TEAMS * DEPTH], delivered;
 
   Inbox& inbox() { return *(Inbox*)(OWN_INBOX ? (void*)more_inbox : (void*)&ring); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiles.py reserves too little shared memory");
 
+// A position in a team's ring, with the parity of its lap.
+struct RingCursor {
+  int slot = 0;
+  u32 parity = 0;
+
+  void advance() {
+    if (++slot == DEPTH) slot = 0, parity ^= 1;
+  }
+};
+
 struct Patch {
   int first_tile, first_token;
 };
 
-// This block's share of the work.
+// One team's share of the work.
 struct Schedule {
   static constexpr int BAND = 1024 / TOKENS;
-  int row_blocks, token_blocks, rank, first_step, end_step;
+  int row_blocks, token_blocks, rank, way, first_step, end_step;
 
-  Schedule(const Problem& p)
+  Schedule(const Problem& p, int team)
       : row_blocks((p.row_tiles + BLOCK_TILES - 1) / BLOCK_TILES),
         token_blocks((p.tokens + TOKENS - 1) / TOKENS),
         rank(blockIdx.x % SPLIT),
-        first_step(p.steps * rank / SPLIT),
-        end_step(p.steps * (rank + 1) / SPLIT) {}
+        way(rank * TEAMS + team),
+        first_step(p.steps * way / WAYS),
+        end_step(p.steps * (way + 1) / WAYS) {}
 
   // Patches go down bands of 1024 tokens, so that the blocks that run together share x and weights in the L2.
   Patch patch(int index) const {
@@ -73,14 +85,15 @@ struct Schedule {
     int index = blockIdx.x / SPLIT;
 #pragma unroll 1
     do work(patch(index));
-    while (SPLIT == 1 && (index += gridDim.x) < row_blocks * token_blocks);
+    while (WAYS == 1 && (index += gridDim.x) < row_blocks * token_blocks);
   }
 };
 
-inline void produce(const Problem& p, const TensorMap& x, Shared& shared) {
-  const Schedule schedule(p);
+inline void produce(const Problem& p, const TensorMap& x, Shared& shared, int team) {
+  const Schedule schedule(p, team);
+  const int first_slot = team * DEPTH;
   const u64 policy = cache_policy(schedule.token_blocks == 1);
-  RingCursor<DEPTH> at;
+  RingCursor at;
   bool started = false;
   schedule.for_each_patch([&](Patch patch) {
     // Tiles past the last row keep stale bytes; their results are dropped.
@@ -95,52 +108,31 @@ inline void produce(const Problem& p, const TensorMap& x, Shared& shared) {
     };
     int prefetched_end = schedule.first_step;
     if (!started) {
-      prefetched_end = min(schedule.first_step + DEPTH, schedule.end_step);
-      for (int step = schedule.first_step; step < prefetched_end; step++) fetch_weights(step - schedule.first_step, step);
+      prefetched_end = min(schedule.first_step + PREFETCH, schedule.end_step);
+      for (int step = schedule.first_step; step < prefetched_end; step++)
+        fetch_weights(first_slot + step - schedule.first_step, step);
       wait_for_previous_kernel();
       started = true;
     }
 #pragma unroll 1
     for (int step = schedule.first_step; step < schedule.end_step; step++, at.advance()) {
+      const int slot = first_slot + at.slot;
       if (step >= prefetched_end) {
-        shared.emptied[at.slot].wait(at.parity ^ 1);
-        fetch_weights(at.slot, step);
+        shared.emptied[slot].wait(at.parity ^ 1);
+        fetch_weights(slot, step);
       }
 #pragma unroll
       for (int box = 0; box < STEP_COLUMNS / BOX_COLUMNS; box++)
-        x.copy(shared.ring.x[at.slot][box], step * STEP_COLUMNS + box * BOX_COLUMNS, patch.first_token,
-               shared.filled[at.slot]);
+        x.copy(shared.ring.x[slot][box], step * STEP_COLUMNS + box * BOX_COLUMNS, patch.first_token, shared.filled[slot]);
     }
   });
-  if (TRIGGER == 1) let_next_kernel_start();
 }
-
-// Turns a lane's codes of one group into weights. The whole part of the zero-point comes off exactly.
-struct Dequantizer {
-  u32 centering[2], scale[2], rest[2];
-
-  void set(const LaneGroup& group) {
-#pragma unroll
-    for (int row = 0; row < 2; row++) {
-      const float zero = group.zero[row];
-      const float whole = ZERO_POINT == FLOAT ? rintf(fminf(fmaxf(zero, 0), LARGEST_CODE)) : zero;
-      centering[row] = centering_x2(whole, row);
-      scale[row] = splat_x2(group.scale[row]);
-      rest[row] = ZERO_POINT == FLOAT ? splat_x2((whole - zero) * group.scale[row]) : SIGN_X2;
-    }
-  }
-
-  u32 weights_x2(const LaneCodes& codes, int index) const {
-    const int row = index % 2;
-    return Activation::fma_x2(add_x2(biased_x2(codes, index), centering[row]), scale[row], rest[row]);
-  }
-};
 
 struct Consumer {
   const Problem& p;
   Shared& shared;
-  const int lane, warp;
-  RingCursor<DEPTH> at;
+  const int lane, team, warp;  // the warp counts within its team
+  RingCursor at;
   float total[TILES][TOKENS / 2];
 
   void pin_totals() {
@@ -167,17 +159,17 @@ struct Consumer {
     pin_totals();
   }
 
-  // While one batch of BATCH fragments multiplies, the next is unpacked.
   void multiply(int steps) {
     int previous_slot = -1;
 #pragma unroll 1
     for (int step = 0; step < steps; step++, at.advance()) {
-      shared.filled[at.slot].wait(at.parity);
+      const int slot = team * DEPTH + at.slot;
+      shared.filled[slot].wait(at.parity);
       LaneCodes codes[TILES];
       Dequantizer dequantizers[TILES];
 #pragma unroll
-      for (int tile = 0; tile < TILES; tile++) codes[tile] = shared.ring.codes[at.slot][warp * TILES + tile].of_lane(lane);
-      const u32 x = shared_address(shared.ring.x[at.slot]) % (1 << 18) / 16;
+      for (int tile = 0; tile < TILES; tile++) codes[tile] = shared.ring.codes[slot][warp * TILES + tile].of_lane(lane);
+      const u32 x = shared_address(shared.ring.x[slot]) % (1 << 18) / 16;
 #pragma unroll
       for (int first = 0; first < STEP_FRAGMENTS; first += BATCH) {
         u32 a[BATCH][TILES][4];
@@ -185,7 +177,7 @@ struct Consumer {
         for (int f = first; f < first + BATCH; f++)
 #pragma unroll
           for (int tile = 0; tile < TILES; tile++) {
-            const GroupTile& groups = shared.ring.groups[at.slot][warp * TILES + tile];
+            const GroupTile& groups = shared.ring.groups[slot][warp * TILES + tile];
             if (f % GROUP_FRAGMENTS == 0) dequantizers[tile].set(groups.groups[f / GROUP_FRAGMENTS].of_lane(lane));
 #pragma unroll
             for (int i = 0; i < 4; i++) pin(a[f - first][tile][i] = dequantizers[tile].weights_x2(codes[tile], f * 4 + i));
@@ -200,7 +192,7 @@ struct Consumer {
         wgmma_wait<1>();
         if (first == 0) release(previous_slot);
       }
-      previous_slot = at.slot;
+      previous_slot = slot;
     }
     wgmma_wait<0>();
     pin_totals();
@@ -209,7 +201,7 @@ struct Consumer {
 
   // The accumulators hold y transposed, so a piece turns over in shared memory on its way out.
   void store_piece(const float (&sums)[TILES][8], int first_row, int first_token) {
-    Staging& staging = shared.staging[warp];
+    Staging& staging = shared.staging[team * WARPS + warp];
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
       u32 matrices[4];
@@ -240,71 +232,89 @@ struct Consumer {
     }
   }
 
-  // Each piece goes to one block of the cluster, which adds the ranks' sums in a fixed order.
-  void reduce_and_store(Patch patch, int rank) {
-    Inbox& inbox = shared.inbox();
-    if (!OWN_INBOX) cluster_arrive_relaxed();
-    cluster_wait();
+  // Each piece goes to one block of the cluster. Returns when this block's inbox is complete.
+  void exchange(int pieces, const Schedule& schedule) {
+    if (SPLIT > 1) {
+      const int own_pieces = (pieces - schedule.rank + SPLIT - 1) / SPLIT;
+      if (threadIdx.x == 0) shared.delivered.arrive_expecting(own_pieces * sizeof(Inbox::sums[0]));
+      if (!OWN_INBOX) cluster_arrive();
+      cluster_wait();
+    } else if (!OWN_INBOX) {
+      sync_first_threads<32 * CONSUMER_WARPS>();
+    }
 #pragma unroll
     for (int piece = 0; piece < WARP_PIECES; piece++) {
       const int index = piece * WARPS + warp;
-      if (patch.first_token + piece * 16 >= p.tokens) break;
+      if (index >= pieces) break;
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
-        for (int half = 0; half < 2; half++)
-          store_to_rank(index % SPLIT, &inbox.sums[index / SPLIT][rank][tile][half][lane], &total[tile][piece * 8 + half * 4]);
+        for (int half = 0; half < 2; half++) {
+          const float* sum = &total[tile][piece * 8 + half * 4];
+          const float4 values = {sum[0], sum[1], sum[2], sum[3]};
+          float4* to = &shared.inbox().sums[index / SPLIT][schedule.way][tile][half][lane];
+          if (SPLIT > 1) send_to_rank(index % SPLIT, to, values, shared.delivered);
+          else *to = values;
+        }
     }
-    cluster_arrive();
-    cluster_wait();
-    for (int index = warp * SPLIT + rank; index < PIECES; index += WARPS * SPLIT) {
-      const int first_token = patch.first_token + index / WARPS * 16;
-      if (first_token >= p.tokens) break;
+    if (SPLIT > 1) shared.delivered.wait(0);
+    else sync_first_threads<32 * CONSUMER_WARPS>();
+  }
+
+  // The teams' sums meet in a fixed order, so the same input gives the same bits.
+  void reduce_and_store(Patch patch, const Schedule& schedule) {
+    const int pieces = min(WARP_PIECES, (p.tokens - patch.first_token + 15) / 16) * WARPS;
+    exchange(pieces, schedule);
+#pragma unroll 1
+    for (int index = (team * WARPS + warp) * SPLIT + schedule.rank; index < pieces; index += CONSUMER_WARPS * SPLIT) {
       float sums[TILES][8] = {};
 #pragma unroll
-      for (int from = 0; from < SPLIT; from++)
+      for (int from = 0; from < WAYS; from++)
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
           for (int half = 0; half < 2; half++) {
-            const float4 part = inbox.sums[index / SPLIT][from][tile][half][lane];
+            const float4 part = shared.inbox().sums[index / SPLIT][from][tile][half][lane];
             float* sum = &sums[tile][half * 4];
             sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
           }
-      store_piece(sums, patch.first_tile * TILE_ROWS + index % WARPS * WARP_ROWS, first_token);
+      store_piece(sums, patch.first_tile * TILE_ROWS + index % WARPS * WARP_ROWS, patch.first_token + index / WARPS * 16);
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
     wgmma_gemm(const __grid_constant__ Problem p, const __grid_constant__ TensorMap x) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
-  if (TRIGGER == 0) let_next_kernel_start();
+  let_next_kernel_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < DEPTH) {
-    shared.filled[threadIdx.x].init(1);
-    shared.emptied[threadIdx.x].init(WARPS);
-    publish_barriers();
+  if (warp == 0 && elect_one()) {
+    for (Barrier& filled : shared.filled) filled.init(1);
+    for (Barrier& emptied : shared.emptied) emptied.init(WARPS);
+    shared.delivered.init(1);
+    if (SPLIT > 1) fence_barriers_for_cluster();
+    fence_for_copy_engine();
   }
-  if (threadIdx.x == 32 * WARPS) x.prefetch();
+  if (threadIdx.x == 32 * CONSUMER_WARPS) x.prefetch();
   __syncthreads();
 
-  if (warp >= WARPS) {
+  if (warp >= CONSUMER_WARPS) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == WARPS && elect_one()) produce(p, x, shared);
+    const int team = warp - CONSUMER_WARPS;
+    if (team < TEAMS && elect_one()) produce(p, x, shared, team);
   } else {
-    grow_registers<(CONSUMER_REGISTERS < 240 ? CONSUMER_REGISTERS : 240)>();
-    if (SPLIT > 1 && OWN_INBOX) cluster_arrive_relaxed();
-    if (TRIGGER == 1) let_next_kernel_start();
-    const Schedule schedule(p);
-    Consumer consumer{p, shared, int(threadIdx.x % 32), warp};
+    grow_registers<CONSUMER_REGISTERS>();
+    if (SPLIT > 1 && OWN_INBOX) cluster_arrive();
+    const int team = TEAMS == 1 ? 0 : warp / WARPS;
+    const Schedule schedule(p, team);
+    Consumer consumer{p, shared, int(threadIdx.x % 32), team, warp - team * WARPS};
     wait_for_previous_kernel();
     schedule.for_each_patch([&](Patch patch) {
-      consumer.start_from(schedule.rank == 0 ? p.bias : nullptr, patch);
+      consumer.start_from(schedule.way == 0 ? p.bias : nullptr, patch);
       consumer.multiply(schedule.end_step - schedule.first_step);
-      if (SPLIT == 1) consumer.store(patch);
-      else consumer.reduce_and_store(patch, schedule.rank);
+      if (WAYS == 1) consumer.store(patch);
+      else consumer.reduce_and_store(patch, schedule);
     });
   }
 }
