@@ -21,7 +21,7 @@ class QuantLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.parts = install_parts(self, weights, dtype, kernel)
-        self.in_features = weights[0].shape[1]
+        self.dtype, self.in_features = dtype, weights[0].shape[1]
         self.out_features = sum(part.out_features for part in self.parts)
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"the bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")

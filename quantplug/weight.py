@@ -116,8 +116,8 @@ class QuantWeight:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def to(self, device: torch.device | str) -> "QuantWeight":
-        moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+    def to(self, device: torch.device | str, copy: bool = False) -> "QuantWeight":
+        moved = {name: tensor.to(device, copy=copy) for name, tensor in self.tensors().items()}
         return QuantWeight(self.scheme, self.in_features, **moved)
 
     def unpack_codes(self, rows: slice = slice(None)) -> Tensor:

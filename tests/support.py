@@ -37,7 +37,7 @@ def weights(draw, most_rows=40, most_columns=300):
 
 
 def relative_error(result, reference):
-    return ((result.double() - reference.double()).norm() / reference.double().norm()).item()
+    return ((result.double() - reference.double()).norm() / reference.double().norm().clamp(min=1e-30)).item()
 
 
 def assert_right(y, x, weight, bias=None):
@@ -58,3 +58,15 @@ def read_fixture(name):
 
 def fixture_names(folder):
     return [f"{folder}/{path.stem}" for path in sorted((DATA / folder).glob("*.safetensors"))]
+
+
+def tiny_llama(**overrides):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "vocab_size": 208}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
+    model = LlamaForCausalLM(LlamaConfig(**sizes | heads | {"initializer_range": 0.09} | overrides))
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            parameter.data.normal_(std=0.3)
+    return model.eval()

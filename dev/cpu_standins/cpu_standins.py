@@ -1,0 +1,136 @@
+"""Plain-torch stand-ins for the C++ CPU ops that vLLM's official CUDA wheel lacks. For development only.
+
+The scheduler, the loader, tensor parallelism and the HTTP server stay vLLM's own. Logit bias, `min_tokens`,
+sliding windows and speculative decoding do not work. Nothing happens unless CPU_STANDINS=1.
+"""
+
+import os
+
+import torch
+
+
+
+def _write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
+    keep = slot_mapping >= 0
+    slots, n, size = slot_mapping[keep], len(slot_mapping), key_cache.shape[2]
+    key_cache[slots // size, :, slots % size] = key[:n][keep]
+    value_cache[slots // size, :, slots % size] = value[:n][keep]
+
+
+def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale,
+            causal, block_table, alibi_slopes, softcap, s_aux, sliding_window, **_):
+    assert causal and alibi_slopes is None and not softcap and s_aux is None
+    assert sliding_window in (-1, (-1, -1))
+    starts, size = query_start_loc.tolist(), key_cache.shape[2]
+    for i, n in enumerate(seq_lens.tolist()):
+        lo, hi = starts[i], starts[i + 1]
+        blocks = block_table[i, : -(-n // size)].long()
+        k, v = (c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n].float()
+                for c in (key_cache, value_cache))
+        q = query[lo:hi].transpose(0, 1)[None].float()
+        mask = torch.ones(hi - lo, n, dtype=torch.bool).tril(n - (hi - lo))
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
+        output[lo:hi] = out[0].transpose(0, 1)
+
+
+def _rows(idx, starts):
+    """(row in batch, request slot, first token, end token) of each request."""
+    s = starts.tolist()
+    return [(i, r, s[i], s[i + 1]) for i, r in enumerate(idx.tolist()) if r >= 0]
+
+
+def gather_block_table_cpu(table, out, idx, num_blocks, padded):
+    for i, r in enumerate(idx.tolist()):
+        out[i, : num_blocks[r]] = table[r, : num_blocks[r]]
+
+
+def compute_slot_mapping_cpu(table, slots, idx, starts, pos, size, enabled, pad):
+    slots.fill_(pad)
+    for _, r, lo, hi in _rows(idx, starts) if enabled else ():
+        slots[lo:hi] = table[r, pos[lo:hi] // size] * size + pos[lo:hi] % size
+
+
+def prepare_prefill_inputs_cpu(ids, _next, idx, starts, tokens, prefill_len, done):
+    for _, r, lo, hi in _rows(idx, starts):
+        if done[r] < prefill_len[r]:
+            ids[lo:hi] = tokens[r, done[r] : done[r] + hi - lo]
+
+
+def prepare_pos_seq_lens_cpu(idx, starts, done, pos, seq_lens):
+    seq_lens.zero_()
+    for i, r, lo, hi in _rows(idx, starts):
+        seq_lens[i] = done[r] + hi - lo
+        pos[lo:hi] = done[r] + torch.arange(hi - lo)
+
+
+def combine_sampled_and_draft_tokens_cpu(ids, idx, last, starts, seq_lens, prefill_len,
+                                         _drafts, _cu, num_logits, _new):
+    assert num_logits == len(idx), "no speculative decoding"
+    for i, r, _, hi in _rows(idx, starts):
+        if seq_lens[i] > prefill_len[r]:
+            ids[hi - 1] = last[r].item()
+    return starts[1 : len(idx) + 1].long() - 1
+
+
+def post_update_cpu(idx, done, last, counts, sampled, num_sampled, rejected, starts,
+                    tokens, total):
+    for i, r, lo, hi in _rows(idx, starts):
+        for token in sampled[i, : num_sampled[i]].tolist():
+            last[r] = tokens[r, total[r]] = token
+            total[r] += 1
+            if counts is not None:
+                counts[r, token] += 1
+        done[r] += hi - lo - rejected[i]
+
+
+def get_prompt_logprobs_token_ids_cpu(n, starts, idx, done, tokens):
+    out = torch.zeros(n, dtype=torch.int64)
+    for _, r, lo, hi in _rows(idx, starts):
+        ids = tokens[r, done[r] + 1 : done[r] + 1 + hi - lo]
+        out[lo : lo + len(ids)] = ids
+    return out
+
+
+def gumbel_sample_cpu(logits, idx, temperature, seeds, pos, scale, *_):
+    out = logits.argmax(-1)
+    for i, r in enumerate(idx.tolist()):
+        if t := temperature[r].item():
+            rng = torch.Generator().manual_seed((int(seeds[r]) + int(pos[i])) % 2**63)
+            probs = (logits[i].float() / (t if scale else 1)).softmax(-1)
+            out[i] = torch.multinomial(probs, 1, generator=rng)
+    return out
+
+
+def _old_slot_mapping(starts, pos, table, slots, size):
+    for i, _, lo, hi in _rows(torch.arange(len(starts) - 1), starts):
+        slots[lo:hi] = table[i, pos[lo:hi] // size] * size + pos[lo:hi] % size
+
+
+def platform():  # vllm.platform_plugins: old releases ignore VLLM_TARGET_DEVICE
+    return "vllm.platforms.cpu.CpuPlatform" if os.environ.get("CPU_STANDINS") == "1" else None
+
+
+def register():  # vllm.general_plugins
+    if os.environ.get("CPU_STANDINS") != "1":
+        return
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
+
+    try:
+        from vllm import _cpu_ops as ops
+    except ImportError:
+        from vllm import _custom_ops as ops
+    # A generic CPU gets vLLM's own Triton-free model runner.
+    CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+    CpuPlatform.simple_compile_backend = "eager"
+    torch.ops._C.silu_and_mul = torch.ops._C.gelu_new = None  # looked up, never called
+    torch.ops._C.compute_slot_mapping_kernel_impl = _old_slot_mapping
+    ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    ops.cpu_attn_reshape_and_cache = _write_cache
+    ops.cpu_attention_with_kv_cache = _attend
+    for name, fn in globals().items():
+        if name.endswith("_cpu"):
+            setattr(ops, name, fn)

@@ -1,0 +1,82 @@
+"""Runs the real `vllm serve` on this machine alone, for the demo and the tests."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+PRIVATE_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+CPU_ENVIRONMENT = {"CPU_STANDINS": "1", "VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+_ARGUMENTS = ["--max-model-len", "256", "--max-num-seqs", "16", "--kv-cache-memory-bytes", "200000000"]
+# vLLM checks that this share of the memory is free, even when the size of the cache is given.
+_ARGUMENTS += ["--gpu-memory-utilization", "0.1"]
+_CPU_ARGUMENTS = ["--dtype", "float32", "--enforce-eager", "-cc", '{"custom_ops":["none"]}']
+_START_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    log: Path
+
+    def request(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as response:
+            return json.loads(response.read() or "null")
+
+    def ask(self, question: str, max_tokens: int = 24) -> str:
+        body = {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens, "temperature": 0}
+        return self.request("/v1/chat/completions", body)["choices"][0]["message"]["content"]
+
+
+@contextmanager
+def serve(model: str | Path, *arguments: str, log: Path, on_cpu: bool = not HAS_GPU) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host", "127.0.0.1"]
+    command += ["--port", str(port), *_ARGUMENTS, *(_CPU_ARGUMENTS if on_cpu else ()), *arguments]
+    environment = os.environ | PRIVATE_ENVIRONMENT | (CPU_ENVIRONMENT if on_cpu else {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # with it, every start takes minutes
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+    try:
+        server = Server(f"http://127.0.0.1:{port}", log)
+        _wait_until_ready(server, process)
+        yield server
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # any workers that it left
+        process.wait()
+
+
+def _wait_until_ready(server: Server, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError):
+            return server.request("/health")
+        time.sleep(0.5)
+    raise RuntimeError(f"vllm serve did not start. The end of {server.log}:\n{server.log.read_text()[-12000:]}")

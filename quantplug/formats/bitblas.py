@@ -1,0 +1,174 @@
+"""BitBLAS files, as GPTQModel and the AutoGPTQ fork write them."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from quantplug.errors import CheckpointError
+from quantplug.formats.base import (
+    FLOATS,
+    Format,
+    StoredTensor,
+    contradiction,
+    decoded_scheme,
+    require,
+    stored_group_size,
+    warn_once,
+    whole_zeros,
+)
+from quantplug.formats.config import LayerSettings
+from quantplug.packing import as_bytes, ceil_div, pack, row_chunks, unpack
+from quantplug.weight import QuantWeight, Scheme
+
+BITS = (1, 2, 4, 8)
+
+_BYTES = (torch.int8, torch.uint8)
+_ZERO_NAMES = ("zeros", "qzeros")  # before GPTQModel 5, and since
+
+
+class BitBLASFormat(Format):
+    name = "bitblas"
+
+    def stored_tensors(self) -> tuple[StoredTensor, ...]:
+        float_zeros = self.config.zeros_mode in ("original", "rescale")
+        return (
+            StoredTensor("qweight", torch.int8, output_axis=0, packed_axis=1),
+            StoredTensor("scales", torch.float16, output_axis=0),
+            *(
+                StoredTensor(name, torch.float16, 0) if float_zeros else StoredTensor(name, torch.int8, 1, 1)
+                for name in _ZERO_NAMES
+            ),
+        )
+
+    def is_complete(self, names: Collection[str]) -> bool:
+        return "qweight" in names and "scales" in names and any(name in names for name in _ZERO_NAMES)
+
+    def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
+        if "qweight" in tensors and tensors["qweight"].dim() == 4:
+            raise CheckpointError(
+                "'qweight' is tiled (BitBLAS's propagate_b), and nothing records in which order; "
+                "save the model again without it"
+            )
+        if "g_idx" in tensors:
+            raise CheckpointError("the config says BitBLAS, but 'g_idx' is a GPTQ tensor; correct 'checkpoint_format'")
+        codes, scales = as_bytes(require(tensors, "qweight", _BYTES)), require(tensors, "scales", FLOATS)
+        zeros = self._stored_zeros(tensors)
+        candidates = self.config.candidates_for(module)
+        settings = next((each for each in candidates if _agrees(each, codes, scales, zeros)), None)
+        if settings is None:
+            raise contradiction(tensors, candidates[0])
+        bits, columns = settings.bits, codes.shape[1] * 8 // settings.bits
+        if self._is_interleaved(bits, scales.dtype):
+            codes = _transpose_runs(codes, bits, (2, 4))
+
+        if zeros is None and settings.symmetric is False:
+            raise CheckpointError("tensor 'zeros' is missing, but the config says that the layer is not symmetric")
+        if zeros is not None and not zeros.is_floating_point():
+            zeros = unpack(as_bytes(zeros), bits, len(codes)).T
+        elif zeros is not None and self.config.zeros_mode == "rescale":
+            codes, scales, zeros = _from_rescale(codes, scales, zeros, settings.scheme)
+        elif zeros is not None:
+            zeros = self._from_original(zeros, settings.scheme)
+        zeros = _unless_symmetric(zeros, settings)
+        if bits == 8 and zeros is None:
+            warn_once("Reading symmetric 8-bit BitBLAS codes as offset by 128, as GPTQModel writes them, not as signed.")
+        group_size = columns // scales.shape[1]
+        return QuantWeight(decoded_scheme(settings, group_size, columns, zeros), columns, codes, scales, zeros)
+
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        weight = weight.with_scales_by_row()
+        bits, (rows, columns), group_size = weight.scheme.bits, weight.shape, weight.scheme.group_size
+        if weight.column_group is not None or columns % (group_size or columns):
+            raise CheckpointError(
+                f"a BitBLAS file needs whole, consecutive groups, and {columns} columns in groups of {group_size} "
+                "are not; choose another group size, or save as gptq"
+            )
+        if rows % 16 or columns % 16:
+            raise CheckpointError(f"a BitBLAS file needs multiples of 16, not {rows} x {columns}; save as gptq")
+        if self.config.zeros_mode not in (None, "quantized"):
+            raise CheckpointError(f"quantplug writes zeros_mode 'quantized' only, not {self.config.zeros_mode!r}")
+        interleaved = self._is_interleaved(bits, weight.scales.dtype)
+        codes = _transpose_runs(weight.codes, bits, (4, 2)) if interleaved else weight.codes
+        return {
+            "qweight": codes.contiguous().view(torch.int8),
+            "scales": weight.scales.contiguous(),
+            "zeros": pack(whole_zeros(weight, "BitBLAS").T, bits).view(torch.int8),
+        }
+
+    @classmethod
+    def layout_for(cls, schemes: Collection[Scheme]) -> str:
+        return "bitblas"
+
+    def _is_interleaved(self, bits: int, scale_dtype: torch.dtype) -> bool:
+        """Only the float16 operator interleaves, and only the scales tell which operator wrote the file."""
+        if bits not in BITS:
+            raise CheckpointError(f"a BitBLAS file has 1, 2, 4 or 8 bits, not {bits}; GPTQ files hold the others")
+        if bits == 8:
+            return False
+        if self.config.interleaved is None and scale_dtype == torch.float32:
+            raise CheckpointError(
+                "float32 scales do not tell the order of BitBLAS codes; set 'interleaved' in the config: "
+                "true if the file was made in float16, false if in bfloat16"
+            )
+        interleaved = scale_dtype == torch.float16 if self.config.interleaved is None else self.config.interleaved
+        if interleaved and bits == 1:
+            raise CheckpointError("BitBLAS's float16 packing of 1-bit codes destroys some of them; use 2 bits or more")
+        return interleaved
+
+    def _stored_zeros(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
+        dtypes = {None: _BYTES + FLOATS, "quantized": _BYTES}.get(self.config.zeros_mode, FLOATS)
+        name = next((name for name in _ZERO_NAMES if name in tensors and tensors[name].numel()), None)
+        if name and self.config.zeros_mode and tensors[name].dtype not in dtypes:
+            raise CheckpointError(f"{name!r} is {tensors[name].dtype}, which contradicts zeros_mode {self.config.zeros_mode!r}")
+        return require(tensors, name, dtypes) if name else None
+
+    def _from_original(self, zeros: Tensor, scheme: Scheme) -> Tensor:
+        whole = bool(((zeros == zeros.round()) & (zeros >= 0) & (zeros <= scheme.largest_code + 1)).all())
+        if not whole and self.config.zeros_mode is None:
+            raise CheckpointError(
+                "the file does not tell what its float zero-points mean; set 'zeros_mode' in the config to "
+                "'original' for scale * (code - zero), or to 'rescale' for scale * code - zero"
+            )
+        return zeros.to(torch.uint8) if whole and zeros.max() <= scheme.largest_code else zeros
+
+
+def _agrees(settings: LayerSettings, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> bool:
+    (rows, groups), columns = scales.shape, codes.shape[1] * 8 // settings.bits
+    packed_shape = groups, ceil_div(rows * settings.bits, 8)
+    return (
+        len(codes) == rows
+        and groups * min(stored_group_size(settings, columns // groups, columns), columns) == columns
+        and (zeros is None or zeros.shape == (scales.shape if zeros.is_floating_point() else packed_shape))
+    )
+
+
+def _transpose_runs(packed: Tensor, bits: int, run_shape: tuple[int, int]) -> Tensor:
+    """Reads each run of 8 codes as a matrix and transposes it. (4, 2) gives the order 0 2 4 6 1 3 5 7."""
+    columns = packed.shape[1] * 8 // bits
+    if columns % 8:
+        raise CheckpointError(f"interleaved codes come in runs of 8, so {columns} columns cannot be right")
+    runs = (unpack(packed[rows], bits, columns).unflatten(1, (-1, *run_shape)) for rows in row_chunks(len(packed), columns))
+    return torch.cat([pack(chunk.transpose(2, 3).flatten(1), bits) for chunk in runs])
+
+
+def _from_rescale(codes: Tensor, scales: Tensor, offsets: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor]:
+    """scale * code - offset is (code - offset / scale) * scale, except where the scale is 0."""
+    constant = (scales == 0) & (offsets != 0)
+    if constant.any():
+        values = unpack(codes, scheme.bits, codes.shape[1] * 8 // scheme.bits).unflatten(1, (scales.shape[1], -1))
+        codes = pack(values.masked_fill(constant[..., None], 0).flatten(1), scheme.bits)
+        scales = torch.where(constant, offsets.to(scales.dtype), scales)
+    return codes, scales, (offsets.float() / scales.float()).masked_fill(scales == 0, scheme.middle_code)
+
+
+def _unless_symmetric(zeros: Tensor | None, settings: LayerSettings) -> Tensor | None:
+    if zeros is None or settings.symmetric is False:
+        return zeros
+    if (zeros == settings.scheme.middle_code).all():
+        return None
+    if settings.symmetric:
+        raise CheckpointError(
+            f"the config says symmetric, but the zero-points are not all {settings.scheme.middle_code}; correct 'sym'"
+        )
+    return zeros

@@ -1,0 +1,79 @@
+"""A checkpoint's folder: its config files and its shards."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from quantplug.errors import CheckpointError
+
+SIDE_FILES = ("quantize_config.json", "quant_config.json")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value
+
+
+def merge_side_file(
+    embedded: Mapping[str, Any] | None, read: Callable[[str], Mapping[str, Any] | None]
+) -> dict[str, Any] | None:
+    """`config.json`'s quantization_config, completed from the file beside it. `read` gives None for no file."""
+    side = next((config for config in map(read, SIDE_FILES) if config is not None), None)
+    if embedded is None and side is None:
+        return None
+    merged = {**(side or {}), **(embedded or {})}
+    # Writers may sort the keys of config.json, and the order of the rules matters.
+    if side and side.get("dynamic") and side["dynamic"] == merged["dynamic"]:
+        merged["dynamic"] = side["dynamic"]
+    return merged
+
+
+def read_quantization_config(folder: Path, embedded: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    return merge_side_file(embedded, lambda name: read_json(folder / name) if (folder / name).exists() else None)
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Mapped from the files, not copied."""
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        shards = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    else:
+        shards = sorted(folder.glob("*.safetensors"))
+    if not shards:
+        raise CheckpointError(f"{folder} holds no safetensors file")
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        try:
+            loaded = load_file(shard)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot read {shard} ({error}); download it again") from error
+        if repeated := sorted(tensors.keys() & loaded.keys()):
+            raise CheckpointError(f"{shard} repeats tensor {repeated[0]!r}; keep one model in {folder}")
+        tensors |= loaded
+    return tensors
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a draft that is renamed to `folder` on success, so that no reader sees half a checkpoint."""
+    folder = folder.resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CheckpointError(f"{folder} already exists; choose a new or empty folder")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as aside:
+        draft = Path(aside) / folder.name
+        draft.mkdir()
+        yield draft
+        draft.replace(folder)

@@ -1,0 +1,203 @@
+"""GPTQ files: layouts `gptq` (v1), `gptq_v2` and `gptq_p`."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import torch
+from packaging.version import InvalidVersion, Version
+from torch import Tensor
+
+from quantplug.errors import CheckpointError
+from quantplug.formats.base import (
+    FLOATS,
+    Format,
+    StoredTensor,
+    contradiction,
+    decoded_scheme,
+    require,
+    stored_group_size,
+    warn_once,
+    whole_zeros,
+)
+from quantplug.formats.config import LayerSettings
+from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
+from quantplug.weight import QuantWeight, Scheme, unless_consecutive
+
+_WORDS = (torch.int8, torch.int16, torch.int32)
+_PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}  # widths in `gptq_p`, from the low bits up
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens\w*|embed_in|wte|\w*_embeddings?|embeddings?)$")
+
+# What GPTQModel took from each whole word of zero-points in v1, repeating along a row.
+_WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (0x11111111,), 8: (0x01010101,)}
+
+
+class GPTQFormat(Format):
+    name = "gptq"
+
+    def stored_tensors(self) -> tuple[StoredTensor, ...]:
+        return (
+            StoredTensor("qweight", torch.int32, output_axis=1, packed_axis=0),
+            StoredTensor("qzeros", torch.int32, output_axis=1, packed_axis=1),
+            StoredTensor("scales", torch.float16, output_axis=1),
+            StoredTensor("g_idx", torch.int32, output_axis=None),
+        )
+
+    def is_complete(self, names: Collection[str]) -> bool:
+        return all(tensor.name in names for tensor in self.stored_tensors())
+
+    def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
+        qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
+        scales = require(tensors, "scales", FLOATS)
+        g_idx = require(tensors, "g_idx", (torch.int32, torch.int64), axes=1) if "g_idx" in tensors else None
+        if g_idx is not None and not 0 <= g_idx.min() <= g_idx.max() < len(scales):
+            raise CheckpointError(
+                f"'g_idx' runs from {int(g_idx.min())} to {int(g_idx.max())}, but there are {len(scales)} groups"
+            )
+        candidates = self.config.candidates_for(module)
+        for settings in candidates:
+            if geometry := _geometry(settings, qweight, qzeros, scales, g_idx):
+                break
+        else:
+            raise contradiction(tensors, candidates[0])
+        columns, group_size = geometry
+        if g_idx is None and settings.act_order and len(scales) > 1:
+            raise CheckpointError("tensor 'g_idx' is missing, and the config sets desc_act: the column order is lost")
+
+        bits, rows = settings.bits, scales.shape[1]
+        self._check_width(bits, rows, columns)
+        codes = as_bytes(qweight.T)[:, : ceil_div(columns * bits, 8)]
+        if self._is_planar(bits):
+            codes = torch.cat([pack(_unpack_planes(codes[chunk], bits), bits) for chunk in row_chunks(rows, columns)])
+        zeros = self._zero_points(qzeros, settings, rows)
+        scheme = decoded_scheme(settings, group_size, columns, zeros)
+        column_group = None if g_idx is None else unless_consecutive(g_idx, scheme)
+        weight = QuantWeight(scheme, columns, codes, scales.T, None if zeros is None else zeros.T, None, column_group)
+        return _transposed(weight) if module and _EMBEDDING.search(module) else weight
+
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        weight = weight.with_scales_by_row()
+        bits, groups = weight.scheme.bits, weight.column_groups()
+        self._check_width(bits, *weight.shape)
+        group_size = weight.scheme.group_size or weight.in_features
+        if weight.scales.shape[1] != weight.scheme.group_count(weight.in_features) or groups.bincount().max() > group_size:
+            raise CheckpointError("this weight has groups that were cut short, which a GPTQ file cannot hold")
+        zeros = whole_zeros(weight, "GPTQ").T
+        if self.config.layout == "gptq":
+            if self.config.gptqmodel_version is not None:
+                raise CheckpointError("quantplug does not write GPTQModel's v1 zero-points; drop 'meta' from the config")
+            zeros = (zeros - 1) & weight.scheme.largest_code
+        store = _pack_planes if self._is_planar(bits) else pack
+        codes = torch.cat([store(weight.unpack_codes(rows), bits) for rows in row_chunks(*weight.shape)])
+        return {
+            "qweight": as_words(codes, torch.int32).T.contiguous(),
+            "qzeros": as_words(store(zeros, bits), torch.int32),
+            "scales": weight.scales.T.contiguous(),
+            "g_idx": groups.clone(),
+        }
+
+    @classmethod
+    def layout_for(cls, schemes: Collection[Scheme]) -> str:
+        if any(scheme.bits in (5, 6, 7) for scheme in schemes):
+            return "gptq_p"
+        # Readers agree on v1 only while no zero-point is 0.
+        return "gptq" if all(scheme.symmetric for scheme in schemes) else "gptq_v2"
+
+    def _is_planar(self, bits: int) -> bool:
+        return self.config.layout == "gptq_p" and bits in _PLANES
+
+    def _check_width(self, bits: int, rows: int, columns: int) -> None:
+        if bits not in _WORD_OFFSETS and not self._is_planar(bits):
+            raise CheckpointError(f"layout {self.config.layout!r} has no {bits}-bit form; gptq_p holds 2 to 8 bits")
+        if self._is_planar(bits) and (rows % 32 or columns % 32):
+            raise CheckpointError(f"{bits}-bit planes need sizes that are multiples of 32, not {rows} x {columns}")
+
+    def _zero_points(self, qzeros: Tensor, settings: LayerSettings, rows: int) -> Tensor | None:
+        """`[groups, rows]`, or None if symmetric."""
+        bits, middle = settings.bits, settings.scheme.middle_code
+        stored = _unpack_planes(as_bytes(qzeros), bits) if self._is_planar(bits) else unpack(as_bytes(qzeros), bits, rows)
+        zeros = self._undo_v1_offset(qzeros, stored, bits) if self.config.layout == "gptq" else stored
+        if settings.symmetric is False:
+            return zeros
+        if (zeros == middle).all():
+            return None
+        if (stored == middle).all():
+            warn_once("This GPTQ checkpoint is labelled v1, but its zero-points are v2's. Reading it as v2.")
+            return None
+        if settings.symmetric or (zeros == middle - 1).all():
+            raise CheckpointError(
+                f"a symmetric layer's zero-points must all be {middle}, but these are not: "
+                f"'sym', 'checkpoint_format' ({self.config.layout}) or 'meta.quantizer' in the config is wrong"
+            )
+        return zeros
+
+    def _undo_v1_offset(self, qzeros: Tensor, stored: Tensor, bits: int) -> Tensor:
+        """v1 stores "zero-point minus one", but writers disagree on what that means."""
+        writer = self._writer_version()
+        by_field = (stored + 1) & ((1 << bits) - 1)
+        if writer is None:
+            return by_field
+        rule_bits = bits if writer >= (7, 3, 2) else self.config.default.bits
+        if rule_bits == 3 == bits and writer >= (7,):
+            return by_field
+        if rule_bits not in _WORD_OFFSETS or (rule_bits == 3 and writer >= (7,)):
+            raise CheckpointError(
+                f"GPTQModel {self.config.gptqmodel_version} offset this {bits}-bit layer's zero-points as if it had "
+                f"{rule_bits} bits, which quantplug cannot undo; save the model again as gptq_v2"
+            )
+        offsets = torch.tensor(_WORD_OFFSETS[rule_bits], device=qzeros.device).repeat(qzeros.shape[1])
+        words = (qzeros.long() + offsets[: qzeros.shape[1]]).to(qzeros.dtype)
+        return unpack(as_bytes(words), bits, stored.shape[1])
+
+    def _writer_version(self) -> tuple[int, ...] | None:
+        version = self.config.gptqmodel_version
+        try:
+            return None if version is None else Version(version).release
+        except InvalidVersion as error:
+            raise CheckpointError(
+                f"'meta.quantizer' gives GPTQModel's version as {version!r}; v1 zero-points need the real one"
+            ) from error
+
+
+def _geometry(
+    settings: LayerSettings, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None
+) -> tuple[int, int] | None:
+    """The number of columns and the group size, if the shapes agree with these settings."""
+    groups, rows = scales.shape
+    columns = len(qweight) * 8 * qweight.element_size() // settings.bits if g_idx is None else len(g_idx)
+    largest_group = ceil_div(columns, groups) if g_idx is None else int(g_idx.bincount().max())
+    group_size = stored_group_size(settings, largest_group, columns)
+    agrees = (
+        qweight.shape == (ceil_div(columns * settings.bits, 8 * qweight.element_size()), rows)
+        and qzeros.shape == (groups, ceil_div(rows * settings.bits, 8 * qzeros.element_size()))
+        and groups == ceil_div(columns, group_size)
+        and largest_group <= group_size
+        # With neither a group size nor an index, only whole groups leave no doubt.
+        and (g_idx is not None or settings.group_size is not None or columns % groups == 0)
+    )
+    return (columns, group_size) if agrees else None
+
+
+def _unpack_planes(packed: Tensor, bits: int) -> Tensor:
+    blocks = packed.unflatten(-1, (-1, 4 * bits))
+    values, low = blocks.new_zeros(*blocks.shape[:-1], 32), 0
+    for width in _PLANES[bits]:
+        values |= unpack(blocks[..., 4 * low : 4 * (low + width)], width, 32) << low
+        low += width
+    return values.flatten(-2)
+
+
+def _pack_planes(values: Tensor, bits: int) -> Tensor:
+    blocks, planes = values.unflatten(-1, (-1, 32)), []
+    for width in _PLANES[bits]:
+        planes.append(pack(blocks & ((1 << width) - 1), width))
+        blocks = blocks >> width
+    return torch.cat(planes, -1).flatten(-2)
+
+
+def _transposed(weight: QuantWeight) -> QuantWeight:
+    """An embedding is stored as `[hidden, vocabulary]`, with groups that run across tokens."""
+    scheme = Scheme(weight.scheme.bits, 1, weight.scheme.zero_point)
+    strips = row_chunks(*weight.shape, multiple=8)  # 8 codes fill whole bytes
+    codes = torch.cat([pack(weight.unpack_codes(rows).T, scheme.bits) for rows in strips], dim=1)
+    zeros = None if weight.zeros is None else weight.zeros.T
+    return QuantWeight(scheme, weight.out_features, codes, weight.scales.T, zeros, row_group=weight.column_groups())

@@ -1,0 +1,79 @@
+"""Reads a checkpoint into a transformers model whose linear layers stay packed."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantplug import formats
+from quantplug.errors import CheckpointError, blaming
+from quantplug.formats.files import read_quantization_config, read_tensors
+from quantplug.hf.convert import quantize_model
+from quantplug.layers import QuantLinear
+from quantplug.quantizer import parse_recipe
+from quantplug.weight import QuantWeight, Scheme
+
+
+def load_model(
+    path_or_hub_id: str | Path,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    recipe: str | Scheme | None = None,
+) -> Any:
+    """A causal language model: a GPTQ or BitBLAS checkpoint, or a dense one, which `recipe` quantizes.
+
+    By default the dtype is the checkpoint's, and the device is the GPU if there is one.
+    """
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+
+    scheme = None if recipe is None else parse_recipe(recipe)
+    folder = _folder(path_or_hub_id)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    stored_config = read_quantization_config(folder, vars(config).pop("quantization_config", None))
+    if stored_config is not None and scheme is not None:
+        raise CheckpointError(f"{path_or_hub_id} is already quantized; load it with no recipe")
+    dtype = dtype or config.dtype or torch.float32
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+    tensors = read_tensors(folder)
+    weights = {} if stored_config is None else _take_weights(tensors, formats.format_of(stored_config))
+    # Stand-ins that take no memory, so that transformers loads and checks all the rest as usual.
+    tensors |= {f"{name}.weight": torch.zeros((), dtype=dtype).expand(weight.shape) for name, weight in weights.items()}
+    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    if faults := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
+        raise CheckpointError(f"{folder}: {', '.join(faults[:3])} is missing, or does not fit the model's config")
+
+    modules = dict(model.named_modules())
+    for name in list(weights):
+        if not isinstance(linear := modules.get(name), nn.Linear):
+            raise CheckpointError(f"{name} is quantized, but is not a linear layer of {type(model).__name__}")
+        model.set_submodule(name, QuantLinear.from_weight(weights.pop(name), linear.bias, dtype, device))
+    model.to(device)
+    model.name_or_path = str(path_or_hub_id)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model if scheme is None else quantize_model(model, scheme)
+
+
+def _folder(path_or_hub_id: str | Path) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if Path(path_or_hub_id).is_dir():
+        return Path(path_or_hub_id)
+    try:
+        return Path(snapshot_download(str(path_or_hub_id), allow_patterns=["*.json", "*.safetensors"]))
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path_or_hub_id} is neither a folder nor a model on the hub: {error}") from error
+
+
+def _take_weights(tensors: dict[str, Tensor], stored_as: formats.Format) -> dict[str, QuantWeight]:
+    """Decodes every quantized layer, and removes its tensors."""
+    weights = {}
+    for module in [key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")]:
+        names = [stored.name for stored in stored_as.stored_tensors() if f"{module}.{stored.name}" in tensors]
+        with blaming(module):
+            weights[module] = stored_as.decode({name: tensors.pop(f"{module}.{name}") for name in names}, module)
+    return weights

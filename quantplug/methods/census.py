@@ -1,0 +1,49 @@
+"""Which modules of a checkpoint are quantized, read from its safetensors headers."""
+
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from safetensors import SafetensorError
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from quantplug.errors import CheckpointError
+
+
+class Census:
+    """Empty where there are no headers to read, as with dummy weights."""
+
+    def __init__(self, tensor_names: Iterable[str] = ()) -> None:
+        # vLLM's name for each weight -> the checkpoint's.
+        self._weights = {name: name for name in tensor_names if name.endswith((".weight", ".qweight"))}
+
+    @classmethod
+    def of_model(cls, model: str, revision: str | None) -> Self:
+        try:
+            return cls(get_safetensors_params_metadata(model, revision=revision))
+        except (OSError, ValueError, MemoryError, SafetensorError) as error:
+            raise CheckpointError(f"cannot read the safetensors headers of {model}: {error!r}") from error
+
+    def rename(self, map_keys: Callable[[dict[str, str]], dict[str, str]]) -> None:
+        # Old names stay: vLLM may apply a mapper twice, or only to some prefixes.
+        self._weights |= map_keys(self._weights)
+
+    def is_empty(self) -> bool:
+        return not self._weights
+
+    def is_quantized(self, module: str) -> bool | None:
+        """None if no such module is known."""
+        if f"{module}.qweight" in self._weights:
+            return True
+        return False if f"{module}.weight" in self._weights else None
+
+    def has_quantized_experts(self) -> bool | None:
+        if self.is_empty():
+            return None
+        return any(".experts." in name and name.endswith(".qweight") for name in self._weights)
+
+    def checkpoint_name(self, module: str) -> str | None:
+        """The name that `dynamic` rules match. None if vLLM renamed the module in a way we were not told."""
+        if self.is_empty():
+            return module
+        stored = self._weights.get(f"{module}.qweight")
+        return stored and stored.removesuffix(".qweight")

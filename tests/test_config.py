@@ -1,0 +1,81 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantplug import CheckpointError, Scheme
+from quantplug.formats import claimed_layout, format_of
+from quantplug.formats.config import parse_config
+from quantplug.formats.files import read_quantization_config
+
+CLEAN = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 128, "sym": False}
+
+SPELLINGS = [
+    [{"quant_method": "gptq"}, {"method": "GPTQ"}, {"quant_method": None}, {}],
+    [{"checkpoint_format": "gptq_v2"}, {"format": "GPTQ_V2", "checkpoint_format": "gptq"}],
+    [{"bits": 4}, {"wbits": "4"}, {"w_bit": 4.0}, {"BITS": 4}],
+    [{"group_size": 128}, {"q_group_size": "128"}],
+    [{"sym": False}, {"sym": "false"}, {"sym": 0}, {"zero_point": True}],
+    [{}, {"rotation": None, "dynamic": None, "is_marlin_format": False}, {"damp_percent": 0.1, "meta": {}}],
+]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4) | st.just("bits"), inner, max_size=2),
+    max_leaves=5,
+)
+KEYS = [*CLEAN, "dynamic", "meta", "lm_head", "desc_act", "zeros_mode", "is_bitblas_format"]
+
+
+@given(st.tuples(*map(st.sampled_from, SPELLINGS)))
+def test_every_spelling_gives_the_same_config(pieces):
+    assert parse_config({key: value for piece in pieces for key, value in piece.items()}) == parse_config(CLEAN)
+
+
+@given(st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2))
+def test_any_value_is_read_or_refused(changes):
+    assert claimed_layout(CLEAN | changes) != "bitblas" or changes
+    try:
+        assert 1 <= parse_config(CLEAN | changes).default.bits <= 8
+    except CheckpointError as error:
+        assert str(error)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rotation": "hadamard"}, "Hadamard"),
+        ({"adapter": {"rank": 8}}, "low-rank"),
+        ({"is_marlin_format": True}, "Marlin"),
+        ({"format": "marlin"}, "unknown checkpoint layout 'marlin'"),
+        ({"quant_method": "awq"}, "'awq'"),
+        ({"bits": None}, "no 'bits'"),
+        ({"bits": 4.5}, "whole number"),
+        ({"bits": True}, "whole number"),
+        ({"bits": 16}, "1 to 8"),
+        ({"group_size": 0}, "positive"),
+        ({"sym": "perhaps"}, "'sym'"),
+        ({"zeros_mode": "scaled"}, "quantized, original, rescale"),
+        ({"dynamic": {"+:(": {}}}, "not a valid regex"),
+    ],
+)
+def test_refusals_name_the_cause(changes, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        parse_config(CLEAN | changes)
+
+
+def test_dynamic_rules():
+    rules = {"+:.*_proj": {"bits": 8}, r".*\.v_proj": {"group_size": 32}, "-:.*k_proj": {}, "mlp": {"bits": 2}}
+    stored_as = format_of(CLEAN | {"dynamic": rules})
+    assert stored_as.scheme_for("a.k_proj") is None  # exclusions come first
+    assert stored_as.scheme_for("a.v_proj") == Scheme(8, 128)  # hits never merge
+    assert stored_as.scheme_for("mlp.fc") == Scheme(2, 128)  # not anchored at the end
+    assert stored_as.scheme_for("a.mlp") == Scheme(4, 128)  # anchored at the start
+
+
+def test_side_file_from_windows_gives_the_order_of_the_rules(tmp_path):
+    rules = {"b.*": {"bits": 8}, ".*": {"bits": 2}}
+    text = json.dumps(CLEAN | {"dynamic": rules, "desc_act": True}, indent=1).replace("\n", "\r\n")
+    (tmp_path / "quantize_config.json").write_bytes(text.encode("utf-8-sig"))
+    merged = read_quantization_config(tmp_path, CLEAN | {"dynamic": dict(sorted(rules.items())), "sym": True})
+    assert (list(merged["dynamic"]), merged["desc_act"], merged["sym"]) == (list(rules), True, True)
