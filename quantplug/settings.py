@@ -12,3 +12,7 @@ def cache_folder() -> Path:
     if folder := os.environ.get("QUANTPLUG_CACHE_DIR"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "quantplug"
+
+
+def tuning_file() -> Path:
+    return Path(os.environ.get("QUANTPLUG_TUNING_FILE") or cache_folder() / "tuning.json")

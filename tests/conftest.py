@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 from hypothesis import settings
@@ -15,5 +17,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def isolated(monkeypatch):
     torch.manual_seed(0)
+    # register() hands our log to vLLM, where caplog would not see it.
+    monkeypatch.setattr(logging.getLogger("quantplug"), "parent", logging.root)

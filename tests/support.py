@@ -8,11 +8,22 @@ import torch
 from hypothesis import strategies as st
 from safetensors import safe_open
 
+from quantplug.kernels.cuda.tiles import Gpu
 from quantplug.quantizer import random_weight
 from quantplug.weight import Scheme, ZeroPoint
 
 DATA = Path(__file__).parent / "data"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+
+H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 228 << 10, uses_hopper=True)
+GPUS = [
+    Gpu("A100", (8, 0), 108, 164 << 10),
+    Gpu("L4", (8, 9), 58, 100 << 10),
+    replace(H100, uses_hopper=False),
+    H100,
+    Gpu("B200", (10, 0), 148, 228 << 10),
+    Gpu("RTX 5090", (12, 0), 170, 100 << 10),
+]
 
 
 def make_weight(rows, columns, bits=4, group=128, zero="integer", *, dtype=torch.float16, device="cpu", shuffled=False):

@@ -11,13 +11,13 @@ import quantplug
 
 ROOT = Path(quantplug.__file__).parent
 LEVELS = [
-    {"errors", "settings", "version", "packing"},
+    {"errors", "settings", "staging", "version", "packing"},
     {"weight"},
     {"quantizer", "formats", "kernels"},
     {"parts"},
     {"layers"},
     {"methods", "hf"},
-    {"__init__"},
+    {"cli", "__init__"},
 ]
 OWNERS = {"vllm": "methods", "transformers": "hf", "cuda": "kernels"}
 

@@ -21,7 +21,9 @@ SPELLINGS = [
 ]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4) | st.just("bits"), inner, max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4) | st.just("bits"), inner, max_size=2)
+    ),
     max_leaves=5,
 )
 KEYS = [*CLEAN, "dynamic", "meta", "lm_head", "desc_act", "zeros_mode", "is_bitblas_format"]

@@ -7,8 +7,8 @@ import pytest
 import torch
 from support import assert_right, make_weight
 
-from quantplug import QuantLinear
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS
+from quantplug import QuantLinear, kernels
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS, tiles_to_try
 
 pytestmark = pytest.mark.gpu
 
@@ -66,6 +66,18 @@ def test_both_sides_of_every_threshold(kernel, shape, dtype):
 @pytest.mark.parametrize("shape", [(1, 64), (7, 1), (40, 192), (17, 130), (333, 1001), (576, 576), (8, 20000)])
 def test_odd_shapes(kernel, shape):
     check(gpu_weight(*shape, 4, 64), kernel, (3, *ONE_BATCH_A_PATH[1:]), biased=True)
+
+
+@pytest.mark.parametrize("tokens", [4, 16, 48, 96, 192, 1024])
+def test_every_tile_that_tuning_may_pick(kernel, tokens):
+    weight, bias = gpu_weight(712, 2300), activations(712)
+    prepared = kernels.prepare(weight, torch.bfloat16, kernel)
+    gemm, codes, groups = kernels.KERNELS[kernel].gemm(prepared), *list(prepared.tensors.values())[:2]
+    tiles = tiles_to_try(gemm.shape, tokens, gemm.gpu)
+    gemm.load(tiles)
+    for tile in tiles:
+        x = activations(tokens * 3 // 4, 2300)
+        assert_right(gemm.run(tile, gemm.arrange(x, None), codes, groups, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

@@ -27,7 +27,9 @@ def served_logprobs(server, ids):
     body = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 5}
     rows = server.request("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
     assert len(rows) == len(ids) - 1
-    return {(position, int(token)): entry["logprob"] for position, row in enumerate(rows) for token, entry in row.items()}
+    return {
+        (position, int(token)): entry["logprob"] for position, row in enumerate(rows) for token, entry in row.items()
+    }
 
 
 def largest_gap(served, logits):

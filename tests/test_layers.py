@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import TOLERANCE, assert_right, make_weight, weights
 
 from quantplug import CheckpointError, KernelError, QuantLinear
-from quantplug.kernels import KERNELS, portable, selection
+from quantplug.kernels import KERNELS, portable
 
 
 @given(weights(), st.sampled_from(list(TOLERANCE)), st.booleans())
@@ -39,7 +39,9 @@ def test_like_neighbours_merge_and_unlike_parts_join():
 
 def test_compiles_into_one_op_for_all_batch_sizes():
     layer, graphs = QuantLinear.from_weight(make_weight(8, 64), dtype=torch.float32), []
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
     for tokens in (500, 2):
         x = torch.randn(tokens, 64)
         assert torch.equal(compiled(x), layer(x))
@@ -79,7 +81,6 @@ def test_failed_build_falls_to_the_next_kernel_with_one_warning(monkeypatch, cap
             raise KernelError("no compiler")
 
     monkeypatch.setitem(KERNELS, "cuda", Broken())
-    monkeypatch.setattr(selection.logger, "parent", logging.root)
     for _ in range(2):
         assert QuantLinear.from_weight(make_weight(8, 64)).kernels == ["torch"]
     (warning,) = [record.message for record in caplog.records if record.levelno == logging.WARNING]

@@ -62,7 +62,9 @@ def test_failed_save_leaves_nothing_and_harms_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
 
 
-@pytest.mark.parametrize("lost", ["model.norm.weight", "model.layers.1.mlp.up_proj.qweight", "model.layers.1.mlp.up_proj.scales"])
+@pytest.mark.parametrize(
+    "lost", ["model.norm.weight", "model.layers.1.mlp.up_proj.qweight", "model.layers.1.mlp.up_proj.scales"]
+)
 def test_missing_tensor(lost, tmp_path):
     shard = shutil.copytree(DATA / "models/bitblas_b4_g64_sym", tmp_path / "model") / "model.safetensors"
     save_file({key: tensor.clone() for key, tensor in load_file(shard).items() if key != lost}, shard)

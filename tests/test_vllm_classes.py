@@ -177,7 +177,9 @@ def test_missing_part_and_wrong_sizes_are_named(as_rank):
 def test_tensors_outrank_the_config(as_rank):
     config = BitBLASConfig.from_config(GPTQ | {"dynamic": {"-:text": {}}})
     config.census = Census(["vision.weight", "text.qweight"])
-    methods = [linear.ReplicatedLinear(8, 8, quant_config=config, prefix=name).quant_method for name in ("vision", "text")]
+    methods = [
+        linear.ReplicatedLinear(8, 8, quant_config=config, prefix=name).quant_method for name in ("vision", "text")
+    ]
     assert [type(method) for method in methods] == [linear.UnquantizedLinearMethod, BitBLASLinearMethod]
 
 

@@ -44,7 +44,10 @@ def test_slices_at_any_boundary(weight, data, shares_rows):
     expected = weight.dequantize()
     for _ in range(2):
         top, left = (data.draw(st.integers(0, size - 1)) for size in weight.shape)
-        bottom, right = data.draw(st.integers(top + 1, weight.shape[0])), data.draw(st.integers(left + 1, weight.shape[1]))
+        bottom, right = (
+            data.draw(st.integers(top + 1, weight.shape[0])),
+            data.draw(st.integers(left + 1, weight.shape[1])),
+        )
         weight, expected = weight.slice_rows(top, bottom).slice_columns(left, right), expected[top:bottom, left:right]
         assert torch.equal(weight.dequantize(), expected)
 

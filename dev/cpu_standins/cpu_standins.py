@@ -9,7 +9,6 @@ import os
 import torch
 
 
-
 def _write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
     keep = slot_mapping >= 0
     slots, n, size = slot_mapping[keep], len(slot_mapping), key_cache.shape[2]
@@ -17,20 +16,33 @@ def _write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
     value_cache[slots // size, :, slots % size] = value[:n][keep]
 
 
-def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale,
-            causal, block_table, alibi_slopes, softcap, s_aux, sliding_window, **_):
+def _attend(
+    *,
+    query,
+    key_cache,
+    value_cache,
+    output,
+    query_start_loc,
+    seq_lens,
+    scale,
+    causal,
+    block_table,
+    alibi_slopes,
+    softcap,
+    s_aux,
+    sliding_window,
+    **_,
+):
     assert causal and alibi_slopes is None and not softcap and s_aux is None
     assert sliding_window in (-1, (-1, -1))
     starts, size = query_start_loc.tolist(), key_cache.shape[2]
     for i, n in enumerate(seq_lens.tolist()):
         lo, hi = starts[i], starts[i + 1]
         blocks = block_table[i, : -(-n // size)].long()
-        k, v = (c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n].float()
-                for c in (key_cache, value_cache))
+        k, v = (c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n].float() for c in (key_cache, value_cache))
         q = query[lo:hi].transpose(0, 1)[None].float()
         mask = torch.ones(hi - lo, n, dtype=torch.bool).tril(n - (hi - lo))
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
         output[lo:hi] = out[0].transpose(0, 1)
 
 
@@ -64,8 +76,7 @@ def prepare_pos_seq_lens_cpu(idx, starts, done, pos, seq_lens):
         pos[lo:hi] = done[r] + torch.arange(hi - lo)
 
 
-def combine_sampled_and_draft_tokens_cpu(ids, idx, last, starts, seq_lens, prefill_len,
-                                         _drafts, _cu, num_logits, _new):
+def combine_sampled_and_draft_tokens_cpu(ids, idx, last, starts, seq_lens, prefill_len, _drafts, _cu, num_logits, _new):
     assert num_logits == len(idx), "no speculative decoding"
     for i, r, _, hi in _rows(idx, starts):
         if seq_lens[i] > prefill_len[r]:
@@ -73,8 +84,7 @@ def combine_sampled_and_draft_tokens_cpu(ids, idx, last, starts, seq_lens, prefi
     return starts[1 : len(idx) + 1].long() - 1
 
 
-def post_update_cpu(idx, done, last, counts, sampled, num_sampled, rejected, starts,
-                    tokens, total):
+def post_update_cpu(idx, done, last, counts, sampled, num_sampled, rejected, starts, tokens, total):
     for i, r, lo, hi in _rows(idx, starts):
         for token in sampled[i, : num_sampled[i]].tolist():
             last[r] = tokens[r, total[r]] = token

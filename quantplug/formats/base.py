@@ -40,7 +40,7 @@ class Format(ABC):
     def scheme_for(self, module: str) -> Scheme | None:
         """What the config says of a layer; None if left dense. The layer's tensors outrank it."""
         settings = self.config.settings_for(module)
-        return settings and settings.scheme
+        return settings.scheme if settings else None
 
     @abstractmethod
     def stored_tensors(self) -> tuple[StoredTensor, ...]:

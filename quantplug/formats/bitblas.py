@@ -72,7 +72,9 @@ class BitBLASFormat(Format):
             zeros = self._from_original(zeros, settings.scheme)
         zeros = _unless_symmetric(zeros, settings)
         if bits == 8 and zeros is None:
-            warn_once("Reading symmetric 8-bit BitBLAS codes as offset by 128, as GPTQModel writes them, not as signed.")
+            warn_once(
+                "Reading symmetric 8-bit BitBLAS codes as offset by 128, as GPTQModel writes them, not as signed."
+            )
         group_size = columns // scales.shape[1]
         return QuantWeight(decoded_scheme(settings, group_size, columns, zeros), columns, codes, scales, zeros)
 
@@ -120,7 +122,9 @@ class BitBLASFormat(Format):
         dtypes = {None: _BYTES + FLOATS, "quantized": _BYTES}.get(self.config.zeros_mode, FLOATS)
         name = next((name for name in _ZERO_NAMES if name in tensors and tensors[name].numel()), None)
         if name and self.config.zeros_mode and tensors[name].dtype not in dtypes:
-            raise CheckpointError(f"{name!r} is {tensors[name].dtype}, which contradicts zeros_mode {self.config.zeros_mode!r}")
+            raise CheckpointError(
+                f"{name!r} is {tensors[name].dtype}, which contradicts zeros_mode {self.config.zeros_mode!r}"
+            )
         return require(tensors, name, dtypes) if name else None
 
     def _from_original(self, zeros: Tensor, scheme: Scheme) -> Tensor:
@@ -148,7 +152,9 @@ def _transpose_runs(packed: Tensor, bits: int, run_shape: tuple[int, int]) -> Te
     columns = packed.shape[1] * 8 // bits
     if columns % 8:
         raise CheckpointError(f"interleaved codes come in runs of 8, so {columns} columns cannot be right")
-    runs = (unpack(packed[rows], bits, columns).unflatten(1, (-1, *run_shape)) for rows in row_chunks(len(packed), columns))
+    runs = (
+        unpack(packed[rows], bits, columns).unflatten(1, (-1, *run_shape)) for rows in row_chunks(len(packed), columns)
+    )
     return torch.cat([pack(chunk.transpose(2, 3).flatten(1), bits) for chunk in runs])
 
 

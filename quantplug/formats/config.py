@@ -61,7 +61,9 @@ class CheckpointConfig:
 
         Some writers sort `dynamic`, so a rule that matches later may be the one that was applied.
         """
-        matching = [rule.settings for rule in self.rules if rule.settings and (not module or rule.pattern.match(module))]
+        matching = [
+            rule.settings for rule in self.rules if rule.settings and (not module or rule.pattern.match(module))
+        ]
         return [self.default, *matching] if not module else matching or [self.default]
 
 
@@ -152,7 +154,12 @@ def _layer_settings(keys: _Keys, base: LayerSettings) -> LayerSettings:
     symmetric = keys.flag("sym")
     if symmetric is None and (zero_point := keys.flag("zero_point")) is not None:
         symmetric = not zero_point
-    given: dict[str, Any] = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "act_order": keys.flag("desc_act")}
+    given: dict[str, Any] = {
+        "bits": bits,
+        "group_size": group_size,
+        "symmetric": symmetric,
+        "act_order": keys.flag("desc_act"),
+    }
     return replace(base, **{name: value for name, value in given.items() if value is not None})
 
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors import SafetensorError
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
+from quantplug.staging import staged
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json")
 
@@ -71,9 +71,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} already exists; choose a new or empty folder")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as aside:
-        draft = Path(aside) / folder.name
+    with staged(folder) as draft:
         draft.mkdir()
         yield draft
-        draft.replace(folder)

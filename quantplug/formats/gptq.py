@@ -79,12 +79,17 @@ class GPTQFormat(Format):
         bits, groups = weight.scheme.bits, weight.column_groups()
         self._check_width(bits, *weight.shape)
         group_size = weight.scheme.group_size or weight.in_features
-        if weight.scales.shape[1] != weight.scheme.group_count(weight.in_features) or groups.bincount().max() > group_size:
+        if (
+            weight.scales.shape[1] != weight.scheme.group_count(weight.in_features)
+            or groups.bincount().max() > group_size
+        ):
             raise CheckpointError("this weight has groups that were cut short, which a GPTQ file cannot hold")
         zeros = whole_zeros(weight, "GPTQ").T
         if self.config.layout == "gptq":
             if self.config.gptqmodel_version is not None:
-                raise CheckpointError("quantplug does not write GPTQModel's v1 zero-points; drop 'meta' from the config")
+                raise CheckpointError(
+                    "quantplug does not write GPTQModel's v1 zero-points; drop 'meta' from the config"
+                )
             zeros = (zeros - 1) & weight.scheme.largest_code
         store = _pack_planes if self._is_planar(bits) else pack
         codes = torch.cat([store(weight.unpack_codes(rows), bits) for rows in row_chunks(*weight.shape)])
@@ -114,7 +119,9 @@ class GPTQFormat(Format):
     def _zero_points(self, qzeros: Tensor, settings: LayerSettings, rows: int) -> Tensor | None:
         """`[groups, rows]`, or None if symmetric."""
         bits, middle = settings.bits, settings.scheme.middle_code
-        stored = _unpack_planes(as_bytes(qzeros), bits) if self._is_planar(bits) else unpack(as_bytes(qzeros), bits, rows)
+        stored = (
+            _unpack_planes(as_bytes(qzeros), bits) if self._is_planar(bits) else unpack(as_bytes(qzeros), bits, rows)
+        )
         zeros = self._undo_v1_offset(qzeros, stored, bits) if self.config.layout == "gptq" else stored
         if settings.symmetric is False:
             return zeros

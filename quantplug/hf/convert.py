@@ -49,7 +49,9 @@ def dequantize_model(model: Model) -> Model:
     """In place: every QuantLinear becomes an nn.Linear."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, QuantLinear):
-            parts = [part.dequantize(layer.dtype) if isinstance(part, QuantWeight) else part for part in layer.weights()]
+            parts = [
+                part.dequantize(layer.dtype) if isinstance(part, QuantWeight) else part for part in layer.weights()
+            ]
             linear = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
             linear.weight = nn.Parameter(torch.cat(parts))
             if layer.bias is not None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantplug import formats
 from quantplug.errors import CheckpointError, blaming
-from quantplug.formats.files import read_quantization_config, read_tensors
+from quantplug.formats.files import read_json, read_quantization_config, read_tensors
 from quantplug.hf.convert import quantize_model
 from quantplug.layers import QuantLinear
 from quantplug.quantizer import parse_recipe
@@ -25,14 +25,11 @@ def load_model(
 
     By default the dtype is the checkpoint's, and the device is the GPU if there is one.
     """
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
     scheme = None if recipe is None else parse_recipe(recipe)
-    folder = _folder(path_or_hub_id)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    stored_config = read_quantization_config(folder, vars(config).pop("quantization_config", None))
-    if stored_config is not None and scheme is not None:
-        raise CheckpointError(f"{path_or_hub_id} is already quantized; load it with no recipe")
+    folder = local_folder(path_or_hub_id, ["*.json", "*.safetensors"])
+    config, stored_config = read_configs(folder, recipe)
     dtype = dtype or config.dtype or torch.float32
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -58,15 +55,29 @@ def load_model(
     return model if scheme is None else quantize_model(model, scheme)
 
 
-def _folder(path_or_hub_id: str | Path) -> Path:
+def local_folder(path_or_hub_id: str | Path, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     if Path(path_or_hub_id).is_dir():
         return Path(path_or_hub_id)
     try:
-        return Path(snapshot_download(str(path_or_hub_id), allow_patterns=["*.json", "*.safetensors"]))
+        return Path(snapshot_download(str(path_or_hub_id), allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{path_or_hub_id} is neither a folder nor a model on the hub: {error}") from error
+
+
+def read_configs(folder: Path, recipe: str | Scheme | None) -> tuple[Any, dict[str, Any] | None]:
+    """The model's config, and apart from it the quantization config, which transformers must not act on."""
+    from transformers import AutoConfig
+
+    content = read_json(folder / "config.json")
+    stored_config = read_quantization_config(folder, content.pop("quantization_config", None))
+    if stored_config is not None and recipe is not None:
+        raise CheckpointError(f"{folder} is already quantized, so it takes no recipe")
+    try:
+        return AutoConfig.for_model(content.pop("model_type", None), **content), stored_config
+    except ValueError as error:
+        raise CheckpointError(f"transformers cannot use {folder / 'config.json'}: {str(error)[:200]}") from error
 
 
 def _take_weights(tensors: dict[str, Tensor], stored_as: formats.Format) -> dict[str, QuantWeight]:

@@ -72,5 +72,8 @@ class Kernel(ABC):
     def _prepared(
         self, weight: QuantWeight, dtype: torch.dtype, tensors: Mapping[str, Tensor], granule: int | None = None
     ) -> Prepared:
-        dtypes = dtype, weight.scales.dtype, None if weight.zeros is None else weight.zeros.dtype
-        return Prepared(Spec(self.name, weight.scheme, *weight.shape, tuple(tensors), *dtypes, granule), tensors)
+        zero_dtype = None if weight.zeros is None else weight.zeros.dtype
+        spec = Spec(
+            self.name, weight.scheme, *weight.shape, tuple(tensors), dtype, weight.scales.dtype, zero_dtype, granule
+        )
+        return Prepared(spec, tensors)

@@ -66,10 +66,14 @@ class LayerLoader:
         missing = sum(self.part_rows) - row
         if missing and parts and isinstance(layer, VocabParallelEmbedding):  # vLLM pads the vocabulary
             last = parts.pop()
-            parts.append(last.pad_rows(missing) if isinstance(last, QuantWeight) else nn.functional.pad(last, (0, 0, 0, missing)))
+            parts.append(
+                last.pad_rows(missing) if isinstance(last, QuantWeight) else nn.functional.pad(last, (0, 0, 0, missing))
+            )
         elif missing:
             names = ", ".join(self.config.unfused_names(self.prefix))
-            raise CheckpointError(f"{self.prefix}: the checkpoint has no weights for its rows from {row} on (from {names})")
+            raise CheckpointError(
+                f"{self.prefix}: the checkpoint has no weights for its rows from {row} on (from {names})"
+            )
         return parts
 
     def dummy_parts(self, device: torch.device) -> list[Weight]:
@@ -108,7 +112,11 @@ class LayerLoader:
         if not runs:  # this rank holds only the padding of a vocabulary
             self._pieces[0] = torch.zeros(1, self.columns, dtype=self.dtype, device=device)
         for run in runs:
-            piece = weight.slice_rows(run.start, run.stop) if isinstance(weight, QuantWeight) else weight[run.start : run.stop]
+            piece = (
+                weight.slice_rows(run.start, run.stop)
+                if isinstance(weight, QuantWeight)
+                else weight[run.start : run.stop]
+            )
             if isinstance(piece, Tensor) and self.config.recipe is not None:
                 # Before the columns are cut, so that every tensor-parallel size gets the same model.
                 piece = quantize(piece.to(device), self.config.recipe)
@@ -135,7 +143,10 @@ class LayerLoader:
         """The index that each of this rank's positions has in the whole, or -1."""
         own = torch.zeros(own_shape, dtype=torch.int32, device="cpu")
         probe = ModelWeightParameter(data=own, input_dim=1, output_dim=0, weight_loader=self.vllm_loader)
-        probe.tp_rank, probe.tp_size = getattr(layer, "tp_rank", probe.tp_rank), getattr(layer, "tp_size", probe.tp_size)
+        probe.tp_rank, probe.tp_size = (
+            getattr(layer, "tp_rank", probe.tp_rank),
+            getattr(layer, "tp_size", probe.tp_size),
+        )
         numbers = torch.arange(1, max(whole_shape) + 1, dtype=torch.int32, device="cpu").view(whole_shape)
         try:
             self.vllm_loader(probe, numbers, *(() if shard_id is None else (shard_id,)))

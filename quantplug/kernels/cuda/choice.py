@@ -1,13 +1,12 @@
 """Which tile serves which problem: pure functions of the shape, the batch size and the GPU."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.layout import Encoding
-from quantplug.kernels.cuda.tiles import Gpu, MmaTile, Tile, WgmmaTile
+from quantplug.kernels.cuda.tiles import Gpu, MmaTile, Shape, Tile, WgmmaTile
 from quantplug.packing import ceil_div
 
 # A batch runs on the tile chosen for the first bound that it does not exceed, or else for the last.
@@ -22,66 +21,79 @@ _WGMMA_ROWS = ((1, 1), (2, 1), (3, 1), (2, 2))  # warpgroups, and tiles a warp
 _CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}
 
 
-@dataclass(frozen=True)
-class Shape:
-    """A layer as the kernels see it."""
-
-    encoding: Encoding
-    rows: int
-    steps: int
-
-    @property
-    def row_tiles(self) -> int:
-        return ceil_div(self.rows, 16)
-
-
 def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
     """None stands for unpacking, then cuBLAS."""
-    if tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA and (tiles := list(wgmma_tiles(shape, tokens, gpu))):
-        return min(tiles, key=lambda tile: _microseconds(tile, shape, tokens, gpu))
+    if tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA and (tiles := _wgmma_tiles(shape, tokens, gpu)):
+        return tiles[0]
     return _mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None
 
 
+def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
+    """What tuning searches, `choose_tile`'s own answer first."""
+    tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)[: 12 if tokens > 8 else 3]]
+    if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
+        for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
+            blocks_per_sm = _resident_warps(tokens) // warps
+            tile = MmaTile(min(tokens, 32), height, warps, blocks_per_sm, gpu.uses_hopper)
+            if blocks_per_sm and tile.fits(shape.encoding, gpu):
+                tiles.append(tile)
+    if tokens > _LARGEST_MMA_BATCH // 2:
+        tiles.append(None)
+    return list(dict.fromkeys(tiles))
+
+
+def _resident_warps(tokens: int) -> int:
+    return 16 if tokens <= 8 else 8  # more tokens need twice the registers
+
+
+def _mma_heights(shape: Shape, tokens: int) -> range:
+    """The numbers of row tiles whose codes and scales a warp can hold in registers."""
+    encoding = shape.encoding
+    scale_registers = encoding.scale_dtype.itemsize // 2 + (encoding.zero_dtype is not None)
+    tile_registers = 2 * encoding.bits + STEP_COLUMNS // encoding.granule * scale_registers
+    return range(1, min(max(42 // tile_registers, 1), 7 if tokens <= 8 else 4, shape.row_tiles) + 1)
+
+
 def _mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> MmaTile:
-    resident_warps = 16 if tokens <= 8 else 8  # more tokens need twice the registers
-    tiles, blocks_per_sm = _mma_blocks(shape, tokens, gpu, resident_warps)
-    tile = MmaTile(min(tokens, 32), tiles, resident_warps // blocks_per_sm, blocks_per_sm, gpu.uses_hopper)
+    tiles, blocks_per_sm = _mma_blocks(shape, tokens, gpu)
+    tile = MmaTile(min(tokens, 32), tiles, _resident_warps(tokens) // blocks_per_sm, blocks_per_sm, gpu.uses_hopper)
     while not tile.fits(shape.encoding, gpu):
         tile = replace(tile, warps=tile.warps // 2)
     return tile
 
 
-def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu, resident_warps: int) -> tuple[int, int]:
+def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int]:
     """Row tiles a block, and blocks a multiprocessor: a single wave if registers allow, since each has a tail."""
-    encoding = shape.encoding
-    scale_registers = encoding.scale_dtype.itemsize // 2 + (encoding.zero_dtype is not None)
-    tile_registers = 2 * encoding.bits + STEP_COLUMNS // encoding.granule * scale_registers
-    heights = range(1, min(max(42 // tile_registers, 1), 7 if tokens <= 8 else 4, shape.row_tiles) + 1)
+    heights = _mma_heights(shape, tokens)
 
     def waves(tiles: int, blocks_per_sm: int) -> int:
         blocks = ceil_div(shape.row_tiles, tiles) * ceil_div(tokens, 32)
         return ceil_div(blocks, gpu.multiprocessors * blocks_per_sm)
 
-    for blocks_per_sm, tiles in product((1, 2) if shape.steps > resident_warps // 2 else (2,), heights):
+    for blocks_per_sm, tiles in product((1, 2) if shape.steps > _resident_warps(tokens) // 2 else (2,), heights):
         if waves(tiles, blocks_per_sm) == 1:
             return tiles, blocks_per_sm
     if tokens == 1:  # x costs nothing to read again, so many small blocks keep the memory busiest
-        return min(8 // encoding.bits, heights[-1]), 4
+        return min(8 // shape.encoding.bits, heights[-1]), 4
     return min(heights, key=lambda tiles: waves(tiles, 2) * (tiles + 0.5 * ceil_div(tokens, 8))), 2
 
 
-def wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> Iterator[WgmmaTile]:
-    """All that are worth considering."""
+def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
+    """All that can serve, the likely fastest first."""
     # The kernel stores 16 bytes at a time, so it needs rows of y that start on 16 bytes.
     if not gpu.uses_hopper or shape.rows % 8:
-        return
-    for tile in _fitting_wgmma_tiles(shape.encoding, gpu):
-        reach = gpu.multiprocessors * _CLUSTER_REACH[tile.split]
-        one_wave = tile.patches(tokens, shape.row_tiles) * tile.split <= reach
-        if min(tokens // 4, 128) <= tile.tokens <= max(tokens, 16) and (
-            tile.ways == 1 or (one_wave and 2 * tile.ways <= shape.steps)
-        ):
-            yield tile
+        return []
+
+    def is_sensible(tile: WgmmaTile) -> bool:
+        if not min(tokens // 4, 128) <= tile.tokens <= max(tokens, 16):
+            return False
+        one_wave = (
+            tile.patches(tokens, shape.row_tiles) * tile.split <= gpu.multiprocessors * _CLUSTER_REACH[tile.split]
+        )
+        return tile.ways == 1 or (one_wave and 2 * tile.ways <= shape.steps)
+
+    tiles = filter(is_sensible, _fitting_wgmma_tiles(shape.encoding, gpu))
+    return sorted(tiles, key=lambda tile: _microseconds(tile, shape, tokens, gpu))
 
 
 @cache

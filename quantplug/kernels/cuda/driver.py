@@ -49,9 +49,9 @@ class Function:
             self._handle = _checked(driver.cuModuleGetFunction(module, name.encode()))
             limit = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._handle, limit, shared_bytes))
-            # Kernels share an SM only when they split its memory the same way between L1 and shared.
-            carveout = _FunctionAttribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            _checked(driver.cuFuncSetAttribute(self._handle, carveout, 100))
+            if shared_bytes:  # kernels share an SM only when they split its memory alike between L1 and shared
+                carveout = _FunctionAttribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                _checked(driver.cuFuncSetAttribute(self._handle, carveout, 100))
         self._attributes = _launch_attributes(cluster, overlap)
 
     def launch(self, grid: tuple[int, int], threads: int, shared_bytes: int, *arguments: int) -> None:

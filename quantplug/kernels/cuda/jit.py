@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import os
-import tempfile
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -13,22 +11,22 @@ from cuda.bindings import nvrtc
 
 from quantplug import settings
 from quantplug.errors import KernelError
+from quantplug.staging import write_atomically
 
 logger = logging.getLogger(__name__)
 
-SOURCE_FOLDER = Path(__file__).parent / "csrc"
 _DIGEST_BYTES = 32
 
 
-def build(name: str, defines: Mapping[str, int | str], architecture: str) -> bytes:
-    """The machine code of `csrc/NAME.cu` for an architecture such as `sm_90a`."""
+def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> bytes:
+    """Machine code for an architecture such as `sm_90a`. The source may include the files beside it."""
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"]
     options += [f"-D{key}={value}" for key, value in sorted(defines.items())]
-    key = hashlib.sha256(repr((name, options, _sources_digest(), compiler_version())).encode())
-    path = settings.cache_folder() / "kernels" / f"{name}-{key.hexdigest()[:32]}.bin"
+    key = hashlib.sha256(repr((source.name, options, _folder_digest(source.parent), compiler_version())).encode())
+    path = settings.cache_folder() / "kernels" / f"{source.stem}-{key.hexdigest()[:32]}.bin"
     if cubin := _read(path):
         return cubin
-    cubin = _compile(name, options)
+    cubin = _compile(source, options)
     _publish(path, cubin)
     return cubin
 
@@ -43,18 +41,18 @@ def compiler_version() -> tuple[int, int]:
 
 
 @cache
-def _sources() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(SOURCE_FOLDER.glob("*.cu*"))}
+def _sources(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(folder.glob("*.cu*"))}
 
 
 @cache
-def _sources_digest() -> str:
-    return hashlib.sha256(repr(_sources()).encode()).hexdigest()
+def _folder_digest(folder: Path) -> str:
+    return hashlib.sha256(repr(_sources(folder)).encode()).hexdigest()
 
 
-def _compile(name: str, options: list[str]) -> bytes:
-    sources, file = _sources(), f"{name}.cu"
-    names = [source.encode() for source in sources]
+def _compile(source: Path, options: list[str]) -> bytes:
+    sources, file = _sources(source.parent), source.name
+    names = [name.encode() for name in sources]
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(sources[file], file.encode(), len(names), list(sources.values()), names)
     )
@@ -98,13 +96,8 @@ def _read(path: Path) -> bytes | None:
 
 
 def _publish(path: Path, cubin: bytes) -> None:
-    """By atomic rename, so that processes share the cache with no lock."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-            draft = Path(aside) / path.name
-            draft.write_bytes(_digest(path, cubin) + cubin)
-            os.replace(draft, path)
+        write_atomically(path, _digest(path, cubin) + cubin)
     except OSError as error:
         _warn_unwritable(path.parent, error.strerror)
 

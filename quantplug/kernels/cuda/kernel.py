@@ -10,7 +10,7 @@ from quantplug.errors import KernelError
 from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.cuda import layout
 from quantplug.kernels.cuda.columns import PADDING, STEP_COLUMNS, ColumnPlan, plan_columns
-from quantplug.kernels.cuda.tiles import Gpu, widest_gather
+from quantplug.kernels.cuda.tiles import Gpu, Shape, widest_gather
 from quantplug.packing import ceil_div, round_up
 from quantplug.weight import QuantWeight, unless_consecutive
 
@@ -38,7 +38,7 @@ class CudaKernel(Kernel):
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         prepared = self.pack(weight, dtype)
-        self._gemm(prepared)
+        self.gemm(prepared)
         # The kernels read weights before they wait for earlier work on the stream.
         torch.cuda.current_stream(weight.device).synchronize()
         return prepared
@@ -79,9 +79,10 @@ class CudaKernel(Kernel):
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         tensors = prepared.tensors
-        return self._gemm(prepared)(x, tensors["qweight"], tensors["scales"], tensors.get("gather"), bias)
+        return self.gemm(prepared)(x, tensors["qweight"], tensors["scales"], tensors.get("gather"), bias)
 
-    def _gemm(self, prepared: Prepared) -> "Gemm":
+    def gemm(self, prepared: Prepared) -> "Gemm":
+        """Built on first use, and shared by all layers of one shape."""
         codes = prepared.tensors["qweight"]
         return self._build_gemm(prepared.spec, codes.numel(), codes.device)
 
@@ -96,11 +97,12 @@ class CudaKernel(Kernel):
         encoding = _encoding(spec)
         steps = code_bytes // encoding.code_tile_bytes // ceil_div(spec.out_features, layout.TILE_ROWS)
         gathers = "gather" in spec.tensor_names
-        return Gemm(encoding, spec.out_features, steps, gathers, self._gpu(device), device.index)
+        return Gemm(Shape(encoding, spec.out_features, steps), gathers, self._gpu(device), device.index)
 
     def _gpu(self, device: torch.device) -> Gpu:
         properties = torch.cuda.get_device_properties(device)
         return Gpu(
+            properties.name,
             (properties.major, properties.minor),
             properties.multi_processor_count,
             properties.shared_memory_per_multiprocessor,
@@ -121,8 +123,8 @@ def rejects_weight(weight: QuantWeight, dtype: torch.dtype, gpu: Gpu) -> str | N
     for table in (weight.scales, weight.zeros):
         if table is not None and table.dtype not in layout.CUDA_TYPES:
             return f"it cannot read scales or zero-points of {table.dtype}"
-    zeros = weight.scheme.middle_code if weight.zeros is None else weight.zeros.float()
-    reach = abs(zeros - weight.scheme.largest_code / 2) + weight.scheme.largest_code / 2
+    zeros = torch.tensor(weight.scheme.middle_code) if weight.zeros is None else weight.zeros.float()
+    reach = torch.maximum(zeros, weight.scheme.largest_code - zeros).to(weight.device)
     if (reach * weight.scales.float().abs()).max() > torch.finfo(dtype).max:
         return f"its weights may be too large for {dtype}"
     plan = plan_columns(weight)

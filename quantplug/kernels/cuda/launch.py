@@ -2,25 +2,28 @@
 
 import ctypes
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from quantplug.kernels.cuda import driver, jit
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS, Shape, choose_tile
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding
-from quantplug.kernels.cuda.tiles import Gpu, Tile, WgmmaTile
+from quantplug.kernels.cuda.tiles import Gpu, Shape, Tile, WgmmaTile
+from quantplug.kernels.cuda.tuning import tuned_tiles
 from quantplug.packing import ceil_div, round_up, row_chunks
 
 UNPACK_WARPS = 4
 GATHER_THREADS = 512
 GATHER_VECTORS = 4  # of 8 columns, a thread
 
+_SOURCES = Path(__file__).parent / "csrc"
 _SCRATCH_VALUES = 1 << 26  # the most that is unpacked at once for cuBLAS
 _BOX_COLUMNS = 64
 SHARES = 1
@@ -50,35 +53,41 @@ class _Gather(ctypes.Structure):
 class Gemm:
     """Holds no weights, so all layers of one shape share one."""
 
-    def __init__(self, encoding: Encoding, rows: int, steps: int, gathers: bool, gpu: Gpu, device_index: int):
-        self.encoding, self.rows, self.steps, self.gpu, self.device_index = encoding, rows, steps, gpu, device_index
-        self.row_tiles = ceil_div(rows, TILE_ROWS)
-        self.tiles = [choose_tile(Shape(encoding, rows, steps), tokens, gpu) for tokens in BATCH_BOUNDS]
-        distinct = list(dict.fromkeys(self.tiles))
-        with ThreadPoolExecutor() as pool:
-            self._functions = dict(zip(distinct, pool.map(self.load, distinct), strict=True))
+    def __init__(self, shape: Shape, gathers: bool, gpu: Gpu, device_index: int) -> None:
+        self.shape, self.gpu, self.device_index = shape, gpu, device_index
+        tuned = tuned_tiles(shape, gpu)
+        self.tiles = [tuned[tokens] if tokens in tuned else choose_tile(shape, tokens, gpu) for tokens in BATCH_BOUNDS]
+        self._functions: dict[Tile | None, driver.Function] = {}
+        self.load(self.tiles)
         if gathers:
             _gather_function(gpu, device_index)
 
-    def load(self, tile: Tile | None) -> driver.Function:
-        """None stands for unpacking, then cuBLAS."""
-        return _gemm_function(tile, self.encoding, self.gpu, self.device_index)
+    def load(self, tiles: Iterable[Tile | None]) -> None:
+        distinct = list(dict.fromkeys(tiles))
+        with ThreadPoolExecutor() as pool:
+            functions = pool.map(
+                lambda tile: _gemm_function(tile, self.shape.encoding, self.gpu, self.device_index), distinct
+            )
+            self._functions.update(zip(distinct, functions, strict=True))
 
     def __call__(self, x: Tensor, codes: Tensor, groups: Tensor, sources: Tensor | None, bias: Tensor | None) -> Tensor:
         tile = self.tiles[min(bisect_left(BATCH_BOUNDS, x.shape[0]), len(BATCH_BOUNDS) - 1)]
-        x = _aligned(x) if sources is None else self._gather(_aligned(x), sources)
-        return self.run(tile, self._functions[tile], x, codes, groups, None if bias is None else bias.contiguous())
+        return self.run(tile, self.arrange(x, sources), codes, groups, None if bias is None else bias.contiguous())
 
-    def run(
-        self, tile: Tile | None, function: driver.Function, x: Tensor, codes: Tensor, groups: Tensor, bias: Tensor | None
-    ) -> Tensor:
+    def arrange(self, x: Tensor, sources: Tensor | None) -> Tensor:
+        """`x` aligned, and in the weight's column order."""
+        return _aligned(x) if sources is None else self._gather(_aligned(x), sources)
+
+    def run(self, tile: Tile | None, x: Tensor, codes: Tensor, groups: Tensor, bias: Tensor | None) -> Tensor:
+        """On a tile that is loaded, and an `x` that is arranged."""
+        shape, function = self.shape, self._functions[tile]
         tokens, columns = x.shape
-        y = x.new_empty(tokens, self.rows)
-        shares_scales = groups.numel() == self.row_tiles * self.encoding.group_tile_bytes
+        y = x.new_empty(tokens, shape.rows)
+        shares_scales = groups.numel() == shape.row_tiles * shape.encoding.group_tile_bytes
         problem = _Problem(
             *(None if tensor is None else tensor.data_ptr() for tensor in (codes, groups, x, bias, y)),
-            *(x.stride(0), tokens, self.rows, columns, self.steps, self.row_tiles),
-            0 if shares_scales else self.row_tiles,
+            *(x.stride(0), tokens, shape.rows, columns, shape.steps, shape.row_tiles),
+            0 if shares_scales else shape.row_tiles,
         )
         if tile is None:
             self._unpack_and_multiply(function, problem, x, bias, y)
@@ -87,23 +96,23 @@ class Gemm:
         if isinstance(tile, WgmmaTile):
             x_map = driver.tensor_map(x, tile.tokens, _BOX_COLUMNS)
             arguments.append(x_map.getPtr())
-        grid = tile.grid(tokens, self.row_tiles, self.gpu)
-        function.launch(grid, tile.threads, tile.shared_bytes(self.encoding), *arguments)
+        grid = tile.grid(tokens, shape.row_tiles, self.gpu)
+        function.launch(grid, tile.threads, tile.shared_bytes(shape.encoding), *arguments)
         return y
 
     def _unpack_and_multiply(
         self, unpack: driver.Function, problem: _Problem, x: Tensor, bias: Tensor | None, y: Tensor
     ) -> None:
-        width = self.steps * STEP_COLUMNS
-        chunks = list(row_chunks(self.rows, width, multiple=256, values=_SCRATCH_VALUES))
+        width = self.shape.steps * STEP_COLUMNS
+        chunks = list(row_chunks(self.shape.rows, width, multiple=256, values=_SCRATCH_VALUES))
         scratch = x.new_empty(round_up(chunks[0].stop, TILE_ROWS), width)
         problem.y = scratch.data_ptr()
         for rows in chunks:
             tiles = ceil_div(rows.stop - rows.start, TILE_ROWS)
-            grid = tiles, ceil_div(self.steps, UNPACK_WARPS)
+            grid = tiles, ceil_div(self.shape.steps, UNPACK_WARPS)
             unpack.launch(grid, 32 * UNPACK_WARPS, 0, ctypes.addressof(problem))
-            problem.codes += tiles * self.encoding.code_tile_bytes
-            problem.groups += tiles * self.encoding.group_tile_bytes
+            problem.codes += tiles * self.shape.encoding.code_tile_bytes
+            problem.groups += tiles * self.shape.encoding.group_tile_bytes
             dense = scratch[: rows.stop - rows.start, : x.shape[1]].T
             with _sums_in_float32():
                 if bias is None:
@@ -123,12 +132,16 @@ class Gemm:
 
 def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
     if tile is None:
-        return jit.build("unpack", encoding.defines() | {"WARPS": UNPACK_WARPS}, gpu.architecture)
-    return jit.build(tile.source, tile.defines(encoding), gpu.architecture)
+        return jit.build(_SOURCES / "unpack.cu", encoding.defines() | {"WARPS": UNPACK_WARPS}, gpu.architecture)
+    return jit.build(_SOURCES / f"{tile.source}.cu", tile.defines(encoding), gpu.architecture)
 
 
 def build_gather(gpu: Gpu) -> bytes:
-    return jit.build("gather", {"THREADS": GATHER_THREADS, "VECTORS": GATHER_VECTORS, "ACTIVATION_TYPE": "Half"}, gpu.architecture)
+    return jit.build(
+        _SOURCES / "gather.cu",
+        {"THREADS": GATHER_THREADS, "VECTORS": GATHER_VECTORS, "ACTIVATION_TYPE": "Half"},
+        gpu.architecture,
+    )
 
 
 @cache
@@ -137,13 +150,17 @@ def _gemm_function(tile: Tile | None, encoding: Encoding, gpu: Gpu, device_index
     if tile is None:
         return driver.Function(cubin, "unpack", device_index, shared_bytes=0, cluster=1, overlap=False)
     shared_bytes, overlap = tile.shared_bytes(encoding), gpu.capability >= (9, 0)
-    return driver.Function(cubin, tile.source, device_index, shared_bytes=shared_bytes, cluster=tile.split, overlap=overlap)
+    return driver.Function(
+        cubin, tile.source, device_index, shared_bytes=shared_bytes, cluster=tile.split, overlap=overlap
+    )
 
 
 @cache
 def _gather_function(gpu: Gpu, device_index: int) -> driver.Function:
     shared_bytes, overlap = gpu.shared_bytes_of_block(), gpu.capability >= (9, 0)
-    return driver.Function(build_gather(gpu), "gather", device_index, shared_bytes=shared_bytes, cluster=1, overlap=overlap)
+    return driver.Function(
+        build_gather(gpu), "gather", device_index, shared_bytes=shared_bytes, cluster=1, overlap=overlap
+    )
 
 
 def _aligned(x: Tensor) -> Tensor:

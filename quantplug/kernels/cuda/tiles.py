@@ -14,6 +14,7 @@ _PRODUCER_REGISTERS = 32
 
 @dataclass(frozen=True)
 class Gpu:
+    name: str
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int  # of one multiprocessor
@@ -25,6 +26,19 @@ class Gpu:
 
     def shared_bytes_of_block(self) -> int:
         return self.shared_bytes - _SHARED_BYTES_OF_SYSTEM
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A layer as the kernels see it."""
+
+    encoding: Encoding
+    rows: int
+    steps: int
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.rows, TILE_ROWS)
 
 
 def widest_gather(gpu: Gpu) -> int:
@@ -43,7 +57,7 @@ class MmaTile:
     tiles: int
     warps: int
     blocks_per_sm: int
-    bulk: bool = False
+    bulk: bool
 
     @property
     def threads(self) -> int:

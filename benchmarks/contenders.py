@@ -1,0 +1,129 @@
+"""The kernels that gemm.py compares. All get the same quantized weight.
+
+A contender takes a weight, and returns a maker of independent copies of the layer,
+or None if it has no kernel for that weight.
+"""
+
+import copy
+import ctypes
+import inspect
+import json
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from quantplug import QuantLinear
+from quantplug.kernels.cuda import driver, jit
+from quantplug.packing import as_words
+
+DTYPE = torch.bfloat16
+
+
+def ours(weight, kernel=None):
+    layer = QuantLinear.from_weight(weight, dtype=DTYPE, kernel=kernel)
+    return lambda: copy.deepcopy(layer)
+
+
+def cublas(weight):
+    dense = weight.dequantize(DTYPE)
+    return lambda: partial(torch.nn.functional.linear, weight=dense.clone())
+
+
+def read_floor(weight):
+    capability, out = torch.cuda.get_device_capability(), torch.zeros(1, device="cuda")
+    cubin = jit.build(Path(__file__).with_name("floor.cu"), {}, "sm_{}{}".format(*capability))
+    function = driver.Function(
+        cubin, "read_floor", out.device.index, shared_bytes=0, cluster=1, overlap=capability >= (9, 0)
+    )
+    blocks = 2 * torch.cuda.get_device_properties().multi_processor_count
+
+    def read(stored, x):
+        arguments = (ctypes.c_int64 * 3)(stored.data_ptr(), out.data_ptr(), stored.nbytes // 16)
+        function.launch((blocks, 1), 512, 0, ctypes.addressof(arguments))
+
+    size = weight.codes.nbytes + weight.scales.nbytes
+    return lambda: partial(read, torch.randint(256, (size,), dtype=torch.uint8, device="cuda"))
+
+
+def humming(weight, overlap=False):
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    def make():
+        config = {"dtype": f"uint{weight.scheme.bits}", "group_size": weight.scheme.group_size}
+        layer = HummingLayer(*weight.shape, weight_config=config, torch_dtype=DTYPE).cuda()
+        layer.load_from_tensors({"weight": as_words(weight.codes, torch.int32), "weight_scale": weight.scales})
+        layer.transform()
+        return lambda x: layer(x, tuning_config=tiles(layer, len(x)))
+
+    chosen = {}
+
+    def tiles(layer, tokens):
+        # Humming's own choice, asked for one batch size at a time so that it compiles no other.
+        if tokens not in chosen:
+            own = dict(get_heuristics_config(layer.humming_config, shape_m=tokens))
+            chosen[tokens] = json.dumps(own | ({"use_pdl": True} if overlap else {}))
+        return chosen[tokens]
+
+    return make
+
+
+def _vllm_type(weight):
+    from vllm.scalar_type import scalar_types
+
+    return {4: scalar_types.uint4b8, 8: scalar_types.uint8b128}.get(weight.scheme.bits)
+
+
+def _call_with_known(function, **arguments):
+    """vLLM has dropped the act-order arguments from release to release."""
+    return function(
+        **{name: value for name, value in arguments.items() if name in inspect.signature(function).parameters}
+    )
+
+
+def marlin(weight):
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+
+    if (kind := _vllm_type(weight)) is None:
+        return None
+    (rows, columns), none = weight.shape, torch.empty(0, dtype=torch.int32, device="cuda")
+    words, sizes = as_words(weight.codes, torch.int32).T.contiguous(), {"size_k": columns, "size_n": rows}
+    codes = _call_with_known(ops.gptq_marlin_repack, b_q_weight=words, perm=none, num_bits=weight.scheme.bits, **sizes)
+    scales = marlin_utils.marlin_permute_scales(
+        weight.scales.T.contiguous(), group_size=weight.scheme.group_size, **sizes
+    )
+    fixed = {"weight_zp": none, "g_idx": none, "g_idx_sort_indices": none, "wtype": kind, "is_k_full": True}
+    fixed |= {"output_size_per_partition": rows, "input_size_per_partition": columns}
+    fixed["workspace"] = marlin_utils.marlin_make_workspace_new(weight.device)
+
+    def run(codes, scales, x):
+        return _call_with_known(
+            marlin_utils.apply_gptq_marlin_linear, input=x, weight=codes, weight_scale=scales, **fixed
+        )
+
+    return lambda: partial(run, codes.clone(), scales.clone())
+
+
+def machete(weight):
+    from vllm import _custom_ops as ops
+
+    if (kind := _vllm_type(weight)) is None or torch.cuda.get_device_capability() != (9, 0):
+        return None
+
+    def make():
+        words = as_words(weight.codes, torch.int32).T
+        codes = ops.machete_prepack_B(words, a_type=DTYPE, b_type=kind, group_scales_type=DTYPE)
+        scales, group_size = weight.scales.T.contiguous(), weight.scheme.group_size
+        return lambda x: ops.machete_mm(a=x, b_q=codes, b_type=kind, b_group_scales=scales, b_group_size=group_size)
+
+    return make
+
+
+# The kernels that "speed over the best peer" counts.
+PEERS = {
+    **({"humming": humming, "humming, PDL": partial(humming, overlap=True)} if find_spec("humming") else {}),
+    **({"machete": machete, "marlin": marlin} if find_spec("vllm") else {}),
+}

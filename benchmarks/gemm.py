@@ -1,0 +1,162 @@
+"""Checks and times quantplug's kernels on the four GEMMs of one transformer layer, beside the installed peers.
+
+    python benchmarks/gemm.py [--suite SUITE ...] [--json FILE]
+
+docs/performance.md gives the method.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import contenders
+import torch
+from contenders import DTYPE, PEERS
+from report import gemm_tables
+
+from quantplug import QuantWeight, ZeroPoint, quantize
+from quantplug.kernels.cuda.timing import Replay, cold_copy_count
+
+MODELS = {  # rows and columns of qkv, o, gate_up and down
+    "Llama-3.1-8B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
+    "Qwen2.5-7B": [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)],
+    "Llama-3.2-1B": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
+    "Llama-70B, a quarter": [(2560, 8192), (8192, 2048), (14336, 8192), (8192, 7168)],
+}
+MAIN_MODEL, *OTHER_MODELS = MODELS
+BATCHES = (1, 16, 32, 64, 128, 256, 1024, 4096)
+BETWEEN = (2, 8, 24, 48, 100, 500)
+TOLERANCE = 4e-3
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    bits: int
+    batches: tuple[int, ...]
+    thorough: bool = False  # adds our variants, cuBLAS, and the timing between ordinary kernels
+
+
+SUITES = {
+    "main": [Case(MAIN_MODEL, 4, tuple(sorted(BATCHES + BETWEEN)), thorough=True)],
+    "widths": [Case(MAIN_MODEL, bits, BATCHES) for bits in (1, 2, 3, 5, 6, 7, 8)],
+    "models": [Case(model, 4, BATCHES[:6]) for model in OTHER_MODELS],
+}
+
+
+def symmetric_weight(dense, bits) -> QuantWeight:
+    weight = quantize(dense, f"int{bits}-g128-sym")
+    return replace(weight, scales=weight.scales.to(DTYPE))
+
+
+def entrants(case, dense):
+    """Name -> contender, and the weight that it gets."""
+    weight = symmetric_weight(dense, case.bits)
+    field = {"quantplug": (contenders.ours, weight), "floor": (contenders.read_floor, weight)}
+    field |= {name: (peer, weight) for name, peer in PEERS.items()}
+    if case.thorough:
+        whole = replace(quantize(dense, f"int{case.bits}-g128"), scales=weight.scales)
+        fractions = (whole.zeros + torch.rand_like(weight.scales) - 0.5).to(DTYPE)
+        fractional = replace(whole, scheme=replace(whole.scheme, zero_point=ZeroPoint.FLOAT), zeros=fractions)
+        shuffled = replace(weight, column_group=weight.column_groups()[torch.randperm(weight.in_features)])
+        field |= {
+            "integer zero-points": (contenders.ours, whole),
+            "float zero-points": (contenders.ours, fractional),
+            "act-order": (contenders.ours, shuffled),
+            "path of other GPUs": (partial(contenders.ours, kernel="cuda"), weight),
+            "cuBLAS bf16": (contenders.cublas, weight),
+        }
+    return field
+
+
+def random_dense(shape):
+    return torch.randn(shape, dtype=DTYPE, device="cuda") * 0.02
+
+
+def after_a_kernel(layer, x):
+    return layer(x * 1.5)
+
+
+def measure(case, shape):
+    """Yields one record a contender, batch size and setting."""
+    layers, references = {}, {}
+    for name, (contender, weight) in entrants(case, random_dense(shape)).items():
+        if make := contender(weight):
+            stored_bytes = weight.codes.nbytes * (16 // case.bits if contender is contenders.cublas else 1)
+            layers[name] = [make() for _ in range(cold_copy_count(stored_bytes))]
+            references[name] = weight
+    for tokens in case.batches:
+        x, errors = torch.randn(tokens, shape[1], dtype=DTYPE, device="cuda"), {}
+        running = {name: copies for name, copies in layers.items() if name != "floor" or tokens == 1}
+        for name in running.keys() - {"floor"}:
+            expected = x.float() @ references[name].dequantize(torch.float32).T
+            errors[name] = ((running[name][-1](x) - expected).norm() / expected.norm()).item()
+            # A peer may round its partial sums; the limit for it only proves that it got the right weight.
+            if not errors[name] <= TOLERANCE * (5 if name in PEERS else 1):
+                raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
+        for chained in (False, True) if case.thorough and tokens <= 256 else (False,):
+            replays = {
+                name: Replay(
+                    [partial(after_a_kernel, layer, x) if chained else partial(layer, x) for layer in copies], tokens
+                )
+                for name, copies in running.items()
+            }
+            for name, microseconds in take_turns(replays).items():
+                where = {"model": case.model, "bits": case.bits, "shape": shape, "tokens": tokens, "chained": chained}
+                yield where | {"name": name, "us": round(microseconds, 2), "error": round(errors.get(name, 0), 5)}
+        torch.cuda.empty_cache()
+
+
+def take_turns(replays):
+    """Large batches reach the power limit, so each round starts with another contender."""
+    names, times = list(replays), {name: [] for name in replays}
+    for turn in range(ROUNDS):
+        first = turn * len(names) // ROUNDS
+        for name in names[first:] + names[:first]:
+            times[name].append(replays[name].microseconds())
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def compile_ahead(job):
+    """Fills the disk caches. Humming takes seconds a kernel."""
+    case, shape, name = job
+    contender, weight = entrants(case, random_dense(shape))[name]
+    layer = contender(weight)()
+    for tokens in case.batches:
+        layer(torch.zeros(tokens, shape[1], dtype=DTYPE, device="cuda"))
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=["main"])
+    parser.add_argument("--json", type=Path, help="also write every timing here")
+    parser.add_argument("--jobs", type=int, default=min(multiprocessing.cpu_count(), 16), help="compiling processes")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA GPU.")
+
+    problems = [(case, shape) for suite in options.suite for case in SUITES[suite] for shape in MODELS[case.model]]
+    slow_to_build = [name for name in ("quantplug", *PEERS) if name.startswith(("quantplug", "humming"))]
+    if options.jobs > 1:
+        with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+            pool.map(compile_ahead, [(*problem, name) for name in slow_to_build for problem in problems], chunksize=1)
+
+    torch.manual_seed(0)
+    results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "records": []}
+    for problem in problems:
+        results["records"] += measure(*problem)
+        if options.json:
+            options.json.write_text(json.dumps(results))
+    print(gemm_tables(results))
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

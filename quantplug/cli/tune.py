@@ -1,0 +1,47 @@
+"""`quantplug tune MODEL`."""
+
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from quantplug import settings
+from quantplug.errors import KernelError
+from quantplug.hf.shapes import layer_shapes
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS
+from quantplug.kernels.cuda.search import tune_layer
+from quantplug.kernels.cuda.tuning import read_entries
+from quantplug.quantizer import random_weight
+
+
+def tune(
+    model: Annotated[str, typer.Argument(help="A folder or a hub name. Only its config is read.")],
+    recipe: Annotated[str | None, typer.Option(help="For a dense model: how it will be quantized.")] = None,
+    tensor_parallel_size: Annotated[int, typer.Option("--tensor-parallel-size", "-tp", min=1)] = 1,
+    max_batch: Annotated[int, typer.Option(min=1, help="The most tokens at once to tune for.")] = 256,
+    fused: Annotated[bool, typer.Option(help="Join q, k and v, and gate and up, as vLLM does.")] = True,
+) -> None:
+    """Search tiles for a model's shapes on this GPU, and save them for later starts."""
+    shapes, dtype = layer_shapes(model, recipe, tensor_parallel_size, fused)
+    read_entries(settings.tuning_file())  # a file that cannot take the results should stop us now
+    if not torch.cuda.is_available():
+        raise KernelError("tuning needs a CUDA GPU, and none was found")
+    bounds = [bound for below, bound in zip((0, *BATCH_BOUNDS), BATCH_BOUNDS, strict=False) if below < max_batch]
+
+    console, table = Console(), Table("Layer", "Scheme", "Tokens", "Built-in, us", "Tuned, us")
+    with Progress(console=console) as progress:
+        task = progress.add_task("Tuning", total=len(shapes) * len(bounds))
+        for shape in shapes:
+            weight = random_weight(shape.scheme, shape.rows, shape.columns, dtype, torch.device("cuda"))
+            for found in tune_layer(weight, dtype, bounds):
+                progress.advance(task)
+                if found.best_microseconds < found.built_in_microseconds:
+                    times = (f"{time:.1f}" for time in (found.built_in_microseconds, found.best_microseconds))
+                    table.add_row(f"{shape.rows} x {shape.columns}", str(shape.scheme), str(found.tokens), *times)
+    if table.rows:
+        console.print(table)
+    console.print(f"{len(table.rows)} of {len(shapes) * len(bounds)} tiles beat the built-in choice.")
+    console.print(f"Saved in {settings.tuning_file()}", markup=False, soft_wrap=True)

@@ -1,0 +1,84 @@
+"""The tuning file: tiles that were measured to beat the built-in choice. docs/tuning.md gives its format."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from quantplug import settings
+from quantplug.errors import CheckpointError
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS, tiles_to_try
+from quantplug.kernels.cuda.tiles import Gpu, Shape, Tile
+from quantplug.staging import write_atomically
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+def tuned_tiles(shape: Shape, gpu: Gpu) -> dict[int, Tile | None]:
+    """By batch bound. A bad file costs speed at worst, so it gets a warning rather than an error."""
+    path, tuned = settings.tuning_file(), {}
+    try:
+        entries = read_entries(path)
+    except CheckpointError as error:
+        logger.warning("Using the built-in tiles: %s", error)
+        return {}
+    for entry in entries:
+        if entry.get("layer") != _layer_key(shape, gpu):
+            continue
+        # An entry only ever picks from tiles known to be valid; nothing in it reaches the compiler.
+        tokens = next((bound for bound in BATCH_BOUNDS if bound == entry.get("tokens")), 0)
+        valid = tiles_to_try(shape, tokens, gpu) if tokens else []
+        if matches := [tile for tile in valid if _tile_fields(tile) == entry.get("tile")]:
+            tuned[tokens] = matches[0]
+        else:
+            logger.warning("%s names a tile that cannot serve its layer; ignoring %.300s", path, entry)
+    if tuned:
+        logger.info("Using %d tuned tiles from %s for layers of %d rows", len(tuned), path, shape.rows)
+    return tuned
+
+
+def save_tiles(shape: Shape, gpu: Gpu, tiles: Mapping[int, Tile | None]) -> None:
+    """Entries for other layers, batch sizes and GPUs stay."""
+    path, layer = settings.tuning_file(), _layer_key(shape, gpu)
+    entries = [
+        entry for entry in read_entries(path) if entry.get("layer") != layer or entry.get("tokens") not in list(tiles)
+    ]
+    entries += [{"layer": layer, "tokens": tokens, "tile": _tile_fields(tile)} for tokens, tile in tiles.items()]
+    lines = ",\n".join(json.dumps(entry) for entry in entries)
+    write_atomically(path, f'{{"version": {VERSION}, "entries": [\n{lines}\n]}}\n'.encode())
+
+
+def read_entries(path: Path) -> list[dict[str, Any]]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read the tuning file {path} ({error}); repair or remove it") from error
+    version, entries = (content.get(key) if isinstance(content, dict) else None for key in ("version", "entries"))
+    if version != VERSION or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise CheckpointError(f"{path} is not a tuning file of version {VERSION}; upgrade quantplug, or remove it")
+    return entries
+
+
+def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
+    encoding = shape.encoding
+    return {
+        "gpu": gpu.name,
+        "multiprocessors": gpu.multiprocessors,
+        "architecture": gpu.architecture,
+        "rows": shape.rows,
+        "steps": shape.steps,
+        "bits": encoding.bits,
+        "granule": encoding.granule,
+        "scale_bytes": encoding.scale_dtype.itemsize,
+        "zero_bytes": encoding.zero_dtype.itemsize if encoding.zero_dtype else 0,
+    }
+
+
+def _tile_fields(tile: Tile | None) -> dict[str, Any]:
+    return {"kernel": "unpack"} if tile is None else {"kernel": tile.source, **asdict(tile)}

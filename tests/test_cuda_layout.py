@@ -1,0 +1,127 @@
+"""What can be shown of the CUDA kernels with no GPU: their layout, their tiles, and that they compile."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import GPUS, H100, make_weight, weights
+
+from quantplug.kernels import KERNELS, Spec
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile, tiles_to_try
+from quantplug.kernels.cuda.columns import plan_columns
+from quantplug.kernels.cuda.kernel import rejects_weight
+from quantplug.kernels.cuda.launch import build_gather, build_gemm
+from quantplug.kernels.cuda.layout import Encoding
+from quantplug.kernels.cuda.tiles import Shape, WgmmaTile
+
+CUDA = KERNELS["cuda"]
+FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
+ENCODINGS = st.builds(
+    Encoding,
+    st.integers(1, 8),
+    st.sampled_from([16, 32, 64, 128]),
+    FLOATS,
+    st.sampled_from([None, torch.uint8]) | FLOATS,
+    st.sampled_from([torch.float16, torch.bfloat16]),
+)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_each_lane_holds_its_mma_fragments(bits):
+    """Reads the bytes as csrc/layout.cuh does, and places them as the PTX manual does."""
+    weight, width = make_weight(32, 256, bits), 2 if bits % 2 else 4
+    words = CUDA.pack(weight, torch.float16).tensors["qweight"].view(torch.int32).view(2, 2, -1, 32, width)
+    codes = weight.unpack_codes().tolist()
+    for step, tile, lane in torch.cartesian_prod(torch.arange(2), torch.arange(2), torch.arange(32)).tolist():
+        for parity in (0, 1):
+            halves = [word >> 16 * parity & 0xFFFF for word in words[step, tile, :, lane].flatten().tolist()]
+            string = sum(half << 16 * index for index, half in enumerate(halves))
+            for index in range(32):
+                fragment, register = divmod(index, 4)
+                row = 16 * tile + lane // 4 + 8 * (register % 2)
+                column = 128 * step + 16 * fragment + 2 * (lane % 4) + 8 * (register // 2) + parity
+                assert string >> index * bits & (2**bits - 1) == codes[row][column]
+
+
+def test_each_record_holds_scales_then_zero_points_in_row_pairs():
+    weight = make_weight(32, 256, group=64)
+    records = CUDA.pack(weight, torch.float16).tensors["scales"].view(2, 2, 2, 48)
+    for step, tile, granule in torch.cartesian_prod(*[torch.arange(2)] * 3).tolist():
+        rows, record = [16 * tile + g + half for g in range(8) for half in (0, 8)], records[step, tile, granule]
+        assert torch.equal(record[:32].view(torch.float16), weight.scales[rows, 2 * step + granule])
+        assert torch.equal(record[32:], weight.zeros[rows, 2 * step + granule])
+
+
+@given(weights(), st.data())
+def test_packing_loses_nothing(weight, data):
+    weight = weight.slice_columns(data.draw(st.integers(0, weight.in_features - 1)), weight.in_features)
+    prepared = CUDA.pack(weight, torch.float16)
+    restored = CUDA.restore(prepared)
+    assert Spec.parse(prepared.spec.serialize()) == prepared.spec
+    assert restored.scheme == weight.scheme and torch.equal(restored.column_groups(), weight.column_groups())
+    assert torch.equal(restored.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_codes_take_only_their_own_bits(bits):
+    tensors = CUDA.pack(make_weight(64, 1024, bits, None, "symmetric"), torch.float16).tensors
+    assert (tensors["qweight"].nbytes, tensors["scales"].nbytes) == (64 * 1024 * bits // 8, 64 * 2)
+
+
+@pytest.mark.parametrize(
+    ("columns", "granule", "gathers"),
+    [((0, 576), 128, False), ((192, 384), 64, False), ((16, 1024), 128, True)],
+    ids=["short last group", "cut at half a group", "cut anywhere"],
+)
+def test_plan_avoids_the_gather_where_it_can(columns, granule, gathers):
+    plan = plan_columns(make_weight(1, 1024).slice_columns(*columns))
+    assert (plan.granule, plan.needs_gather) == (granule, gathers)
+
+
+def test_act_order_shard_is_not_padded_to_whole_groups():
+    plan = plan_columns(make_weight(1, 4096, shuffled=True).slice_columns(0, 1024))
+    assert plan.granule <= 32 and len(plan.sources) <= 1.5 * 1024
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "reason"),
+    [
+        (make_weight(8, 512), torch.float32, "float16 or bfloat16"),
+        (make_weight(8, 512, group=2), torch.float16, "smaller than 16"),
+        (make_weight(1, 70000, shuffled=True), torch.float16, "reorders at most"),
+        (replace(make_weight(1, 128), scales=torch.tensor([[1e5]])), torch.float16, "too large"),
+    ],
+)
+def test_refusals(weight, dtype, reason):
+    assert reason in rejects_weight(weight, dtype, H100)
+
+
+@given(ENCODINGS, st.integers(1, 200_000), st.integers(1, 300), st.sampled_from(BATCH_BOUNDS), st.sampled_from(GPUS))
+def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
+    shape = Shape(encoding, rows, steps)
+    tiles = tiles_to_try(shape, tokens, gpu)
+    assert tiles[0] == choose_tile(shape, tokens, gpu)
+    for tile in filter(None, tiles):
+        assert tile.fits(encoding, gpu) and 32 <= tile.threads <= 1024
+        if isinstance(tile, WgmmaTile):
+            assert gpu.uses_hopper and rows % 8 == 0 and tile.ways <= steps
+        else:
+            assert tile.tiles <= shape.row_tiles
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
+def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path))
+    jobs = []
+    for bits in range(1, 9):
+        dtype, granule = (torch.float16, torch.bfloat16)[bits % 3 > 0], (16, 32, 64, 128)[(bits + 3) % 4]
+        encoding = Encoding(bits, granule, dtype, (None, torch.uint8, dtype, torch.float32)[bits % 4], dtype)
+        jobs += [(choose_tile(Shape(encoding, 6144, 32), tokens, gpu), encoding, gpu) for tokens in (1, 16, 64, 4096)]
+    with ThreadPoolExecutor() as pool:
+        cubins = [build_gather(gpu), *pool.map(lambda job: build_gemm(*job), jobs)]
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
