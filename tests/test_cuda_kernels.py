@@ -8,6 +8,7 @@ import torch
 from support import assert_right, make_weight
 
 from quantplug import QuantLinear, kernels
+from quantplug.kernels.cuda import launch
 from quantplug.kernels.cuda.choice import BATCH_BOUNDS, tiles_to_try
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +23,12 @@ def kernel(request):
     if request.param == "cuda_hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     return request.param
+
+
+@pytest.fixture
+def few_tiles(monkeypatch):
+    """For the tests of many encodings, which would spend minutes compiling tiles that they never run."""
+    monkeypatch.setattr(launch, "BATCH_BOUNDS", (1, 8, 16, 32, 128, 384))
 
 
 def gpu_weight(*arguments, dtype=torch.bfloat16, **options):
@@ -47,13 +54,13 @@ def check(weight, kernel, batches=ONE_BATCH_A_PATH, dtype=None, biased=False):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("zero", ["symmetric", "integer", "float"])
 @pytest.mark.parametrize("bits", range(1, 9))
-def test_every_width(kernel, bits, zero, dtype):
+def test_every_width(kernel, few_tiles, bits, zero, dtype):
     check(gpu_weight(264, 640, bits, 128, zero, dtype=dtype), kernel)
 
 
 @pytest.mark.parametrize("zero", ["symmetric", "integer"])
 @pytest.mark.parametrize("group", [16, 32, 48, 64, 256, None])
-def test_every_group_size(kernel, group, zero):
+def test_every_group_size(kernel, few_tiles, group, zero):
     check(gpu_weight(264, 1536, 4, group, zero), kernel)
 
 
@@ -64,7 +71,7 @@ def test_both_sides_of_every_threshold(kernel, shape, dtype):
 
 
 @pytest.mark.parametrize("shape", [(1, 64), (7, 1), (40, 192), (17, 130), (333, 1001), (576, 576), (8, 20000)])
-def test_odd_shapes(kernel, shape):
+def test_odd_shapes(kernel, few_tiles, shape):
     check(gpu_weight(*shape, 4, 64), kernel, (3, *ONE_BATCH_A_PATH[1:]), biased=True)
 
 
@@ -82,7 +89,7 @@ def test_every_tile_that_tuning_may_pick(kernel, tokens):
 
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("columns", [(0, 2048), (448, 896), (3, 1030), (512, 1024)])
-def test_act_order_and_cut_groups(kernel, columns, shuffled):
+def test_act_order_and_cut_groups(kernel, few_tiles, columns, shuffled):
     weight = gpu_weight(200, 2048, shuffled=shuffled).slice_columns(*columns)
     layer = check(weight, kernel)
     assert torch.equal(layer.weights()[0].dequantize(), weight.dequantize())
@@ -90,7 +97,7 @@ def test_act_order_and_cut_groups(kernel, columns, shuffled):
 
 @pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("served", HALVES)
-def test_scales_stored_in_another_dtype(kernel, stored, served):
+def test_scales_stored_in_another_dtype(kernel, few_tiles, stored, served):
     check(gpu_weight(264, 640, zero="float", dtype=stored), kernel, dtype=served)
 
 

@@ -55,8 +55,8 @@ class Gemm:
 
     def __init__(self, shape: Shape, gathers: bool, gpu: Gpu, device_index: int) -> None:
         self.shape, self.gpu, self.device_index = shape, gpu, device_index
-        tuned = tuned_tiles(shape, gpu)
-        self.tiles = [tuned[tokens] if tokens in tuned else choose_tile(shape, tokens, gpu) for tokens in BATCH_BOUNDS]
+        self.bounds, tuned = BATCH_BOUNDS, tuned_tiles(shape, gpu)
+        self.tiles = [tuned[tokens] if tokens in tuned else choose_tile(shape, tokens, gpu) for tokens in self.bounds]
         self._functions: dict[Tile | None, driver.Function] = {}
         self.load(self.tiles)
         if gathers:
@@ -71,7 +71,7 @@ class Gemm:
             self._functions.update(zip(distinct, functions, strict=True))
 
     def __call__(self, x: Tensor, codes: Tensor, groups: Tensor, sources: Tensor | None, bias: Tensor | None) -> Tensor:
-        tile = self.tiles[min(bisect_left(BATCH_BOUNDS, x.shape[0]), len(BATCH_BOUNDS) - 1)]
+        tile = self.tiles[min(bisect_left(self.bounds, x.shape[0]), len(self.bounds) - 1)]
         return self.run(tile, self.arrange(x, sources), codes, groups, None if bias is None else bias.contiguous())
 
     def arrange(self, x: Tensor, sources: Tensor | None) -> Tensor:
