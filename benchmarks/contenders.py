@@ -34,9 +34,7 @@ def cublas(weight):
 def read_floor(weight):
     capability, out = torch.cuda.get_device_capability(), torch.zeros(1, device="cuda")
     cubin = jit.build(Path(__file__).with_name("floor.cu"), {}, "sm_{}{}".format(*capability))
-    function = driver.Function(
-        cubin, "read_floor", out.device.index, shared_bytes=0, cluster=1, overlap=capability >= (9, 0)
-    )
+    function = driver.Function(cubin, "read_floor", out.device.index, overlap=capability >= (9, 0))
     blocks = 2 * torch.cuda.get_device_properties().multi_processor_count
 
     def read(stored, x):

@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(512) read_floor(const Read read) {
 #endif
   const long long stride = gridDim.x * blockDim.x;
   unsigned mixed = 0;
+  bool first = true;
   for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < read.vectors; i += 8 * stride) {
     uint4 v[8] = {};
 #pragma unroll
@@ -20,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(512) read_floor(const Read read) {
                      : "=r"(v[j].x), "=r"(v[j].y), "=r"(v[j].z), "=r"(v[j].w) : "l"(read.bytes + i + j * stride));
 #if __CUDA_ARCH__ >= 900
     // As a GEMM may: the first loads go out before the previous kernel has ended.
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (first) asm volatile("griddepcontrol.wait;" ::: "memory");
+    first = false;
 #endif
 #pragma unroll
     for (int j = 0; j < 8; j++) mixed ^= v[j].x ^ v[j].y ^ v[j].z ^ v[j].w;

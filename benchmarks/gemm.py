@@ -31,7 +31,7 @@ MAIN_MODEL, *OTHER_MODELS = MODELS
 BATCHES = (1, 16, 32, 64, 128, 256, 1024, 4096)
 BETWEEN = (2, 8, 24, 48, 100, 500)
 TOLERANCE = 4e-3
-ROUNDS = 3
+ROUNDS = 9
 
 
 @dataclass(frozen=True)
@@ -106,19 +106,19 @@ def measure(case, shape):
                 )
                 for name, copies in running.items()
             }
-            for name, microseconds in take_turns(replays).items():
+            for name, microseconds in take_turns(replays, repeats=3 if tokens <= 64 else 1).items():
                 where = {"model": case.model, "bits": case.bits, "shape": shape, "tokens": tokens, "chained": chained}
                 yield where | {"name": name, "us": round(microseconds, 2), "error": round(errors.get(name, 0), 5)}
         torch.cuda.empty_cache()
 
 
-def take_turns(replays):
-    """Large batches reach the power limit, so each round starts with another contender."""
+def take_turns(replays, repeats):
+    """Large batches reach the power limit, so turns are short, and each round starts with another contender."""
     names, times = list(replays), {name: [] for name in replays}
     for turn in range(ROUNDS):
         first = turn * len(names) // ROUNDS
         for name in names[first:] + names[:first]:
-            times[name].append(replays[name].microseconds())
+            times[name].append(replays[name].microseconds(repeats))
     return {name: statistics.median(values) for name, values in times.items()}
 
 

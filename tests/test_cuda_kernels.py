@@ -84,7 +84,7 @@ def test_every_tile_that_tuning_may_pick(kernel, tokens):
     gemm.load(tiles)
     for tile in tiles:
         x = activations(tokens * 3 // 4, 2300)
-        assert_right(gemm.run(tile, gemm.arrange(x, None), codes, groups, bias), x, weight, bias)
+        assert_right(gemm.run(tile, x, codes, groups, None, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

@@ -13,8 +13,9 @@ from support import GPUS, H100, make_weight, weights
 from quantplug.kernels import KERNELS, Spec
 from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile, tiles_to_try
 from quantplug.kernels.cuda.columns import plan_columns
+from quantplug.kernels.cuda.gather import build_gather
 from quantplug.kernels.cuda.kernel import rejects_weight
-from quantplug.kernels.cuda.launch import build_gather, build_gemm
+from quantplug.kernels.cuda.launch import build_gemm
 from quantplug.kernels.cuda.layout import Encoding
 from quantplug.kernels.cuda.tiles import Shape, WgmmaTile
 
@@ -102,7 +103,7 @@ def test_refusals(weight, dtype, reason):
 
 @given(ENCODINGS, st.integers(1, 200_000), st.integers(1, 300), st.sampled_from(BATCH_BOUNDS), st.sampled_from(GPUS))
 def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
-    shape = Shape(encoding, rows, steps)
+    shape = Shape(encoding, rows, steps, gathers=rows % 3 == 0)
     tiles = tiles_to_try(shape, tokens, gpu)
     assert tiles[0] == choose_tile(shape, tokens, gpu)
     for tile in filter(None, tiles):
@@ -120,7 +121,10 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     for bits in range(1, 9):
         dtype, granule = (torch.float16, torch.bfloat16)[bits % 3 > 0], (16, 32, 64, 128)[(bits + 3) % 4]
         encoding = Encoding(bits, granule, dtype, (None, torch.uint8, dtype, torch.float32)[bits % 4], dtype)
-        jobs += [(choose_tile(Shape(encoding, 6144, 32), tokens, gpu), encoding, gpu) for tokens in (1, 16, 64, 4096)]
+        jobs += [
+            (choose_tile(Shape(encoding, 6144, 32, gathers=bits % 2 == 0), tokens, gpu), encoding, gpu)
+            for tokens in (1, 16, 64, 4096)
+        ]
     with ThreadPoolExecutor() as pool:
         cubins = [build_gather(gpu), *pool.map(lambda job: build_gemm(*job), jobs)]
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)

@@ -87,7 +87,7 @@ def test_command_fails_in_one_line(arguments, cause, monkeypatch):
 def test_later_starts_pick_up_what_tune_found(file, tmp_path):
     tiny_llama(hidden_size=1024, intermediate_size=1024, num_hidden_layers=1).config.save_pretrained(tmp_path)
     result = CliRunner().invoke(cli.app, ["tune", str(tmp_path), "--recipe", "int4-g128", "--max-batch", "10"])
-    assert result.exit_code == 0 and "of 12 tiles beat" in result.output, (result.output, result.exception)
+    assert result.exit_code == 0 and "of 8 tiles beat" in result.output, (result.output, result.exception)
     weight = make_weight(1024, 1024, device="cuda")
 
     def restarted():

@@ -10,12 +10,32 @@ from quantplug.kernels.cuda.tiles import Gpu, MmaTile, Shape, Tile, WgmmaTile
 from quantplug.packing import ceil_div
 
 # A batch runs on the tile chosen for the first bound that it does not exceed, or else for the last.
-BATCH_BOUNDS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, *range(384, 2049, 128), 2560, 3072, 4096, 8192)
+BATCH_BOUNDS = (
+    1,
+    4,
+    8,
+    16,
+    32,
+    48,
+    64,
+    80,
+    96,
+    112,
+    128,
+    160,
+    192,
+    256,
+    *range(384, 2049, 128),
+    2560,
+    3072,
+    4096,
+    8192,
+)
 
 _LARGEST_MMA_BATCH = 128  # past it, unpacking for cuBLAS is faster
 _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
 
-_WGMMA_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
+_WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
 _WGMMA_ROWS = ((1, 1), (2, 1), (3, 1), (2, 2))  # warpgroups, and tiles a warp
 # The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
 _CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}
@@ -34,7 +54,7 @@ def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
     if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
         for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
             blocks_per_sm = _resident_warps(tokens) // warps
-            tile = MmaTile(min(tokens, 32), height, warps, blocks_per_sm, gpu.uses_hopper)
+            tile = _sized_mma_tile(shape, tokens, gpu, height, warps, blocks_per_sm)
             if blocks_per_sm and tile.fits(shape.encoding, gpu):
                 tiles.append(tile)
     if tokens > _LARGEST_MMA_BATCH // 2:
@@ -46,36 +66,42 @@ def _resident_warps(tokens: int) -> int:
     return 16 if tokens <= 8 else 8  # more tokens need twice the registers
 
 
-def _mma_heights(shape: Shape, tokens: int) -> range:
-    """The numbers of row tiles whose codes and scales a warp can hold in registers."""
+def _mma_heights(shape: Shape, tokens: int, registers: int = 49) -> range:
+    """The numbers of row tiles whose codes and scales fit in that many registers of a lane."""
     encoding = shape.encoding
     scale_registers = encoding.scale_dtype.itemsize // 2 + (encoding.zero_dtype is not None)
     tile_registers = 2 * encoding.bits + STEP_COLUMNS // encoding.granule * scale_registers
-    return range(1, min(max(42 // tile_registers, 1), 7 if tokens <= 8 else 4, shape.row_tiles) + 1)
+    return range(1, min(max(registers // tile_registers, 1), 7 if tokens <= 8 else 4, shape.row_tiles) + 1)
+
+
+def _sized_mma_tile(shape: Shape, tokens: int, gpu: Gpu, tiles: int, warps: int, blocks_per_sm: int) -> MmaTile:
+    # Every block would gather every token anew, which beats a launch of its own only for one token.
+    gathers = shape.gathers and tokens == 1 and shape.steps * STEP_COLUMNS * 2 <= gpu.shared_bytes // 4
+    return MmaTile(min(tokens, 32), tiles, warps, blocks_per_sm, gpu.uses_hopper, shape.steps if gathers else 0)
 
 
 def _mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> MmaTile:
-    tiles, blocks_per_sm = _mma_blocks(shape, tokens, gpu)
-    tile = MmaTile(min(tokens, 32), tiles, _resident_warps(tokens) // blocks_per_sm, blocks_per_sm, gpu.uses_hopper)
+    tile = _sized_mma_tile(shape, tokens, gpu, *_mma_blocks(shape, tokens, gpu))
     while not tile.fits(shape.encoding, gpu):
         tile = replace(tile, warps=tile.warps // 2)
     return tile
 
 
-def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int]:
-    """Row tiles a block, and blocks a multiprocessor: a single wave if registers allow, since each has a tail."""
-    heights = _mma_heights(shape, tokens)
+def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
+    """Row tiles and warps a block, and blocks a multiprocessor: one wave if possible, since each has a tail."""
+    heights, warps = _mma_heights(shape, tokens), _resident_warps(tokens)
 
     def waves(tiles: int, blocks_per_sm: int) -> int:
         blocks = ceil_div(shape.row_tiles, tiles) * ceil_div(tokens, 32)
         return ceil_div(blocks, gpu.multiprocessors * blocks_per_sm)
 
-    for blocks_per_sm, tiles in product((1, 2) if shape.steps > _resident_warps(tokens) // 2 else (2,), heights):
+    for blocks_per_sm, tiles in product((1, 2) if shape.steps > warps // 2 else (2,), heights):
         if waves(tiles, blocks_per_sm) == 1:
-            return tiles, blocks_per_sm
+            return tiles, warps // blocks_per_sm, blocks_per_sm
     if tokens == 1:  # x costs nothing to read again, so many small blocks keep the memory busiest
-        return min(8 // shape.encoding.bits, heights[-1]), 4
-    return min(heights, key=lambda tiles: waves(tiles, 2) * (tiles + 0.5 * ceil_div(tokens, 8))), 2
+        small = _mma_heights(shape, tokens, registers=20)
+        return next((tiles for tiles in small if waves(tiles, 7) == 1), 1), 4, 7
+    return min(heights, key=lambda tiles: waves(tiles, 2) * (tiles + 0.5 * ceil_div(tokens, 8))), warps // 2, 2
 
 
 def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:

@@ -41,7 +41,14 @@ class Function:
     """One kernel, loaded on one device. With `overlap`, it may start before the previous kernel ends."""
 
     def __init__(
-        self, cubin: bytes, name: str, device_index: int, *, shared_bytes: int, cluster: int, overlap: bool
+        self,
+        cubin: bytes,
+        name: str,
+        device_index: int,
+        shared_bytes: int = 0,
+        *,
+        cluster: int = 1,
+        overlap: bool = False,
     ) -> None:
         self._device_index = device_index
         with _context(device_index):

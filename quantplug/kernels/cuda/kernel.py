@@ -97,7 +97,7 @@ class CudaKernel(Kernel):
         encoding = _encoding(spec)
         steps = code_bytes // encoding.code_tile_bytes // ceil_div(spec.out_features, layout.TILE_ROWS)
         gathers = "gather" in spec.tensor_names
-        return Gemm(Shape(encoding, spec.out_features, steps), gathers, self._gpu(device), device.index)
+        return Gemm(Shape(encoding, spec.out_features, steps, gathers), self._gpu(device), device.index)
 
     def _gpu(self, device: torch.device) -> Gpu:
         properties = torch.cuda.get_device_properties(device)

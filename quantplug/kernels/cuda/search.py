@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from quantplug.errors import KernelError
 from quantplug.kernels.cuda.choice import tiles_to_try
@@ -36,21 +37,19 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
     copies = [(codes.clone(), groups.clone()) for _ in range(cold_copy_count(codes.nbytes))]
     dense = weight.dequantize(torch.float32)
 
+    def call(tile: Tile | None, x: Tensor, codes: Tensor, groups: Tensor) -> Tensor:
+        # In an engine, an ordinary kernel makes each input; that changes which tile wins.
+        return gemm.run(tile, x * 1, codes, groups, prepared.tensors.get("gather"), None)
+
     for tokens in batch_bounds:
         x = torch.randn(tokens, weight.in_features, dtype=dtype, device=weight.device)
-        reference, ready_x = x.float() @ dense.T, gemm.arrange(x, prepared.tensors.get("gather"))
-
-        def call(tile: Tile | None, *copy: torch.Tensor, x: torch.Tensor = ready_x) -> torch.Tensor:
-            # In an engine, an ordinary kernel makes each input; that changes which tile wins.
-            return gemm.run(tile, x * 1, copy[0], copy[1], None)
-
-        tiles, times = tiles_to_try(gemm.shape, tokens, gemm.gpu), {}
+        reference, tiles, times = x.float() @ dense.T, tiles_to_try(gemm.shape, tokens, gemm.gpu), {}
         gemm.load(tiles)
         for tile in tiles:
-            error = (call(tile, codes, groups) - reference).norm() / reference.norm()
+            error = (call(tile, x, codes, groups) - reference).norm() / reference.norm()
             if not error <= _TOLERANCE[dtype]:
                 raise KernelError(f"{tile} is wrong by {error:.2g} on {weight}; please report it")
-            times[tile] = Replay([partial(call, tile, *copy) for copy in copies], tokens).microseconds()
+            times[tile] = Replay([partial(call, tile, x, *copy) for copy in copies], tokens).microseconds()
         best = min(tiles, key=lambda tile: times[tile] * (1 if tile == tiles[0] else _LEAST_GAIN))
         save_tiles(gemm.shape, gemm.gpu, {tokens: best})
         yield Finding(tokens, times[tiles[0]], times[best])

@@ -1,11 +1,14 @@
 """The compile-time shapes of the GEMM kernels, and the resources that each needs."""
 
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import ClassVar
 
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding
 from quantplug.packing import ceil_div, round_up
+
+SOURCES = Path(__file__).parent / "csrc"
 
 _SHARED_BYTES_OF_SYSTEM = 1024  # in every block
 _REGISTERS = 1 << 16  # of a multiprocessor
@@ -24,6 +27,10 @@ class Gpu:
     def architecture(self) -> str:
         return "sm_90a" if self.uses_hopper else "sm_{}{}".format(*self.capability)
 
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= (9, 0)
+
     def shared_bytes_of_block(self) -> int:
         return self.shared_bytes - _SHARED_BYTES_OF_SYSTEM
 
@@ -35,6 +42,7 @@ class Shape:
     encoding: Encoding
     rows: int
     steps: int
+    gathers: bool = False
 
     @property
     def row_tiles(self) -> int:
@@ -58,6 +66,7 @@ class MmaTile:
     warps: int
     blocks_per_sm: int
     bulk: bool
+    gathered_steps: int = 0
 
     @property
     def threads(self) -> int:
@@ -66,7 +75,8 @@ class MmaTile:
     def shared_bytes(self, encoding: Encoding) -> int:
         stage = self.tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2
         sums = self.tokens * (self.tiles * TILE_ROWS + 4) * 4
-        return self.warps * round_up(max(stage, sums) + 16, 128)
+        staged_token = self.gathered_steps and self.gathered_steps * STEP_COLUMNS * 2 + 16
+        return self.warps * round_up(max(stage, sums) + 16, 128) + staged_token
 
     def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
         return self.shared_bytes(encoding) <= gpu.shared_bytes_of_block()
@@ -108,7 +118,7 @@ class WgmmaTile:
         """A thread's at launch, and a consumer's once the producers have given up theirs. None if too few."""
         consumers, accumulators = self.teams * self.warpgroups, self.tiles * self.tokens // 2
         # Where it costs nothing, a quarter stays free, so that the block starts while a gather still runs.
-        for budget, unpacking in ((_REGISTERS * 3 // 4, 40), (_REGISTERS, 24)):
+        for budget, unpacking in ((_REGISTERS * 3 // 4, 40), (_REGISTERS, 26)):
             launch = min(budget // self.threads // 8 * 8, 240)
             consumer = min(launch + (launch - _PRODUCER_REGISTERS) // consumers // 8 * 8, 240)
             if consumer >= accumulators + unpacking * (self.tiles + 1) and launch >= self.tokens // 2 + 32:

@@ -73,6 +73,7 @@ def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
         "architecture": gpu.architecture,
         "rows": shape.rows,
         "steps": shape.steps,
+        "gathers": shape.gathers,
         "bits": encoding.bits,
         "granule": encoding.granule,
         "scale_bytes": encoding.scale_dtype.itemsize,

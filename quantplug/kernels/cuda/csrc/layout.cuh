@@ -72,6 +72,7 @@ struct Problem {
   const Activation* x;      // rows start on 16 bytes
   const Activation* bias;   // may be null
   Activation* y;
+  const u16* sources;       // for a kernel that gathers x itself; see gather.cuh
   i64 x_stride;
   int tokens, rows;
   int columns;  // a multiple of 8

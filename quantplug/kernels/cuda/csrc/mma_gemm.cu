@@ -6,7 +6,9 @@
 //
 // The weights are the A operand of `mma`, so 8 tokens cost the arithmetic of one. Scales apply to each group's
 // fp32 sum, not to the weights.
-#include "async.cuh"
+//
+// With GATHERED_STEPS, the one token is gathered here: a stage receives the sources in place of x.
+#include "gather.cuh"
 #include "layout.cuh"
 
 constexpr int ROWS = TILES * TILE_ROWS, TOKEN_TILES = (TOKENS + 7) / 8;
@@ -30,7 +32,9 @@ struct alignas(128) WarpMemory {
   };
   Barrier filled;
 };
-static_assert(WARPS * sizeof(WarpMemory) <= SHARED_BYTES, "tiles.py reserves too little shared memory");
+static_assert(!GATHERED_STEPS || TOKENS == 1);
+static_assert(WARPS * sizeof(WarpMemory) + (GATHERED_STEPS ? 256 * GATHERED_STEPS + 16 : 0) <= SHARED_BYTES,
+              "tiles.py reserves too little shared memory");
 
 inline void mma(float (&d)[4], const u32 (&a)[4], const u32* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." ACTIVATION_PTX "." ACTIVATION_PTX ".f32 "
@@ -63,8 +67,9 @@ struct Fetcher {
       : p(p), memory(memory), lane(lane), tokens(tokens),
         codes(p.codes + i64(step) * p.row_tiles + first_tile),
         groups(p.groups + i64(step) * p.group_stride + first_tile),
-        x(p.x + (first_token + lane / 16) * p.x_stride + step * STEP_COLUMNS + lane % 16 * 8),
-        columns_left(p.columns - step * STEP_COLUMNS - lane % 16 * 8) {
+        x(GATHERED_STEPS ? (const Activation*)p.sources : p.x + (first_token + lane / 16) * p.x_stride),
+        columns_left(GATHERED_STEPS ? GATHERED_STEPS * STEP_COLUMNS : p.columns) {
+    skip_columns(step * STEP_COLUMNS + lane % 16 * 8);
 #if BULK
     if (elect_one()) {
       memory.filled.init(1);
@@ -73,6 +78,8 @@ struct Fetcher {
     __syncwarp();
 #endif
   }
+
+  void skip_columns(int count) { x += count, columns_left -= count; }
 
   void next_weights() {
     Stage& stage = memory.stage;
@@ -96,11 +103,10 @@ struct Fetcher {
     for (int token = 0; token < TOKENS; token += 2)
       if (token + lane / 16 < tokens)
         copy_16_or_zeros((to ^ token % 8 * 16) + token * sizeof(Stage::x[0]), x + token * p.x_stride, columns_left > 0);
-    x += WARPS * STEP_COLUMNS;
-    columns_left -= WARPS * STEP_COLUMNS;
+    skip_columns(WARPS * STEP_COLUMNS);
   }
 
-  const Stage& wait() {
+  Stage& wait() {
     wait_for_copies();
 #if BULK
     memory.filled.wait(parity);
@@ -190,8 +196,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) mma_gemm
   const int first_token = blockIdx.y * TOKENS, tokens = TOKENS == 1 ? 1 : min(TOKENS, p.tokens - first_token);
   Fetcher fetcher(p, warps[warp], lane, warp, first_tile, first_token, tokens);
   if (warp < p.steps) fetcher.next_weights();
-  wait_for_previous_kernel();
+  if (!GATHERED_STEPS) wait_for_previous_kernel();
   if (warp < p.steps) fetcher.next_x();
+  uint4* staged_token = (uint4*)(warps + WARPS);
+  if (GATHERED_STEPS) {
+    wait_for_previous_kernel();
+    stage_token(staged_token, (const uint4*)p.x, p.columns / 8);
+  }
 
   float total[TILES][TOKEN_TILES][4] = {};
 #pragma unroll 1
@@ -199,7 +210,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) mma_gemm
     const bool last = step + WARPS >= p.steps;
     // Late, so that the next kernel's first reads fill the gap that this one's end leaves on the memory bus.
     if (last) let_next_kernel_start();
-    const Stage& stage = fetcher.wait();
+    Stage& stage = fetcher.wait();
+    if (GATHERED_STEPS) {
+      uint2& four = ((uint2*)stage.x)[lane];
+      four = {gather_x2(staged_token, four.x), gather_x2(staged_token, four.y)};
+      __syncwarp();
+    }
     XFragments x;
     x.load(stage, lane, tokens);
     LaneCodes codes[TILES];

@@ -62,11 +62,12 @@ struct Patch {
 // One team's share of the work.
 struct Schedule {
   static constexpr int BAND = 1024 / TOKENS;
-  int row_blocks, token_blocks, rank, way, first_step, end_step;
+  int row_blocks, token_blocks, last_token_start, rank, way, first_step, end_step;
 
   Schedule(const Problem& p, int team)
       : row_blocks((p.row_tiles + BLOCK_TILES - 1) / BLOCK_TILES),
         token_blocks((p.tokens + TOKENS - 1) / TOKENS),
+        last_token_start(p.tokens - TOKENS),
         rank(blockIdx.x % SPLIT),
         way(rank * TEAMS + team),
         first_step(p.steps * way / WAYS),
@@ -77,7 +78,9 @@ struct Schedule {
     if (token_blocks == 1) return {index * BLOCK_TILES, 0};
     const int band = index / (BAND * row_blocks), within = index % (BAND * row_blocks);
     const int width = min(BAND, token_blocks - band * BAND);
-    return {within / width * BLOCK_TILES, (band * BAND + within % width) * TOKENS};
+    // The copy engine is slow on rows past the end of x, so the last patch steps back, and writes some of its
+    // neighbour's outputs again with the same bits. Where there is only one, its box is as short as x.
+    return {within / width * BLOCK_TILES, min((band * BAND + within % width) * TOKENS, last_token_start)};
   }
 
   template <typename Work>
@@ -93,14 +96,15 @@ inline void produce(const Problem& p, const TensorMap& x, Shared& shared, int te
   const Schedule schedule(p, team);
   const int first_slot = team * DEPTH;
   const u64 policy = cache_policy(schedule.token_blocks == 1);
+  const u32 x_bytes = min(TOKENS, p.tokens) * STEP_COLUMNS * sizeof(Activation);
   RingCursor at;
   bool started = false;
   schedule.for_each_patch([&](Patch patch) {
-    // Tiles past the last row keep stale bytes; their results are dropped.
+    // Tiles past the last row, and absent tokens, keep stale bytes; their results are dropped.
     const int tiles = min(BLOCK_TILES, p.row_tiles - patch.first_tile);
     auto fetch_weights = [&](int slot, int step) {
       Barrier& filled = shared.filled[slot];
-      filled.arrive_expecting(tiles * (sizeof(CodeTile) + sizeof(GroupTile)) + sizeof(Ring::x[0]));
+      filled.arrive_expecting(tiles * (sizeof(CodeTile) + sizeof(GroupTile)) + x_bytes);
       copy_bulk(shared.ring.codes[slot], p.codes + i64(step) * p.row_tiles + patch.first_tile,
                 tiles * sizeof(CodeTile), filled, policy);
       copy_bulk(shared.ring.groups[slot], p.groups + i64(step) * p.group_stride + patch.first_tile,
