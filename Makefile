@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, each start of vLLM takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint sanitize
 
 demo: .venv/installed
 	$(BIN)/python dev/demo.py
@@ -16,6 +16,14 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs a GPU and the CUDA toolkit. Without torch's allocator, every tensor has bounds of its own.
+sanitize: .venv/installed
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name 'regex=mma_gemm|^gather|^unpack' \
+	    $(BIN)/python -m pytest tests/test_cuda_kernels.py -k 'odd_shapes or cut_groups' || exit; \
+	done
 
 .venv/installed: pyproject.toml dev/cpu_standins/pyproject.toml
 	$(PYTHON) -m venv .venv

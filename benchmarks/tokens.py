@@ -2,7 +2,7 @@
 
     python benchmarks/tokens.py [--sides quantplug gptq humming]
 
-All engines start together and then take turns on the GPU. docs/performance.md gives the method.
+docs/performance.md gives the method.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import os
 import re
 import statistics
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -24,7 +24,6 @@ import quantplug
 SIDES = {"quantplug": "bitblas", "gptq": None, "humming": "humming"}  # and their --quantization
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 16, 256, 4096
-ROUNDS = 3
 HIDDEN, INTERMEDIATE, KV_WIDTH, LAYERS, VOCABULARY = 4096, 14336, 1024, 32, 128256
 
 
@@ -76,16 +75,13 @@ class Inspector:
         return type(method).__name__ + (f" ({type(method.kernel).__name__})" if hasattr(method, "kernel") else "")
 
 
-def run_engine(side, folder, log, pipe):
-    """Answers each (batch, prompt tokens, new tokens) from the pipe with the seconds that it took."""
+def measure(side, folder, log, pipe):
+    """Runs in a process of its own, and sends its figures down the pipe."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    os.environ |= {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_PLUGINS": "quantplug" * (side == "quantplug"),
-    }
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    os.environ["VLLM_PLUGINS"] = "quantplug" if side == "quantplug" else ""
     from vllm import LLM, SamplingParams
 
     llm = LLM(
@@ -107,57 +103,35 @@ def run_engine(side, folder, log, pipe):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, temperature=0, detokenize=False, **options)
         return llm.generate(prompts, sampling, use_tqdm=False)
 
+    def seconds(rounds, *request):
+        timings = timeit.repeat(lambda: generate(*request), number=1, repeat=1 + rounds)
+        return statistics.median(timings[1:])
+
     (checked,) = generate(1, 64, 1, prompt_logprobs=0)
     logprobs = [
         row[token].logprob for token, row in zip(checked.prompt_token_ids, checked.prompt_logprobs, strict=True) if row
     ]
-    pipe.send((llm.collective_rpc("serving_method")[0], logprobs))
-    while True:
-        try:
-            request = pipe.recv()
-        except EOFError:
-            return
-        start = time.perf_counter()
-        generate(*request)
-        pipe.send(time.perf_counter() - start)
-
-
-def take_turns(pipes, request, rounds):
-    """Median seconds by side, after one round of warm-up."""
-    seconds = {side: [] for side in pipes}
-    for _ in range(1 + rounds):
-        for side, pipe in pipes.items():
-            pipe.send(request)
-            seconds[side].append(pipe.recv())
-    return {side: statistics.median(values[1:]) for side, values in seconds.items()}
-
-
-def compare(pipes, logs):
-    facts = {}
-    for side, pipe in pipes.items():
-        try:
-            facts[side] = pipe.recv()
-        except EOFError:
-            raise SystemExit(f"The {side} engine did not start:\n{logs[side].read_text()[-6000:]}") from None
-    first = next(iter(facts.values()))[1]
-    gaps = {side: max(abs(a - b) for a, b in zip(first, own, strict=True)) for side, (_, own) in facts.items()}
-    if not all(gap <= 0.3 for gap in gaps.values()):
-        raise SystemExit(f"The sides disagree; their largest logprob gaps are {gaps}")
-
-    rows = [["Method", *(method for method, _ in facts.values())]]
+    figures = {"Method": llm.collective_rpc("serving_method")[0]}
     for batch in BATCHES:
-        seconds = take_turns(pipes, (batch, PROMPT_TOKENS, NEW_TOKENS), ROUNDS)
-        rows.append([f"Tokens/s, batch {batch}", *(f"{batch * NEW_TOKENS / value:.0f}" for value in seconds.values())])
-    seconds = take_turns(pipes, (1, LONG_PROMPT_TOKENS, 1), 5 * ROUNDS)
-    rows.append([f"A {LONG_PROMPT_TOKENS}-token prompt, ms", *(f"{1e3 * value:.1f}" for value in seconds.values())])
-    rows.append(
-        [
-            "Loaded weights, GiB",
-            *(re.search(r"Model loading took ([\d.]+) GiB", logs[side].read_text())[1] for side in pipes),
-        ]
-    )
-    rows.append(["Largest logprob gap to the first side", *(f"{gap:.3f}" for gap in gaps.values())])
-    print(markdown(["", *pipes], rows))
+        figures[f"Tokens/s, batch {batch}"] = f"{batch * NEW_TOKENS / seconds(3, batch, PROMPT_TOKENS, NEW_TOKENS):.0f}"
+    figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(15, 1, LONG_PROMPT_TOKENS, 1):.1f}"
+    figures["Loaded weights, GiB"] = re.search(r"Model loading took ([\d.]+) GiB", log.read_text())[1]
+    pipe.send((figures, logprobs))
+
+
+def run_side(side, folder, log):
+    """One engine at a time: vLLM's compiler times its own kernels as it starts, and picks badly on a busy GPU."""
+    context = multiprocessing.get_context("spawn")
+    results, pipe = context.Pipe(duplex=False)
+    engine = context.Process(target=measure, args=(side, folder, log, pipe))
+    engine.start()
+    pipe.close()
+    try:
+        return results.recv()
+    except EOFError:
+        raise SystemExit(f"The {side} engine failed:\n{log.read_text()[-6000:]}") from None
+    finally:
+        engine.join()
 
 
 def main():
@@ -169,24 +143,20 @@ def main():
         raise SystemExit("This benchmark needs a CUDA GPU.")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
 
-    context, pipes, engines = multiprocessing.get_context("spawn"), {}, []
+    columns, first_logprobs = {}, None
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         write_checkpoint(folder)
-        logs = {side: (options.logs or folder) / f"{side}.log" for side in options.sides}
         for side in options.sides:
-            pipes[side], far_end = context.Pipe()
-            engines.append(context.Process(target=run_engine, args=(side, folder, logs[side], far_end)))
-            engines[-1].start()
-            far_end.close()
-        try:
-            print(torch.cuda.get_device_name())
-            compare(pipes, logs)
-        finally:
-            for pipe in pipes.values():
-                pipe.close()  # the engine's next read fails, and it shuts down
-            for engine in engines:
-                engine.join()
+            figures, logprobs = run_side(side, folder, (options.logs or folder) / f"{side}.log")
+            first_logprobs = first_logprobs or logprobs
+            gap = (torch.tensor(logprobs) - torch.tensor(first_logprobs)).abs().max()
+            if not gap <= 0.3:
+                raise SystemExit(f"The logprobs of {side} are up to {gap:.2f} from those of {options.sides[0]}")
+            columns[side] = figures | {"Largest logprob gap to the first side": f"{gap:.3f}"}
+            print(side, columns[side], flush=True)
+    rows = [[name, *(column[name] for column in columns.values())] for name in columns[options.sides[0]]]
+    print(f"\n{torch.cuda.get_device_name()}\n\n{markdown(['', *columns], rows)}")
 
 
 if __name__ == "__main__":

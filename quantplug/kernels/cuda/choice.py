@@ -9,33 +9,13 @@ from quantplug.kernels.cuda.layout import Encoding
 from quantplug.kernels.cuda.tiles import Gpu, MmaTile, Shape, Tile, WgmmaTile
 from quantplug.packing import ceil_div
 
+_WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 # A batch runs on the tile chosen for the first bound that it does not exceed, or else for the last.
-BATCH_BOUNDS = (
-    1,
-    4,
-    8,
-    16,
-    32,
-    48,
-    64,
-    80,
-    96,
-    112,
-    128,
-    160,
-    192,
-    256,
-    *range(384, 2049, 128),
-    2560,
-    3072,
-    4096,
-    8192,
-)
+BATCH_BOUNDS = (1, 4, 8, *_WGMMA_TOKENS, 320, 384, 448, *range(512, 2049, 128), 2560, 3072, 4096, 8192)
 
 _LARGEST_MMA_BATCH = 128  # past it, unpacking for cuBLAS is faster
 _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
 
-_WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
 _WGMMA_ROWS = ((1, 1), (2, 1), (3, 1), (2, 2))  # warpgroups, and tiles a warp
 # The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
 _CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}

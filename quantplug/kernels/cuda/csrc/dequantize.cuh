@@ -31,7 +31,8 @@ struct Dequantizer {
   void set_zeros(RowPair<Activation> zero_pair, RowPair<Activation> scale_pair) {
     const u32 zeros = *(const u32*)&zero_pair, scales = *(const u32*)&scale_pair;
     const u32 minus_bias = Activation::x2(-code_bias(0), -code_bias(1)), minus_one = SIGN_X2 | ONE_X2;
-    const u32 centerings = Activation::fma_x2(Activation::clamp_x2(zeros, splat_x2(float(LARGEST_CODE))), minus_one, minus_bias);
+    const u32 clamped = Activation::clamp_x2(zeros, splat_x2(float(LARGEST_CODE)));
+    const u32 centerings = Activation::fma_x2(clamped, minus_one, minus_bias);
     const u32 wholes = Activation::fma_x2(centerings, minus_one, minus_bias);
     const u32 rests = Activation::fma_x2(Activation::fma_x2(zeros, minus_one, wholes), scales, SIGN_X2);
 #pragma unroll

@@ -8,7 +8,8 @@ struct alignas(64) TensorMap {
   void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
   // Copies one box. What lies outside the tensor arrives as zeros.
   void copy(void* to, int column, int row, Barrier& done) const {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];"
                  ::"r"(shared_address(to)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
   }
 };

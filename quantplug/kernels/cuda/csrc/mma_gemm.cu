@@ -164,7 +164,8 @@ inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& co
   float excess[2];  // of the A operand over `code - zero`
 #pragma unroll
   for (int row = 0; row < 2; row++) {
-    centering[row] = ZERO_POINT == FLOAT ? centering_x2(u8(MIDDLE_CODE), row) : centering_x2(scaling.zeros.row[row], row);
+    if (ZERO_POINT == FLOAT) centering[row] = centering_x2(u8(MIDDLE_CODE), row);
+    else centering[row] = centering_x2(scaling.zeros.row[row], row);
     excess[row] = scaling.zero(row) + (CENTER ? -MIDDLE_CODE : code_bias(row));
   }
   float sum[TOKEN_TILES][4] = {};

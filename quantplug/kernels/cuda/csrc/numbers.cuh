@@ -1,4 +1,4 @@
-// 16-bit floats with no CUDA header: NVRTC has none at hand, and parsing them would triple the build time.
+// 16-bit floats with no CUDA header: NVRTC has none at hand.
 #pragma once
 
 using u8 = unsigned char;

@@ -16,12 +16,13 @@ constexpr int BLOCK_TILES = WARPS * TILES, WARP_ROWS = TILES * TILE_ROWS;
 constexpr int BOX_COLUMNS = 64;  // the span of the 128-byte swizzle
 constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
 constexpr int BATCH = 2;         // fragments unpacked while the last ones multiply
+constexpr int STEP_BOXES = STEP_COLUMNS / BOX_COLUMNS;
 
 // Outputs leave in pieces: one warp's rows by 16 tokens.
 constexpr int WARP_PIECES = TOKENS / 16, PIECES = WARPS * WARP_PIECES, RANK_PIECES = (PIECES + SPLIT - 1) / SPLIT;
 
 struct Ring {
-  Activation x[TEAMS * DEPTH][STEP_COLUMNS / BOX_COLUMNS][TOKENS][BOX_COLUMNS];
+  Activation x[TEAMS * DEPTH][STEP_BOXES][TOKENS][BOX_COLUMNS];
   CodeTile codes[TEAMS * DEPTH][BLOCK_TILES];
   GroupTile groups[TEAMS * DEPTH][BLOCK_TILES];
 };
@@ -34,10 +35,12 @@ struct alignas(16) Staging {
   Activation y[16][WARP_ROWS + 8];  // padded against bank conflicts
 };
 
-// An inbox of its own saves a cluster barrier, but large patches have no room for one.
+// An inbox of its own saves a cluster barrier, but large patches have no room for one, and reuse the ring.
+constexpr int INBOX_PAST_RING = WAYS == 1 ? 0 : int(sizeof(Inbox)) - (OWN_INBOX ? 0 : int(sizeof(Ring)));
+
 struct Shared {
   Ring ring;
-  u8 more_inbox[WAYS == 1 ? 16 : OWN_INBOX ? sizeof(Inbox) : sizeof(Inbox) > sizeof(Ring) ? sizeof(Inbox) - sizeof(Ring) : 16];
+  u8 more_inbox[INBOX_PAST_RING > 0 ? INBOX_PAST_RING : 16];
   Staging staging[CONSUMER_WARPS];
   Barrier filled[TEAMS * DEPTH], emptied[TEAMS * DEPTH], delivered;
 
@@ -126,8 +129,9 @@ inline void produce(const Problem& p, const TensorMap& x, Shared& shared, int te
         fetch_weights(slot, step);
       }
 #pragma unroll
-      for (int box = 0; box < STEP_COLUMNS / BOX_COLUMNS; box++)
-        x.copy(shared.ring.x[slot][box], step * STEP_COLUMNS + box * BOX_COLUMNS, patch.first_token, shared.filled[slot]);
+      for (int box = 0; box < STEP_BOXES; box++)
+        x.copy(shared.ring.x[slot][box], (step * STEP_BOXES + box) * BOX_COLUMNS, patch.first_token,
+               shared.filled[slot]);
     }
   });
 }
@@ -184,14 +188,16 @@ struct Consumer {
             const GroupTile& groups = shared.ring.groups[slot][warp * TILES + tile];
             if (f % GROUP_FRAGMENTS == 0) dequantizers[tile].set(groups.groups[f / GROUP_FRAGMENTS].of_lane(lane));
 #pragma unroll
-            for (int i = 0; i < 4; i++) pin(a[f - first][tile][i] = dequantizers[tile].weights_x2(codes[tile], f * 4 + i));
+            for (int i = 0; i < 4; i++)
+              pin(a[f - first][tile][i] = dequantizers[tile].weights_x2(codes[tile], f * 4 + i));
           }
         wgmma_begin();
 #pragma unroll
-        for (int f = first; f < first + BATCH; f++)
+        for (int f = first; f < first + BATCH; f++) {
+          const u64 b = operand_descriptor(x + f / 4 * sizeof(Ring::x[0][0]) / 16 + f % 4 * 2);
 #pragma unroll
-          for (int tile = 0; tile < TILES; tile++)
-            wgmma(total[tile], a[f - first][tile], operand_descriptor(x + f / 4 * sizeof(Ring::x[0][0]) / 16 + f % 4 * 2));
+          for (int tile = 0; tile < TILES; tile++) wgmma(total[tile], a[f - first][tile], b);
+        }
         wgmma_commit();
         wgmma_wait<1>();
         if (first == 0) release(previous_slot);
@@ -282,7 +288,8 @@ struct Consumer {
             float* sum = &sums[tile][half * 4];
             sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
           }
-      store_piece(sums, patch.first_tile * TILE_ROWS + index % WARPS * WARP_ROWS, patch.first_token + index / WARPS * 16);
+      const int first_row = patch.first_tile * TILE_ROWS + index % WARPS * WARP_ROWS;
+      store_piece(sums, first_row, patch.first_token + index / WARPS * 16);
     }
   }
 };
