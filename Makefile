@@ -18,10 +18,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 # Needs a GPU and the CUDA toolkit. Without torch's allocator, every tensor has bounds of its own.
+# API errors are off because cuda-bindings probes for functions that the driver may lack.
 sanitize: .venv/installed
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name 'regex=mma_gemm|^gather|^unpack' \
+	    --report-api-errors no --kernel-name 'regex=mma_gemm|^gather|^unpack' \
 	    $(BIN)/python -m pytest tests/test_cuda_kernels.py -k 'odd_shapes or cut_groups' || exit; \
 	done
 

@@ -78,7 +78,9 @@ def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
     for blocks_per_sm, tiles in product((1, 2) if shape.steps > warps // 2 else (2,), heights):
         if waves(tiles, blocks_per_sm) == 1:
             return tiles, warps // blocks_per_sm, blocks_per_sm
-    if tokens == 1:  # x costs nothing to read again, so many small blocks keep the memory busiest
+    # One token costs nothing to read again, so many small blocks keep the memory busiest. They leave no
+    # registers for zero-points.
+    if tokens == 1 and shape.encoding.zero_dtype is None:
         small = _mma_heights(shape, tokens, registers=20)
         return next((tiles for tiles in small if waves(tiles, 7) == 1), 1), 4, 7
     return min(heights, key=lambda tiles: waves(tiles, 2) * (tiles + 0.5 * ceil_div(tokens, 8))), warps // 2, 2

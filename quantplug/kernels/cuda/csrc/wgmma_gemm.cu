@@ -151,6 +151,7 @@ struct Consumer {
   }
 
   void release(int slot) {
+    __syncwarp();
     if (lane == 0 && slot >= 0) shared.emptied[slot].arrive();
   }
 
