@@ -18,7 +18,7 @@ import torch
 from contenders import DTYPE, PEERS
 from report import gemm_tables
 
-from quantplug import QuantWeight, ZeroPoint, quantize
+from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
 from quantplug.kernels.cuda.timing import Replay, cold_copy_count
 
 MODELS = {  # rows and columns of qkv, o, gate_up and down
@@ -50,8 +50,10 @@ SUITES = {
 
 
 def symmetric_weight(dense, bits) -> QuantWeight:
-    weight = quantize(dense, f"int{bits}-g128-sym")
-    return replace(weight, scales=weight.scales.to(DTYPE))
+    weight = quantize(dense, f"int{bits}-g128" + "-sym" * (bits > 1))  # no recipe makes symmetric 1-bit weights
+    return QuantWeight(
+        Scheme(bits, 128, ZeroPoint.SYMMETRIC), weight.in_features, weight.codes, weight.scales.to(DTYPE)
+    )
 
 
 def entrants(case, dense):

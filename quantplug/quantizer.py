@@ -24,6 +24,8 @@ def parse_recipe(recipe: str | Scheme) -> Scheme:
             f"unknown recipe {recipe!r}. A recipe is int1 to int8, then optionally -gN for groups of N columns, "
             "then optionally -sym: for example int4-g128, int4-g64-sym or int8"
         )
+    if match["bits"] == "1" and match["symmetric"]:
+        raise CheckpointError(f"recipe {recipe!r} could give only the values -1 and 0; drop -sym")
     zero_point = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.INTEGER
     return Scheme(int(match["bits"]), int(match["group"]) if match["group"] else None, zero_point)
 
@@ -38,15 +40,14 @@ def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeigh
         raise CheckpointError(
             f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
         )
+    if scheme.bits == 1:
+        return _quantize_to_signs(dense, scheme)
     chunks = list(row_chunks(*dense.shape))
     ranges = [_grouped(dense[rows], scheme).aminmax(dim=-1) for rows in chunks]
     # The range includes 0, so that the zero-point is a valid code.
     low = torch.cat([low for low, _ in ranges]).clamp(max=0)
     high = torch.cat([high for _, high in ranges]).clamp(min=0)
     exact_scales = _symmetric_scales(low, high, scheme) if scheme.symmetric else (high - low) / scheme.largest_code
-    if not exact_scales.isfinite().all():
-        raise CheckpointError("the weight holds NaN or infinite values, so it cannot be quantized")
-
     scales = _storable(exact_scales, dense.dtype)
     divisors = scales.float().masked_fill(scales == 0, 1)
     zeros = (-low / divisors).round().clamp(0, scheme.largest_code)
@@ -74,6 +75,18 @@ def random_weight(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype, d
     return QuantWeight(scheme, columns, codes, scales.to(dtype), zeros)
 
 
+def _quantize_to_signs(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    """With a whole zero-point, one of the two values would be 0, and nearly every weight would round to it."""
+    chunks, columns = list(row_chunks(*dense.shape)), dense.shape[1]
+    sizes = scheme.consecutive_groups(columns, dense.device).bincount()
+    magnitudes = torch.cat([_grouped(dense[rows], scheme).abs().sum(-1) for rows in chunks]) / sizes
+    scales = _storable(2 * magnitudes, dense.dtype)
+    codes = torch.cat([pack((dense[rows] > 0).to(torch.uint8), 1) for rows in chunks])
+    return QuantWeight(
+        Scheme(1, scheme.group_size, ZeroPoint.FLOAT), columns, codes, scales, torch.full_like(scales, 0.5)
+    )
+
+
 def _grouped(dense: Tensor, scheme: Scheme) -> Tensor:
     size = min(scheme.group_size or dense.shape[1], dense.shape[1])
     return pad(dense.float(), (0, -dense.shape[1] % size)).unflatten(1, (-1, size))
@@ -86,6 +99,8 @@ def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
 
 def _storable(scales: Tensor, dense_dtype: torch.dtype) -> Tensor:
     """float16, which every reader expects, unless the scales are outside its range."""
+    if not scales.isfinite().all():
+        raise CheckpointError("the weight holds NaN or infinite values, so it cannot be quantized")
     float16 = torch.finfo(torch.float16)
     if not float16.smallest_normal / 16 <= scales.max() <= float16.max / 2 and scales.any():
         return scales.to(torch.bfloat16)

@@ -81,3 +81,10 @@ def test_side_file_from_windows_gives_the_order_of_the_rules(tmp_path):
     (tmp_path / "quantize_config.json").write_bytes(text.encode("utf-8-sig"))
     merged = read_quantization_config(tmp_path, CLEAN | {"dynamic": dict(sorted(rules.items())), "sym": True})
     assert (list(merged["dynamic"]), merged["desc_act"], merged["sym"]) == (list(rules), True, True)
+
+
+def test_side_file_fills_nulls_but_may_not_contradict_the_layout(tmp_path):
+    (tmp_path / "quantize_config.json").write_text('{"format": "gptq_v2", "bits": 4}')
+    assert parse_config(read_quantization_config(tmp_path, {"format": None})).layout == "gptq_v2"
+    with pytest.raises(CheckpointError, match="disagree on the layout"):
+        read_quantization_config(tmp_path, {"checkpoint_format": "gptq"})

@@ -70,7 +70,9 @@ def test_both_sides_of_every_threshold(kernel, shape, dtype):
     check(gpu_weight(*shape, dtype=dtype), kernel, AROUND_THRESHOLDS, biased=True)
 
 
-@pytest.mark.parametrize("shape", [(1, 64), (7, 1), (40, 192), (17, 130), (333, 1001), (576, 576), (8, 20000), (3080, 2100)])
+@pytest.mark.parametrize(
+    "shape", [(1, 64), (7, 1), (40, 192), (17, 130), (333, 1001), (576, 576), (8, 20000), (3080, 2100)]
+)
 def test_odd_shapes(kernel, few_tiles, shape):
     check(gpu_weight(*shape, 4, 64), kernel, (3, *ONE_BATCH_A_PATH[1:]), biased=True)
 

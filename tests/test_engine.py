@@ -69,7 +69,8 @@ def test_unlike_parts_biases_and_a_padded_quantized_head(tmp_path):
     quantplug.quantize_model(model, "int8-g32", skip=["q_proj", "k_proj", "o_proj", "mlp"])
     quantplug.quantize_model(model, "int4-g64", skip=["layers.0.self_attn.k_proj", "layers.1.mlp"])
     quantplug.save_model(model, tmp_path / "model", "bitblas")
-    with serve(tmp_path / "model", "--skip-tokenizer-init", log=tmp_path / "log") as server:
+    flags = ("--skip-tokenizer-init", "--model-loader-extra-config", '{"enable_weights_track": true}')
+    with serve(tmp_path / "model", *flags, log=tmp_path / "log") as server:
         served = served_logprobs(server, ids)
     assert largest_gap(served, logits_of(dequantized(tmp_path / "model"), ids)) <= LOGPROB_TOLERANCE
 

@@ -158,6 +158,7 @@ def configured(**keys):
         ("gptq/v1_old_b3_g128_sym", configured(meta=None), "must all be 4"),
         ("gptq/p_b5_g64_sym", configured(format="gptq_v2"), "no 5-bit form"),
         ("bitblas/gen1_b4_g32_asym", without("zeros"), "'zeros' is missing"),
+        ("bitblas/gen1_b4_g32_asym", lambda t, config: (t.pop("zeros"), config.pop("sym")), "'zeros' is missing"),
         ("bitblas/gen1_b4_g32_asym", with_value("scales", torch.nan), "NaN or infinite"),
         ("bitblas/gen1_b4_g32_asym", configured(sym=True), "not all 8"),
         ("bitblas/gen1_b4_g32_asym", configured(bits=2), "contradict"),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import DATA, tiny_llama
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
 from quantplug import CheckpointError, QuantLinear, dequantize_model, load_model, quantize_model, save_model
 
@@ -39,6 +40,15 @@ def test_quantizing_a_tied_head_unties_it(tmp_path):
     save_model(model, tmp_path / "saved")
     assert torch.equal(load_model(tmp_path / "saved", device="cpu")(IDS).logits, model(IDS).logits)
     assert json.loads((tmp_path / "saved/quantize_config.json").read_text())["lm_head"]
+
+
+def test_head_whose_checkpoint_name_is_not_its_module_name(tmp_path):
+    config = GPTNeoXConfig(
+        vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = quantize_model(GPTNeoXForCausalLM(config).eval(), "int4-g32", skip=[])
+    save_model(model, tmp_path / "saved", "gptq")
+    assert torch.equal(load_model(tmp_path / "saved", device="cpu")(IDS).logits, model(IDS).logits)
 
 
 def test_failed_quantization_leaves_the_model_alone():

@@ -1,6 +1,7 @@
 """BitBLASConfig and BitBLASLinearMethod on vLLM's own layers, and as a custom server uses them."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,7 +94,7 @@ def test_create_fill_apply(name):
     tensors, stored, _, expected = read_fixture(name)
     config = BitBLASConfig(stored["bits"], stored["group_size"], False, stored["sym"], "gptq", False)
     layer, method = create(config, *expected.shape, tensors["scales"].dtype)
-    assert [name for name, value in layer.named_parameters() if value.numel()] == ["qweight", "scales", "zeros"]
+    assert list(layer.state_dict()) == ["qweight", "scales", "zeros"]
     for key in ("qweight", "scales") if stored["sym"] else tensors.keys() - {"bias"}:
         getattr(layer, key.replace("qzeros", "zeros")).data.copy_(tensors[key])
     x, bias = (torch.randn(shape).to(layer.scales) for shape in ((3, 5, expected.shape[1]), len(expected)))
@@ -110,10 +111,46 @@ def test_float16_file_through_a_custom_loader_into_bfloat16():
     torch.testing.assert_close(held.float(), expected.float(), rtol=2**-7, atol=0)
 
 
-def test_unfilled_layer_is_refused():
+@pytest.mark.parametrize("forgotten", ["qweight", "scales", "zeros"])
+def test_unfilled_tensor_is_refused(forgotten):
     layer, method = create(BitBLASConfig(), 16, 64, torch.float16)
-    with pytest.raises(CheckpointError, match="fill qweight, scales and zeros"):
+    for name in {"qweight", "scales", "zeros"} - {forgotten}:
+        getattr(layer, name).data.fill_(1)
+    with pytest.raises(CheckpointError, match=f"fill {forgotten} before"):
         method.apply(layer, torch.ones(1, 64).half())
+
+
+def test_asymmetric_zeros_in_a_symmetric_layer_are_refused():
+    tensors, _, _, expected = read_fixture("bitblas/gen1_b4_g32_asym")
+    layer, method = create(BitBLASConfig(4, 32, is_sym=True), *expected.shape, torch.float16)
+    layer.load_state_dict({name: tensors[name] for name in ("qweight", "scales", "zeros")})
+    with pytest.raises(CheckpointError, match="says symmetric"):
+        method.process_weights_after_loading(layer)
+
+
+def test_missing_bias_is_refused(as_rank):
+    config = BitBLASConfig.from_config(GPTQ)
+    config.census = Census(["fc.qweight"])
+    layer = linear.ReplicatedLinear(128, 8, bias=True, quant_config=config, prefix="fc")
+    load(layer, make_weight(8, 128, zero="symmetric"))
+    with pytest.raises(CheckpointError, match=r"fc: .*bias"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+def test_model_class_that_would_scramble_qkv_is_refused(as_rank, engine):
+    model = SimpleNamespace(
+        hf_text_config=SimpleNamespace(model_type="bloom"), using_transformers_backend=lambda: False
+    )
+    layer, engine.model_config = linear.ReplicatedLinear(8, 8), model
+    with pytest.raises(CheckpointError, match="--model-impl transformers"):
+        BitBLASConfig.from_config(GPTQ).get_quant_method(layer, "h.0.self_attention.query_key_value")
+
+
+def test_side_file_with_a_byte_order_mark(tmp_path):
+    (tmp_path / "quantize_config.json").write_text('{"bits": 3}', encoding="utf-8-sig")
+    config = BitBLASConfig()
+    config.maybe_update_config(str(tmp_path))
+    assert (config.weight_bits, config.recipe) == (3, None)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])

@@ -76,7 +76,7 @@ def test_misuse_is_refused():
         replace(weight, zeros=None)
 
 
-@given(st.integers(1, 8), st.sampled_from(["", "-g16", "-g50"]), st.sampled_from(["", "-sym"]), st.integers(1, 130))
+@given(st.integers(2, 8), st.sampled_from(["", "-g16", "-g50"]), st.sampled_from(["", "-sym"]), st.integers(1, 130))
 def test_quantizer_rounds_to_the_nearest_code(bits, group, symmetric, columns):
     dense = torch.randn(5, columns, generator=torch.Generator().manual_seed(columns))
     dense[0], dense[1] = 0, dense[1].abs()
@@ -84,6 +84,12 @@ def test_quantizer_rounds_to_the_nearest_code(bits, group, symmetric, columns):
     assert str(weight.scheme) == f"int{bits}{group}{symmetric}"
     steps, error = weight.scales.float()[:, weight.column_groups()], (weight.dequantize(torch.float32) - dense).abs()
     assert (error <= steps * (0.5 + 2**bits * 2**-10)).all()  # half a step, and the rounding of the scale
+
+
+def test_one_bit_keeps_signs_and_mean_magnitudes():
+    assert quantize(torch.tensor([[1.0, -3, 0.5]]), "int1-g2").dequantize().tolist() == [[2, -2, 0.5]]
+    with pytest.raises(CheckpointError, match="drop -sym"):
+        quantize(torch.ones(2, 2), "int1-sym")
 
 
 @pytest.mark.parametrize("magnitude", [1e-12, 1e-4, 1, 1e9])

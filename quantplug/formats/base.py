@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -31,8 +30,6 @@ class StoredTensor:
 
 class Format(ABC):
     """One way to store weights, under one checkpoint's config. Every quirk of a format ends here."""
-
-    name: ClassVar[str]
 
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config

@@ -28,8 +28,6 @@ _ZERO_NAMES = ("zeros", "qzeros")  # before GPTQModel 5, and since
 
 
 class BitBLASFormat(Format):
-    name = "bitblas"
-
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         float_zeros = self.config.zeros_mode in ("original", "rescale")
         return (
@@ -62,8 +60,10 @@ class BitBLASFormat(Format):
         if self._is_interleaved(bits, scales.dtype):
             codes = _transpose_runs(codes, bits, (2, 4))
 
-        if zeros is None and settings.symmetric is False:
-            raise CheckpointError("tensor 'zeros' is missing, but the config says that the layer is not symmetric")
+        # With no word from the config, an empty tensor shows that the writer meant to store none.
+        symmetric = self.is_complete(tensors) if settings.symmetric is None else settings.symmetric
+        if zeros is None and not symmetric:
+            raise CheckpointError("tensor 'zeros' is missing, and the config does not say that the layer is symmetric")
         if zeros is not None and not zeros.is_floating_point():
             zeros = unpack(as_bytes(zeros), bits, len(codes)).T
         elif zeros is not None and self.config.zeros_mode == "rescale":

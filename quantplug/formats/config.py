@@ -101,6 +101,11 @@ def claimed_layout(raw: Mapping[str, Any]) -> str | None:
     return layout if method == "gptq" or layout == "bitblas" else None
 
 
+def stated_layout(raw: Mapping[str, Any]) -> str | None:
+    """None where the config leaves it to the default."""
+    return _stated_layout(_Keys(raw, "quantization_config"))
+
+
 class _Keys:
     """Values by any of their names, as people and tools really save them."""
 
@@ -139,10 +144,13 @@ class _Keys:
 
 
 def _method_and_layout(keys: _Keys) -> tuple[str, str]:
-    method = keys.text("quant_method", "method") or "gptq"
-    if method == "bitblas" or keys.flag("is_bitblas_format"):
-        return method, "bitblas"
-    return method, keys.text("format", "checkpoint_format") or "gptq"
+    return keys.text("quant_method", "method") or "gptq", _stated_layout(keys) or "gptq"
+
+
+def _stated_layout(keys: _Keys) -> str | None:
+    if keys.text("quant_method", "method") == "bitblas" or keys.flag("is_bitblas_format"):
+        return "bitblas"
+    return keys.text("format", "checkpoint_format")
 
 
 def _layer_settings(keys: _Keys, base: LayerSettings) -> LayerSettings:

@@ -11,37 +11,46 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
+from quantplug.formats.config import stated_layout
 from quantplug.staging import staged
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def parse_json(content: bytes, source: object) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from error
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {source}: {error}") from error
     if not isinstance(value, dict):
-        raise CheckpointError(f"{path} must hold a JSON object")
+        raise CheckpointError(f"{source} must hold a JSON object")
     return value
 
 
-def merge_side_file(
-    embedded: Mapping[str, Any] | None, read: Callable[[str], Mapping[str, Any] | None]
-) -> dict[str, Any] | None:
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return parse_json(path.read_bytes(), path)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+
+
+def merge_side_file(embedded: Mapping[str, Any] | None, read: Callable[[str], bytes | None]) -> dict[str, Any] | None:
     """`config.json`'s quantization_config, completed from the file beside it. `read` gives None for no file."""
-    side = next((config for config in map(read, SIDE_FILES) if config is not None), None)
-    if embedded is None and side is None:
-        return None
-    merged = {**(side or {}), **(embedded or {})}
+    name, content = next(((name, content) for name in SIDE_FILES if (content := read(name)) is not None), ("", None))
+    if content is None:
+        return None if embedded is None else dict(embedded)
+    side = parse_json(content, name)
+    own = {key: value for key, value in (embedded or {}).items() if value is not None}
+    if len(layouts := {stated_layout(own), stated_layout(side)} - {None}) > 1:
+        raise CheckpointError(f"config.json and {name} disagree on the layout ({layouts}); correct one of them")
     # Writers may sort the keys of config.json, and the order of the rules matters.
-    if side and side.get("dynamic") and side["dynamic"] == merged["dynamic"]:
-        merged["dynamic"] = side["dynamic"]
-    return merged
+    if side.get("dynamic") == own.get("dynamic"):
+        own.pop("dynamic", None)
+    return side | own
 
 
 def read_quantization_config(folder: Path, embedded: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    return merge_side_file(embedded, lambda name: read_json(folder / name) if (folder / name).exists() else None)
+    return merge_side_file(embedded, lambda name: (folder / name).read_bytes() if (folder / name).exists() else None)
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:

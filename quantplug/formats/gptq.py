@@ -25,15 +25,13 @@ from quantplug.weight import QuantWeight, Scheme, unless_consecutive
 
 _WORDS = (torch.int8, torch.int16, torch.int32)
 _PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}  # widths in `gptq_p`, from the low bits up
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens\w*|embed_in|wte|\w*_embeddings?|embeddings?)$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
 
 # What GPTQModel took from each whole word of zero-points in v1, repeating along a row.
 _WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (0x11111111,), 8: (0x01010101,)}
 
 
 class GPTQFormat(Format):
-    name = "gptq"
-
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return (
             StoredTensor("qweight", torch.int32, output_axis=1, packed_axis=0),
@@ -62,6 +60,8 @@ class GPTQFormat(Format):
         columns, group_size = geometry
         if g_idx is None and settings.act_order and len(scales) > 1:
             raise CheckpointError("tensor 'g_idx' is missing, and the config sets desc_act: the column order is lost")
+        if g_idx is None and settings.act_order is None and len(scales) > 1:
+            warn_once("This GPTQ checkpoint has neither 'g_idx' nor desc_act. Taking it to have no act-order.")
 
         bits, rows = settings.bits, scales.shape[1]
         self._check_width(bits, rows, columns)

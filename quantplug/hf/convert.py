@@ -1,5 +1,6 @@
 """Swaps a model's linear layers for quantized ones, and back."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from quantplug.errors import CheckpointError, blaming
 from quantplug.layers import QuantLinear
 from quantplug.quantizer import DEFAULT_RECIPE, parse_recipe, quantize
 from quantplug.weight import QuantWeight, Scheme
+
+logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,6 +33,15 @@ def quantize_model(model: Model, recipe: str | Scheme = DEFAULT_RECIPE, skip: Se
         skipped |= matches
     if skipped == linears.keys():
         raise CheckpointError("the model has no nn.Linear layer left to quantize")
+
+    others = {
+        type(module).__name__
+        for module in model.modules()
+        if type(module) not in (nn.Linear, QuantLinear) and not isinstance(module, nn.Embedding)
+        if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
+    }
+    if others:
+        logger.warning("Only nn.Linear is quantized; these stay dense: %s", ", ".join(sorted(others)))
 
     replacements = {}
     for name, linear in linears.items():

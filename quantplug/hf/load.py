@@ -36,18 +36,22 @@ def load_model(
     tensors = read_tensors(folder)
     weights = {} if stored_config is None else _take_weights(tensors, formats.format_of(stored_config))
     # Stand-ins that take no memory, so that transformers loads and checks all the rest as usual.
-    tensors |= {f"{name}.weight": torch.zeros((), dtype=dtype).expand(weight.shape) for name, weight in weights.items()}
+    stand_ins = {name: torch.zeros((), dtype=dtype).expand(weight.shape) for name, weight in weights.items()}
+    tensors |= {f"{name}.weight": stand_in for name, stand_in in stand_ins.items()}
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )
     if faults := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise CheckpointError(f"{folder}: {', '.join(faults[:3])} is missing, or does not fit the model's config")
 
-    modules = dict(model.named_modules())
-    for name in list(weights):
-        if not isinstance(linear := modules.get(name), nn.Linear):
+    # By the stand-in, since transformers may have renamed the module.
+    holders = {module.weight.data_ptr(): name for name, module in model.named_modules() if type(module) is nn.Linear}
+    for stored_name in list(weights):
+        name = holders.get(stand_ins[stored_name].data_ptr(), stored_name)
+        if name not in holders.values():
             raise CheckpointError(f"{name} is quantized, but is not a linear layer of {type(model).__name__}")
-        model.set_submodule(name, QuantLinear.from_weight(weights.pop(name), linear.bias, dtype, device))
+        bias = model.get_submodule(name).bias
+        model.set_submodule(name, QuantLinear.from_weight(weights.pop(stored_name), bias, dtype, device))
     model.to(device)
     model.name_or_path = str(path_or_hub_id)
     if (folder / "generation_config.json").exists():

@@ -39,7 +39,9 @@ def _check(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
     if x.dim() != 2 or x.shape[1] != spec.in_features:
         raise ValueError(f"the input has shape {list(x.shape)}, but the layer takes {spec.in_features} features")
     if x.dtype != spec.activation_dtype:
-        raise TypeError(f"the input is {x.dtype}, but the layer was prepared for {spec.activation_dtype}")
+        raise TypeError(
+            f"the input is {x.dtype}, but the layer was prepared for {spec.activation_dtype}; load it with that dtype"
+        )
     for tensor in prepared.tensors.values():
         if tensor.device != device:
             raise ValueError(f"the input is on {device}, but the layer is on {tensor.device}")

@@ -16,9 +16,11 @@ from quantplug.formats.base import warn_once
 from quantplug.formats.bitblas import BitBLASFormat
 from quantplug.formats.config import PER_CHANNEL
 from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.linear import QuantplugLinearMethod, receiver
+from quantplug.methods.linear import QuantplugLinearMethod, drop_placeholders, receiver
 from quantplug.packing import ceil_div
 from quantplug.parts import Weight
+
+_UNFILLED_MARK = list(b"not filled yet")
 
 
 class BitBLASConfig(QuantplugConfig):
@@ -114,19 +116,19 @@ class BitBLASLinearMethod(QuantplugLinearMethod):
         if device.type == "cpu" and torch.cuda.is_available():
             device = torch.device("cuda")
         groups = config.format.config.default.scheme.group_count(columns)
-        # NaN, so that a tensor that was never filled is refused.
-        unfilled = torch.full((rows, groups), torch.nan, dtype=dtype, device=device)
+        zero_shape, zero_dtype = (groups, ceil_div(rows * config.weight_bits, 8)), torch.int8
+        if config.zeros_mode != "quantized":
+            zero_shape, zero_dtype = (rows, groups), dtype
         data = {
-            "qweight": unfilled.new_zeros(rows, ceil_div(columns * config.weight_bits, 8), dtype=torch.int8),
-            "scales": unfilled,
-            "zeros": unfilled.new_zeros(groups, ceil_div(rows * config.weight_bits, 8), dtype=torch.int8)
-            if config.zeros_mode == "quantized"
-            else unfilled.clone(),
+            "qweight": _unfilled((rows, ceil_div(columns * config.weight_bits, 8)), torch.int8, device),
+            "scales": _unfilled((rows, groups), dtype, device),
+            "zeros": _unfilled(zero_shape, zero_dtype, device),
         }
-        layer.quantplug_scale_dtype = None
+        layer.quantplug_scale_dtype, is_vllm_layer = None, isinstance(layer, LinearBase | ParallelLMHead)
+        if not is_vllm_layer:  # nothing else can arrive, and a strict load_state_dict would miss the others
+            drop_placeholders(layer)
         for stored in BitBLASFormat(config.format.config).stored_tensors():
             if stored.name in data:
-                is_vllm_layer = isinstance(layer, LinearBase | ParallelLMHead)
                 loader = receiver(layer, stored.name) if is_vllm_layer else _in_place_loader(layer, stored.name)
                 self._register(layer, stored, data[stored.name], loader)
 
@@ -134,15 +136,29 @@ class BitBLASLinearMethod(QuantplugLinearMethod):
         config = self.quant_config
         if config.in_engine or layer.quantplug_loader.has_received:
             return super()._loaded_parts(layer, device)
-        # vLLM 0.15 never read a symmetric layer's `zeros`, so callers may leave it unfilled.
-        tensors = {name: getattr(layer, name).data for name in ("qweight", "scales", "zeros")[: 3 - config.is_sym]}
+        tensors = {name: getattr(layer, name).data for name in ("qweight", "scales", "zeros")}
+        # vLLM 0.15 never read a symmetric layer's `zeros`, so callers may leave it unfilled, or clear it.
+        if config.is_sym and (_is_unfilled(tensors["zeros"]) or not tensors["zeros"].any()):
+            del tensors["zeros"]
         stored = replace(config.format.config, rules=())
         if stored.interleaved is None:
             stored = replace(stored, interleaved=_was_written_in_float16(layer, config.weight_bits))
         with blaming(layer.quantplug_loader.prefix):
-            if tensors["scales"].isnan().any():
-                raise CheckpointError("'scales' holds NaN; fill qweight, scales and zeros before the first use")
+            if unfilled := [name for name, tensor in tensors.items() if _is_unfilled(tensor)]:
+                raise CheckpointError(f"fill {' and '.join(unfilled)} before the first use")
             return [BitBLASFormat(stored).decode(tensors)]
+
+
+def _unfilled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Starts with a pattern that no real tensor has, so that one that was never filled can be refused."""
+    tensor = torch.zeros(shape, dtype=dtype, device=device)
+    mark = _UNFILLED_MARK[: tensor.numel()]
+    tensor.view(-1)[: len(mark)] = torch.tensor(mark, dtype=dtype, device=device)
+    return tensor
+
+
+def _is_unfilled(tensor: Tensor) -> bool:
+    return tensor.flatten()[: len(_UNFILLED_MARK)].tolist() == _UNFILLED_MARK[: tensor.numel()]
 
 
 def _in_place_loader(layer: Any, name: str) -> Callable[..., None]:

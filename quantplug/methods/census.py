@@ -13,8 +13,8 @@ class Census:
     """Empty where there are no headers to read, as with dummy weights."""
 
     def __init__(self, tensor_names: Iterable[str] = ()) -> None:
-        # vLLM's name for each weight -> the checkpoint's.
-        self._weights = {name: name for name in tensor_names if name.endswith((".weight", ".qweight"))}
+        # vLLM's name for each tensor -> the checkpoint's.
+        self._names = {name: name for name in tensor_names if name.endswith((".weight", ".qweight", ".bias"))}
 
     @classmethod
     def of_model(cls, model: str, revision: str | None) -> Self:
@@ -25,25 +25,28 @@ class Census:
 
     def rename(self, map_keys: Callable[[dict[str, str]], dict[str, str]]) -> None:
         # Old names stay: vLLM may apply a mapper twice, or only to some prefixes.
-        self._weights |= map_keys(self._weights)
+        self._names |= map_keys(self._names)
 
     def is_empty(self) -> bool:
-        return not self._weights
+        return not self._names
 
     def is_quantized(self, module: str) -> bool | None:
         """None if no such module is known."""
-        if f"{module}.qweight" in self._weights:
+        if f"{module}.qweight" in self._names:
             return True
-        return False if f"{module}.weight" in self._weights else None
+        return False if f"{module}.weight" in self._names else None
+
+    def lacks_bias(self, module: str) -> bool:
+        return self.is_quantized(module) is not None and f"{module}.bias" not in self._names
 
     def has_quantized_experts(self) -> bool | None:
         if self.is_empty():
             return None
-        return any(".experts." in name and name.endswith(".qweight") for name in self._weights)
+        return any(".experts." in name and name.endswith(".qweight") for name in self._names)
 
     def checkpoint_name(self, module: str) -> str | None:
         """The name that `dynamic` rules match. None if vLLM renamed the module in a way we were not told."""
         if self.is_empty():
             return module
-        stored = self._weights.get(f"{module}.qweight")
+        stored = self._names.get(f"{module}.qweight")
         return stored and stored.removesuffix(".qweight")

@@ -11,7 +11,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.transformers_utils.config import get_hf_file_to_dict
+from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from quantplug import formats, kernels
 from quantplug.errors import CheckpointError
@@ -91,7 +91,7 @@ class QuantplugConfig(QuantizationConfig):
         kernels.requested_kernel()  # a wrong name should fail before any weight loads
         self.in_engine = True
         embedded = self.stored_config if self.recipe is None else None
-        stored_config = merge_side_file(embedded, lambda file: get_hf_file_to_dict(file, model_name, revision))
+        stored_config = merge_side_file(embedded, lambda file: get_hf_file_bytes(file, model_name, revision))
         if stored_config is None:
             logger.info("%s is dense: quantizing its linear layers to %s while they load", model_name, self.recipe)
             return
@@ -113,6 +113,8 @@ class QuantplugConfig(QuantizationConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
             quantized = any(self._may_be_quantized(name) for name in self.unfused_names(prefix))
+            if quantized and self.recipe is None and prefix.endswith("query_key_value"):
+                _check_qkv_order(prefix)
             return self.linear_method() if quantized else UnquantizedLinearMethod()
         if isinstance(layer, ParallelLMHead):
             return self.linear_method() if self._head_is_quantized(prefix) else None
@@ -134,9 +136,20 @@ class QuantplugConfig(QuantizationConfig):
         stored = self.census.is_quantized(prefix)
         if not (self.format.config.quantized_head if stored is None else stored):
             return False
-        engine = get_current_vllm_config_or_none()
-        model = engine and engine.model_config
+        model = _model_config()
         if model and getattr(model.hf_text_config, "tie_word_embeddings", False):
             logger.warning("%s shares the embedding's weight, so it stays dense", prefix)
             return False
         return True
+
+
+def _model_config() -> Any:
+    engine = get_current_vllm_config_or_none()
+    return engine and engine.model_config
+
+
+def _check_qkv_order(prefix: str) -> None:
+    """vLLM's own classes for these models reorder axis 0 of every such tensor, whatever that axis means."""
+    model = _model_config()
+    if model and model.hf_text_config.model_type in ("bloom", "gpt_neox") and not model.using_transformers_backend():
+        raise CheckpointError(f"{prefix}: vLLM's own class would scramble this layer; try --model-impl transformers")

@@ -81,9 +81,7 @@ class QuantplugLinearMethod(LinearMethodBase):
         weights = [weight.to(device) for weight in self._loaded_parts(layer, device)]
         staged = nn.Module()  # so that a failure leaves the layer as it was
         parts = install_parts(staged, weights, layer.quantplug_loader.dtype)
-        for name, parameter in list(layer.named_parameters(recurse=False)):
-            if hasattr(parameter, "quantplug_placeholder"):
-                delattr(layer, name)
+        drop_placeholders(layer)
         for name, parameter in staged.named_parameters():
             parameter.weight_loader = _refuse_reload  # type: ignore[attr-defined]
             layer.register_parameter(name, parameter)
@@ -98,6 +96,12 @@ def receiver(layer: Any, name: str) -> Callable[..., None]:
         layer.quantplug_loader.receive(layer, name, loaded_weight, loaded_shard_id, param.device)
 
     return weight_loader
+
+
+def drop_placeholders(layer: nn.Module) -> None:
+    for name, parameter in list(layer.named_parameters(recurse=False)):
+        if hasattr(parameter, "quantplug_placeholder"):
+            delattr(layer, name)
 
 
 def copy_into(param: Tensor, loaded_weight: Tensor) -> None:

@@ -59,6 +59,9 @@ class LayerLoader:
         """This rank's weight, as parts that stack by rows."""
         for shard_id in list(self._waiting):
             self._decode(layer, shard_id, device)
+        for name in self.config.unfused_names(self.prefix):
+            if getattr(layer, "bias", None) is not None and self.config.census.lacks_bias(name):
+                raise CheckpointError(f"{name}: the model's config calls for a bias, but the checkpoint has none")
         parts, row = [], 0
         while row in self._pieces:
             parts.append(self._pieces[row])
