@@ -117,6 +117,7 @@ def measure(side, folder, log, pipe):
     figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(15, 1, LONG_PROMPT_TOKENS, 1):.1f}"
     figures["Loaded weights, GiB"] = re.search(r"Model loading took ([\d.]+) GiB", log.read_text())[1]
     pipe.send((figures, logprobs))
+    llm.llm_engine.engine_core.shutdown()
 
 
 def run_side(side, folder, log):
