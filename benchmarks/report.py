@@ -29,16 +29,26 @@ def markdown(header, rows):
 
 
 def gemm_tables(results):
-    sections = [f"{results['gpu']}, torch {results['torch']}. Microseconds a layer."]
+    """A full table for each case that ran beside cuBLAS, and one row for each other case."""
+    sections, brief = [f"{results['gpu']}, torch {results['torch']}. Microseconds a layer."], {}
     for (model, bits, chained), times in layer_times(results).items():
-        batches = list(times["quantplug"])
-        rows = [
-            [name, *(f"{us[tokens]:.1f}" if tokens in us else "" for tokens in batches)] for name, us in times.items()
-        ]
-        if ratios := speedups(times):
+        batches, ratios = list(times["quantplug"]), speedups(times)
+        if "cuBLAS bf16" not in times:
+            cells = {
+                m: f"{us:.1f}" + (f" (**{ratios[m]:.2f}**)" if ratios else "") for m, us in times["quantplug"].items()
+            }
+            brief[f"{model}, {bits}-bit"] = {"Floor": f"{times['floor'][1]:.1f}"} | cells
+            continue
+        rows = [[name, *(f"{us[m]:.1f}" if m in us else "" for m in batches)] for name, us in times.items()]
+        if ratios:
             rows.append(["**speed over the best peer**", *(f"**{ratio:.2f}**" for ratio in ratios.values())])
         sections.append(f"{model}, {bits} bits, {'after ordinary kernels' if chained else 'back to back'}:")
         sections.append(markdown(["Tokens", *batches], rows))
+    if brief:
+        columns = list(dict.fromkeys(column for cells in brief.values() for column in cells))
+        rows = [[name, *(cells.get(column, "") for column in columns)] for name, cells in brief.items()]
+        sections.append("Back to back, with the speed over the best peer:")
+        sections.append(markdown(["Tokens", *columns], rows))
     return "\n\n".join(sections)
 
 
