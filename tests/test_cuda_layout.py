@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import GPUS, H100, make_weight, weights
 
 from quantplug.kernels import KERNELS, Spec
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile, tiles_to_try
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile, tiles_to_try, valid_tiles
 from quantplug.kernels.cuda.columns import plan_columns
 from quantplug.kernels.cuda.gather import build_gather
 from quantplug.kernels.cuda.kernel import rejects_weight
@@ -106,7 +106,7 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
     shape = Shape(encoding, rows, steps, gathers=rows % 3 == 0)
     tiles = tiles_to_try(shape, tokens, gpu)
     assert tiles[0] == choose_tile(shape, tokens, gpu)
-    for tile in filter(None, tiles):
+    for tile in filter(None, valid_tiles(shape, tokens, gpu)):
         assert tile.fits(encoding, gpu) and 32 <= tile.threads <= 1024
         if isinstance(tile, WgmmaTile):
             assert gpu.uses_hopper and rows % 8 == 0 and tile.ways <= steps

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from quantplug import CheckpointError, QuantLinear, Scheme, cli, kernels
 from quantplug.hf.shapes import layer_shapes
 from quantplug.kernels.cuda import CudaKernel
-from quantplug.kernels.cuda.choice import tiles_to_try
+from quantplug.kernels.cuda.choice import tiles_to_try, valid_tiles
 from quantplug.kernels.cuda.layout import Encoding
 from quantplug.kernels.cuda.tiles import MmaTile, Shape, WgmmaTile
 from quantplug.kernels.cuda.tuning import save_tiles, tuned_tiles
@@ -32,6 +32,12 @@ def test_file_of_version_1(file):
     expected = {1: MmaTile(1, 1, 16, 1, True), 64: WgmmaTile(64, 1, 1, 2, 1, 4, True), 4096: None}
     assert tuned_tiles(SHAPE, H100) == expected
     assert tuned_tiles(SHAPE, replace(H100, name="NVIDIA H200")) == tuned_tiles(replace(SHAPE, steps=31), H100) == {}
+
+
+def test_entry_outlives_a_change_in_the_estimates():
+    unlikely = next(tile for tile in valid_tiles(SHAPE, 64, H100) if tile not in tiles_to_try(SHAPE, 64, H100))
+    save_tiles(SHAPE, H100, {64: unlikely})
+    assert tuned_tiles(SHAPE, H100) == {64: unlikely}
 
 
 def test_saving_keeps_other_entries():

@@ -115,19 +115,18 @@ class LayerLoader:
         if not runs:  # this rank holds only the padding of a vocabulary
             self._pieces[0] = torch.zeros(1, self.columns, dtype=self.dtype, device=device)
         for run in runs:
-            piece = (
-                weight.slice_rows(run.start, run.stop)
-                if isinstance(weight, QuantWeight)
-                else weight[run.start : run.stop]
-            )
-            if isinstance(piece, Tensor) and self.config.recipe is not None:
-                # Before the columns are cut, so that every tensor-parallel size gets the same model.
-                piece = quantize(piece.to(device), self.config.recipe)
-            if isinstance(piece, QuantWeight):
-                piece = piece.slice_columns(first_column, first_column + self.columns)
-            else:
-                piece = piece[:, first_column : first_column + self.columns]
+            piece = self._cut(weight, run, first_column, device)
             self._pieces[run.destination] = piece.to(device, copy=True)  # a view would keep all ranks' rows
+
+    def _cut(self, weight: Weight, run: Run, first_column: int, device: torch.device) -> Weight:
+        if isinstance(weight, QuantWeight):
+            rows = weight.slice_rows(run.start, run.stop)
+        elif self.config.recipe is not None:
+            # Before the columns are cut, so that every tensor-parallel size gets the same model.
+            rows = quantize(weight[run.start : run.stop].to(device), self.config.recipe)
+        else:
+            return weight[run.start : run.stop, first_column : first_column + self.columns]
+        return rows.slice_columns(first_column, first_column + self.columns)
 
     def _share(self, layer: Any, rows: int, shard_id: ShardId) -> tuple[list[Run], int]:
         """This rank's rows and first column. Numbers go through vLLM's own loader, which knows the heads."""
@@ -137,7 +136,7 @@ class LayerLoader:
             first_column = int(self._probe(layer, (1, self.columns), (1, self.whole_columns), shard_id)[0])
         else:
             runs, first_column = list(_runs(self._probe(layer, (own_rows, 1), (rows, 1), shard_id))), 0
-        sees_all_rows = self.columns != self.whole_columns or getattr(layer, "tp_size", 1) == 1
+        sees_all_rows = self.columns != self.whole_columns or layer.tp_size == 1
         if sees_all_rows and sum(run.stop - run.start for run in runs) != rows:
             raise CheckpointError(f"the weight has {rows} rows, which do not fit the layer")
         return runs, first_column
@@ -146,10 +145,7 @@ class LayerLoader:
         """The index that each of this rank's positions has in the whole, or -1."""
         own = torch.zeros(own_shape, dtype=torch.int32, device="cpu")
         probe = ModelWeightParameter(data=own, input_dim=1, output_dim=0, weight_loader=self.vllm_loader)
-        probe.tp_rank, probe.tp_size = (
-            getattr(layer, "tp_rank", probe.tp_rank),
-            getattr(layer, "tp_size", probe.tp_size),
-        )
+        probe.tp_rank, probe.tp_size = getattr(layer, "tp_rank", probe.tp_rank), layer.tp_size
         numbers = torch.arange(1, max(whole_shape) + 1, dtype=torch.int32, device="cpu").view(whole_shape)
         try:
             self.vllm_loader(probe, numbers, *(() if shard_id is None else (shard_id,)))

@@ -29,8 +29,14 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
 
 
 def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
-    """What tuning searches, `choose_tile`'s own answer first."""
-    tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)[: 12 if tokens > 8 else 3]]
+    """What tuning searches: `choose_tile`'s own answer first, and no tile that is estimated to be far behind."""
+    unlikely = _wgmma_tiles(shape, tokens, gpu)[12 if tokens > 8 else 3 :]
+    return [tile for tile in valid_tiles(shape, tokens, gpu) if tile not in unlikely]
+
+
+def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
+    """All that a tuning file may name. It must only ever grow, or stored files would lose entries."""
+    tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)]
     if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
         for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
             blocks_per_sm = _resident_warps(tokens) // warps
@@ -95,9 +101,8 @@ def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
     def is_sensible(tile: WgmmaTile) -> bool:
         if not min(tokens // 4, 128) <= tile.tokens <= max(tokens, 16):
             return False
-        one_wave = (
-            tile.patches(tokens, shape.row_tiles) * tile.split <= gpu.multiprocessors * _CLUSTER_REACH[tile.split]
-        )
+        blocks = tile.patches(tokens, shape.row_tiles) * tile.split
+        one_wave = blocks <= gpu.multiprocessors * _CLUSTER_REACH[tile.split]
         return tile.ways == 1 or (one_wave and 2 * tile.ways <= shape.steps)
 
     tiles = filter(is_sensible, _fitting_wgmma_tiles(shape.encoding, gpu))

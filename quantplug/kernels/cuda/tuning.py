@@ -9,7 +9,7 @@ from typing import Any
 
 from quantplug import settings
 from quantplug.errors import CheckpointError
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS, tiles_to_try
+from quantplug.kernels.cuda.choice import BATCH_BOUNDS, valid_tiles
 from quantplug.kernels.cuda.tiles import Gpu, Shape, Tile
 from quantplug.staging import write_atomically
 
@@ -31,7 +31,7 @@ def tuned_tiles(shape: Shape, gpu: Gpu) -> dict[int, Tile | None]:
             continue
         # An entry only ever picks from tiles known to be valid; nothing in it reaches the compiler.
         tokens = next((bound for bound in BATCH_BOUNDS if bound == entry.get("tokens")), 0)
-        valid = tiles_to_try(shape, tokens, gpu) if tokens else []
+        valid = valid_tiles(shape, tokens, gpu) if tokens else []
         if matches := [tile for tile in valid if _tile_fields(tile) == entry.get("tile")]:
             tuned[tokens] = matches[0]
         else:
