@@ -121,7 +121,7 @@ def measure(side, folder, log, pipe):
 
 
 def run_side(side, folder, log):
-    """One engine at a time: vLLM's compiler times its own kernels as it starts, and picks badly on a busy GPU."""
+    """One engine at a time: vLLM's compiler times its own kernels as it starts, and a busy GPU can skew that."""
     context = multiprocessing.get_context("spawn")
     results, pipe = context.Pipe(duplex=False)
     engine = context.Process(target=measure, args=(side, folder, log, pipe))

@@ -10,11 +10,18 @@ from torch.nn.functional import pad
 
 from quantplug.packing import ceil_div, pack, row_chunks, unpack
 
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
 
 class ZeroPoint(StrEnum):
     SYMMETRIC = "symmetric"  # always 2**(bits - 1), and not stored
     INTEGER = "integer"  # uint8, within the range of the codes
     FLOAT = "float"  # any finite value
+
+    @classmethod
+    def stored_as(cls, dtype: torch.dtype | None) -> "ZeroPoint":
+        """None stands for not stored at all."""
+        return cls.SYMMETRIC if dtype is None else cls.INTEGER if dtype == torch.uint8 else cls.FLOAT
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ class QuantWeight:
                 return f"{axis}_group has shape {list(index.shape)}, not [{length}]"
         if self.zeros is None:
             return None if self.scheme.symmetric else "zero-points are missing"
-        kind = {torch.uint8: ZeroPoint.INTEGER}.get(self.zeros.dtype, ZeroPoint.FLOAT)
+        kind = ZeroPoint.stored_as(self.zeros.dtype)
         if self.zeros.shape != self.scales.shape or kind is not self.scheme.zero_point:
             return f"zeros of {self.zeros.dtype} {list(self.zeros.shape)} fit neither the scheme nor the scales"
         return None

@@ -10,7 +10,7 @@ from torch import Tensor
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.base import Format, StoredTensor
 from quantplug.formats.bitblas import BitBLASFormat
-from quantplug.formats.config import PER_CHANNEL, claimed_layout, parse_config
+from quantplug.formats.config import claimed_layout, parse_config, scheme_keys
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.version import __version__
 from quantplug.weight import QuantWeight
@@ -57,9 +57,4 @@ def describe(weights: Mapping[str, QuantWeight], format: str, dense: Iterable[st
 
 
 def _settings(weight: QuantWeight) -> tuple[tuple[str, Any], ...]:
-    return (
-        ("bits", weight.scheme.bits),
-        ("group_size", weight.scheme.group_size or PER_CHANNEL),
-        ("sym", weight.scheme.symmetric),
-        ("desc_act", weight.column_group is not None),
-    )
+    return (*scheme_keys(weight.scheme).items(), ("desc_act", weight.column_group is not None))

@@ -15,8 +15,6 @@ from quantplug.weight import QuantWeight, Scheme, ZeroPoint
 
 logger = logging.getLogger(__name__)
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -86,7 +84,7 @@ def stored_group_size(settings: LayerSettings, inferred: int, columns: int) -> i
 
 
 def decoded_scheme(settings: LayerSettings, group_size: int, columns: int, zeros: Tensor | None) -> Scheme:
-    kind = ZeroPoint.SYMMETRIC if zeros is None else ZeroPoint.FLOAT if zeros.is_floating_point() else ZeroPoint.INTEGER
+    kind = ZeroPoint.stored_as(None if zeros is None else zeros.dtype)
     per_channel = group_size == columns and settings.group_size in (None, PER_CHANNEL)
     return Scheme(settings.bits, None if per_channel else group_size, kind)
 

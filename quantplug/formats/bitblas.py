@@ -7,7 +7,6 @@ from torch import Tensor
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import (
-    FLOATS,
     Format,
     StoredTensor,
     contradiction,
@@ -19,7 +18,7 @@ from quantplug.formats.base import (
 )
 from quantplug.formats.config import LayerSettings
 from quantplug.packing import as_bytes, ceil_div, pack, row_chunks, unpack
-from quantplug.weight import QuantWeight, Scheme
+from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme
 
 BITS = (1, 2, 4, 8)
 
@@ -50,7 +49,7 @@ class BitBLASFormat(Format):
             )
         if "g_idx" in tensors:
             raise CheckpointError("the config says BitBLAS, but 'g_idx' is a GPTQ tensor; correct 'checkpoint_format'")
-        codes, scales = as_bytes(require(tensors, "qweight", _BYTES)), require(tensors, "scales", FLOATS)
+        codes, scales = as_bytes(require(tensors, "qweight", _BYTES)), require(tensors, "scales", FLOAT_DTYPES)
         zeros = self._stored_zeros(tensors)
         candidates = self.config.candidates_for(module)
         settings = next((each for each in candidates if _agrees(each, codes, scales, zeros)), None)
@@ -119,7 +118,7 @@ class BitBLASFormat(Format):
         return interleaved
 
     def _stored_zeros(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
-        dtypes = {None: _BYTES + FLOATS, "quantized": _BYTES}.get(self.config.zeros_mode, FLOATS)
+        dtypes = {None: _BYTES + FLOAT_DTYPES, "quantized": _BYTES}.get(self.config.zeros_mode, FLOAT_DTYPES)
         name = next((name for name in _ZERO_NAMES if name in tensors and tensors[name].numel()), None)
         if name and self.config.zeros_mode and tensors[name].dtype not in dtypes:
             raise CheckpointError(

@@ -92,6 +92,11 @@ def parse_config(raw: Mapping[str, Any]) -> CheckpointConfig:
     )
 
 
+def scheme_keys(scheme: Scheme) -> dict[str, Any]:
+    """A scheme as a config spells it."""
+    return {"bits": scheme.bits, "group_size": scheme.group_size or PER_CHANNEL, "sym": scheme.symmetric}
+
+
 def claimed_layout(raw: Mapping[str, Any]) -> str | None:
     """The layout of a GPTQ or BitBLAS config, and None for any other. Never raises: it sees every config."""
     try:

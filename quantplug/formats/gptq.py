@@ -9,7 +9,6 @@ from torch import Tensor
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import (
-    FLOATS,
     Format,
     StoredTensor,
     contradiction,
@@ -21,7 +20,7 @@ from quantplug.formats.base import (
 )
 from quantplug.formats.config import LayerSettings
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
-from quantplug.weight import QuantWeight, Scheme, unless_consecutive
+from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme, unless_consecutive
 
 _WORDS = (torch.int8, torch.int16, torch.int32)
 _PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}  # widths in `gptq_p`, from the low bits up
@@ -45,7 +44,7 @@ class GPTQFormat(Format):
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
-        scales = require(tensors, "scales", FLOATS)
+        scales = require(tensors, "scales", FLOAT_DTYPES)
         g_idx = require(tensors, "g_idx", (torch.int32, torch.int64), axes=1) if "g_idx" in tensors else None
         if g_idx is not None and not 0 <= g_idx.min() <= g_idx.max() < len(scales):
             raise CheckpointError(

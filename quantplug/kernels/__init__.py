@@ -1,11 +1,10 @@
 """Kernels: each multiplies by a `QuantWeight`, and knows nothing of checkpoints."""
 
-from quantplug.kernels.base import FLOAT_DTYPES, Kernel, Prepared, Spec
+from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.op import matmul, reassemble
 from quantplug.kernels.selection import KERNELS, prepare, requested_kernel, restore
 
 __all__ = [
-    "FLOAT_DTYPES",
     "KERNELS",
     "Kernel",
     "Prepared",

@@ -9,9 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantplug.weight import QuantWeight, Scheme
-
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, torch.float64, torch.uint8)}
 

@@ -7,10 +7,10 @@ import torch
 
 from quantplug import settings
 from quantplug.errors import CheckpointError, KernelError
-from quantplug.kernels.base import FLOAT_DTYPES, Kernel, Prepared
+from quantplug.kernels.base import Kernel, Prepared
 from quantplug.kernels.cuda import CudaKernel, HopperKernel
 from quantplug.kernels.portable import TorchKernel
-from quantplug.weight import QuantWeight
+from quantplug.weight import FLOAT_DTYPES, QuantWeight
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,11 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from quantplug import formats, kernels
 from quantplug.errors import CheckpointError
+from quantplug.formats.config import scheme_keys
 from quantplug.formats.files import merge_side_file
 from quantplug.methods.census import Census
 from quantplug.quantizer import parse_recipe
-from quantplug.weight import Scheme
+from quantplug.weight import FLOAT_DTYPES, Scheme
 
 logger = logging.getLogger(__name__)
 
@@ -64,13 +65,12 @@ class QuantplugConfig(QuantizationConfig):
             )
         self = cls()  # type: ignore[call-arg]
         self.recipe = scheme = parse_recipe(parsed.get("recipe", self.recipe))
-        settings = {"bits": scheme.bits, "group_size": scheme.group_size or -1, "sym": scheme.symmetric}
-        self._adopt(self.stored_config | settings | {"lm_head": parsed.get("lm_head")})
+        self._adopt(self.stored_config | scheme_keys(scheme) | {"lm_head": parsed.get("lm_head")})
         return self
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return list(kernels.FLOAT_DTYPES)
+        return list(FLOAT_DTYPES)
 
     @classmethod
     def get_min_capability(cls) -> int:

@@ -59,11 +59,10 @@ class Encoding:
         return self.code_tile_bytes + self.group_tile_bytes
 
     def defines(self) -> dict[str, int | str]:
-        kinds = {None: ZeroPoint.SYMMETRIC, torch.uint8: ZeroPoint.INTEGER}
         return {
             "BITS": self.bits,
             "GROUP": self.granule,
-            "ZERO_POINT": kinds.get(self.zero_dtype, ZeroPoint.FLOAT).name,
+            "ZERO_POINT": ZeroPoint.stored_as(self.zero_dtype).name,
             "SCALE_TYPE": CUDA_TYPES[self.scale_dtype],
             "ZERO_TYPE": CUDA_TYPES[self.zero_dtype or torch.uint8],
             "ACTIVATION_TYPE": CUDA_TYPES[self.activation_dtype],
