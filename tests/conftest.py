@@ -8,6 +8,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-half-cublas", action="store_true", help="for racecheck, which aborts in those kernels")
+
+
 def pytest_collection_modifyitems(items):
     if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
         return

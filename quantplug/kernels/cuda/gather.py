@@ -23,8 +23,8 @@ class _Arguments(ctypes.Structure):
     )
 
 
-def gather(x: Tensor, sources: Tensor, gpu: Gpu) -> Tensor:
-    """`x` must be in whole, aligned vectors of 8 values."""
+def gather(x: Tensor, sources: Tensor, gpu: Gpu, gemm_shared_bytes: int) -> Tensor:
+    """`x` must be in whole, aligned vectors of 8 values. `gemm_shared_bytes` is what a block of the GEMM needs."""
     tokens, x_width, out_width = x.shape[0], x.shape[1] // 8, sources.numel() // 8
     out = x.new_empty(tokens, sources.numel())
     arguments = _Arguments(x.data_ptr(), sources.data_ptr(), out.data_ptr(), x.stride(0) // 8, x_width, out_width)
@@ -32,7 +32,9 @@ def gather(x: Tensor, sources: Tensor, gpu: Gpu) -> Tensor:
     shares = min(ceil_div(out_width, _THREADS), ceil_div(gpu.multiprocessors - 4, tokens))
     shares = max(shares, ceil_div(out_width, _THREADS * _VECTORS))
     # Asking for more memory than they need keeps few blocks from piling onto the multiprocessors a GEMM left idle.
-    shared_bytes = max(16 * (x_width + 1), gpu.shared_bytes // 3 if tokens <= gpu.multiprocessors else 0)
+    # The next GEMM must still fit beside them, to fetch its weights meanwhile.
+    plenty = min(gpu.shared_bytes // 3, gpu.shared_bytes_beside(gemm_shared_bytes))
+    shared_bytes = max(16 * (x_width + 1), plenty if tokens <= gpu.multiprocessors else 0)
     load_gather(gpu, x.device.index).launch((tokens, shares), _THREADS, shared_bytes, ctypes.addressof(arguments))
     return out
 

@@ -127,6 +127,8 @@ def rejects_weight(weight: QuantWeight, dtype: torch.dtype, gpu: Gpu) -> str | N
     reach = torch.maximum(zeros, weight.scheme.largest_code - zeros).to(weight.device)
     if (reach * weight.scales.float().abs()).max() > torch.finfo(dtype).max:
         return f"its weights may be too large for {dtype}"
+    if reach.max() > torch.finfo(dtype).max / 2:
+        return f"its zero-points are too large for {dtype}"
     plan = plan_columns(weight)
     if len(plan.sources) > round_up(_MOST_PADDING * weight.in_features, STEP_COLUMNS):
         return "its groups are much smaller than 16 columns"

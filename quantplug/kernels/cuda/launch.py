@@ -64,8 +64,9 @@ class Gemm:
         """On a tile that is loaded."""
         shape, function = self.shape, self._functions[tile]
         x, bias = _aligned(x), None if bias is None else bias.contiguous()
+        shared_bytes = tile.shared_bytes(shape.encoding) if tile else 0
         if sources is not None and not (isinstance(tile, MmaTile) and tile.gathered_steps):
-            x = gather(x, sources, self.gpu)
+            x = gather(x, sources, self.gpu, shared_bytes)
         tokens, columns = x.shape
         y = x.new_empty(tokens, shape.rows)
         shares_scales = groups.numel() == shape.row_tiles * shape.encoding.group_tile_bytes
@@ -82,7 +83,7 @@ class Gemm:
             x_map = driver.tensor_map(x, min(tile.tokens, tokens), _BOX_COLUMNS)
             arguments.append(x_map.getPtr())
         grid = tile.grid(tokens, shape.row_tiles, self.gpu)
-        function.launch(grid, tile.threads, tile.shared_bytes(shape.encoding), *arguments)
+        function.launch(grid, tile.threads, shared_bytes, *arguments)
         return y
 
     def _unpack_and_multiply(

@@ -34,6 +34,9 @@ class Gpu:
     def shared_bytes_of_block(self) -> int:
         return self.shared_bytes - _SHARED_BYTES_OF_SYSTEM
 
+    def shared_bytes_beside(self, other_block: int) -> int:
+        return self.shared_bytes_of_block() - round_up(other_block + _SHARED_BYTES_OF_SYSTEM, 1024)
+
 
 @dataclass(frozen=True)
 class Shape:

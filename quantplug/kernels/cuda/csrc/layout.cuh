@@ -89,6 +89,11 @@ constexpr float code_bias(int row) {
   return FITS_MANTISSA ? 1 << (Activation::MANTISSA - code_position(row)) : -MIDDLE_CODE;
 }
 
+constexpr u32 minus_code_bias_x2(int row) {
+  if (!FITS_MANTISSA) return power_of_two_x2(BITS - 1);
+  return SIGN_X2 | power_of_two_x2(Activation::MANTISSA - code_position(row));
+}
+
 // (word & mask) ^ base. The compiler spends two instructions on this when both are constants.
 inline u32 mask_into(u32 word, u32 mask, u32 base) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(base));
@@ -114,12 +119,7 @@ inline u32 biased_x2(const LaneCodes& codes, int index) {
 }
 
 // What to add to `biased_x2` to get exactly `code - zero`, for a whole zero-point in the range of the codes.
-template <typename Zero>
-inline u32 centering_x2(Zero zero, int row) {
-  return splat_x2(-code_bias(row) - to_float(zero));
-}
 inline u32 centering_x2(u8 zero, int row) {
-  if (!FITS_MANTISSA) return centering_x2(to_float(zero), row);
-  const int position = code_position(row);
-  return zero * (BOTH_HALVES << position) + (SIGN_X2 | power_of_two_x2(Activation::MANTISSA - position));
+  if (!FITS_MANTISSA) return splat_x2(-code_bias(row) - to_float(zero));
+  return zero * (BOTH_HALVES << code_position(row)) + minus_code_bias_x2(row);
 }

@@ -158,14 +158,20 @@ struct XFragments {
   }
 };
 
+// A float zero-point is left to the sums.
+inline u8 whole_zero(u8 zero) { return zero; }
+template <typename Float>
+inline u8 whole_zero(Float) {
+  return MIDDLE_CODE;
+}
+
 inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& codes, const LaneGroup& scaling,
                              const XFragments& x, int group) {
   u32 centering[2];
   float excess[2];  // of the A operand over `code - zero`
 #pragma unroll
   for (int row = 0; row < 2; row++) {
-    if (ZERO_POINT == FLOAT) centering[row] = centering_x2(u8(MIDDLE_CODE), row);
-    else centering[row] = centering_x2(scaling.zeros.row[row], row);
+    centering[row] = centering_x2(whole_zero(scaling.zeros.row[row]), row);
     excess[row] = scaling.zero(row) + (CENTER ? -MIDDLE_CODE : code_bias(row));
   }
   float sum[TOKEN_TILES][4] = {};

@@ -21,10 +21,6 @@ struct Half {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
   }
-  static u32 clamp_x2(u32 a, u32 most) {
-    asm("max.f16x2 %0, %0, %1; min.f16x2 %0, %0, %2;" : "+r"(a) : "r"(0), "r"(most));
-    return a;
-  }
 };
 
 struct Bfloat {
@@ -38,10 +34,6 @@ struct Bfloat {
   }
   static u32 fma_x2(u32 a, u32 b, u32 c) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-  }
-  static u32 clamp_x2(u32 a, u32 most) {
-    asm("max.bf16x2 %0, %0, %1; min.bf16x2 %0, %0, %2;" : "+r"(a) : "r"(0), "r"(most));
     return a;
   }
 };
@@ -66,8 +58,10 @@ constexpr u32 ONE_X2 = power_of_two_x2(0), SIGN_X2 = 0x8000 * BOTH_HALVES;
 
 // By fma, since bfloat16 has no add before SM90.
 inline u32 add_x2(u32 a, u32 b) { return Activation::fma_x2(a, ONE_X2, b); }
-template <typename T>
-inline u32 splat_x2(T value) {
-  return Activation::x2(to_float(value), to_float(value));
+inline u32 splat_x2(float value) { return Activation::x2(value, value); }
+// One half of a pair in both halves. Spelled so, it costs nothing: the instruction that uses it picks the half.
+inline u32 splat_half(u32 pair, int half) {
+  if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  return pair;
 }
-inline u32 splat_x2(Activation value) { return __byte_perm(value.bits, 0, 0x1010); }

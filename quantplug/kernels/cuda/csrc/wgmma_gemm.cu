@@ -151,8 +151,7 @@ struct Consumer {
   }
 
   void release(int slot) {
-    __syncwarp();
-    if (lane == 0 && slot >= 0) shared.emptied[slot].arrive();
+    if (slot >= 0) shared.emptied[slot].arrive();
   }
 
   void start_from(const Activation* bias, Patch patch) {
@@ -303,13 +302,15 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp == 0 && elect_one()) {
     for (Barrier& filled : shared.filled) filled.init(1);
-    for (Barrier& emptied : shared.emptied) emptied.init(WARPS);
+    for (Barrier& emptied : shared.emptied) emptied.init(32 * WARPS);
     shared.delivered.init(1);
     if (SPLIT > 1) fence_barriers_for_cluster();
     fence_for_copy_engine();
   }
   if (threadIdx.x == 32 * CONSUMER_WARPS) x.prefetch();
   __syncthreads();
+  // The producers too: compute-sanitizer blocks here, and would wait for their exit.
+  if (SPLIT > 1 && OWN_INBOX) cluster_arrive();
 
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<PRODUCER_REGISTERS>();
@@ -317,7 +318,6 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
     if (team < TEAMS && elect_one()) produce(p, x, shared, team);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    if (SPLIT > 1 && OWN_INBOX) cluster_arrive();
     const int team = TEAMS == 1 ? 0 : warp / WARPS;
     const Schedule schedule(p, team);
     Consumer consumer{p, shared, int(threadIdx.x % 32), team, warp - team * WARPS};
