@@ -26,10 +26,15 @@ PRIVATE_ENVIRONMENT = {
 }
 CPU_ENVIRONMENT = {"CPU_STANDINS": "1", "VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
-_ARGUMENTS = ["--max-model-len", "256", "--max-num-seqs", "16", "--kv-cache-memory-bytes", "200000000"]
-# vLLM checks that this share of the memory is free, even when the size of the cache is given.
-_ARGUMENTS += ["--gpu-memory-utilization", "0.1"]
-_CPU_ARGUMENTS = ["--dtype", "float32", "--enforce-eager", "-cc", '{"custom_ops":["none"]}']
+# vLLM checks that its share of the memory is free, even when the size of the cache is given.
+OPTIONS = {
+    "max_model_len": 256,
+    "max_num_seqs": 16,
+    "kv_cache_memory_bytes": 200_000_000,
+    "gpu_memory_utilization": 0.1,
+}
+CPU_OPTIONS = {"dtype": "float32", "enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+
 _START_SECONDS = 900
 
 
@@ -55,7 +60,7 @@ def serve(model: str | Path, *arguments: str, log: Path, on_cpu: bool = not HAS_
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host", "127.0.0.1"]
-    command += ["--port", str(port), *_ARGUMENTS, *(_CPU_ARGUMENTS if on_cpu else ()), *arguments]
+    command += ["--port", str(port), *_as_flags(OPTIONS | (CPU_OPTIONS if on_cpu else {})), *arguments]
     environment = os.environ | PRIVATE_ENVIRONMENT | (CPU_ENVIRONMENT if on_cpu else {})
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # with it, every start takes minutes
     with log.open("w") as output:
@@ -71,6 +76,13 @@ def serve(model: str | Path, *arguments: str, log: Path, on_cpu: bool = not HAS_
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # any workers that it left
         process.wait()
+
+
+def _as_flags(options: dict[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        yield "--" + name.replace("_", "-")
+        if value is not True:
+            yield value if isinstance(value, str) else json.dumps(value)
 
 
 def _wait_until_ready(server: Server, process: subprocess.Popen[bytes]) -> None:

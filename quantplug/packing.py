@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 CHUNK_VALUES = 1 << 24
+CPU_CACHE_VALUES = 1 << 19
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -22,6 +23,11 @@ def row_chunks(rows: int, columns: int, *, multiple: int = 1, values: int = CHUN
     step = max(values // max(columns, 1) // multiple, 1) * multiple
     for start in range(0, rows, step):
         yield slice(start, min(start + step, rows))
+
+
+def working_values(device: torch.device) -> int:
+    """For `row_chunks`, where a chunk is passed over many times. On a CPU it should stay in the cache."""
+    return CPU_CACHE_VALUES if device.type == "cpu" else CHUNK_VALUES
 
 
 def _run(bits: int) -> tuple[int, int]:

@@ -17,6 +17,7 @@ class Part:
     out_features: int
     attributes: tuple[str, ...]  # of the host
     spec: str | None  # None for a dense part
+    description: str = "dense"
 
     def tensors(self, host: nn.Module) -> list[Tensor]:
         # Looked up on every call: offloading and compiling both swap a module's tensors.
@@ -27,6 +28,13 @@ class Part:
             return nn.functional.linear(x, self.tensors(host)[0], bias)
         return kernels.matmul(x, self.tensors(host), bias, self.spec)
 
+    def lookup(self, host: nn.Module, ids: Tensor) -> Tensor:
+        """`ids` has any shape."""
+        if self.spec is None:
+            return nn.functional.embedding(ids, self.tensors(host)[0])
+        rows = kernels.lookup(ids.reshape(-1), self.tensors(host), self.spec)
+        return rows.view(*ids.shape, rows.shape[1])
+
     def restore(self, host: nn.Module) -> Weight:
         if self.spec is None:
             return self.tensors(host)[0]
@@ -34,20 +42,26 @@ class Part:
 
 
 def install_parts(
-    host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None = None
+    host: nn.Module,
+    weights: Sequence[Weight],
+    dtype: torch.dtype,
+    kernel: str | None = None,
+    *,
+    for_lookups: bool = False,
 ) -> tuple[Part, ...]:
     """Prepares weights that stack by rows, and registers the results as frozen parameters of `host`."""
     parts = []
     for index, weight in enumerate(_merge_like_neighbours(weights)):
         if isinstance(weight, QuantWeight):
-            prepared = kernels.prepare(weight, dtype, kernel)
+            prepared = kernels.prepare(weight, dtype, kernel, for_lookups=for_lookups)
             tensors, spec = prepared.tensors, prepared.spec.serialize()
+            description = weight.description + (", reordered" if "gather" in tensors else "")
         else:
-            tensors, spec = {"weight": weight.to(dtype)}, None
+            tensors, spec, description = {"weight": weight.to(dtype)}, None, "dense"
         names = tuple(f"{name}_{index}" if index else name for name in tensors)
         for name, tensor in zip(names, tensors.values(), strict=True):
             host.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
-        parts.append(Part(weight.shape[0], names, spec))
+        parts.append(Part(weight.shape[0], names, spec, description))
     return tuple(parts)
 
 

@@ -1,4 +1,4 @@
-"""Recipes, and round-to-nearest quantization."""
+"""Recipes, and quantization by them."""
 
 import re
 
@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
-from quantplug.packing import ceil_div, pack, row_chunks
+from quantplug.packing import ceil_div, pack, row_chunks, working_values
+from quantplug.solver import fit_groups
 from quantplug.weight import QuantWeight, Scheme, ZeroPoint
 
-DEFAULT_RECIPE = "int4-g64"
+DEFAULT_RECIPE = "int4-g64"  # every format can store it
+DEFAULT_RECIPE_ON_LOAD = "int4-g64-hqq"
 
-_RECIPE = re.compile(r"int(?P<bits>[1-8])(-g(?P<group>[1-9][0-9]{0,8}))?(?P<symmetric>-sym)?")
+_RECIPE = re.compile(r"int(?P<bits>[1-8])(-g(?P<group>[1-9][0-9]{0,8}))?((?P<symmetric>-sym)|(?P<hqq>-hqq))?")
 
 
 def parse_recipe(recipe: str | Scheme) -> Scheme:
@@ -22,24 +24,24 @@ def parse_recipe(recipe: str | Scheme) -> Scheme:
     if match is None:
         raise CheckpointError(
             f"unknown recipe {recipe!r}. A recipe is int1 to int8, then optionally -gN for groups of N columns, "
-            "then optionally -sym: for example int4-g128, int4-g64-sym or int8"
+            "then optionally -sym or -hqq: for example int4-g128, int4-g64-hqq or int8-sym"
         )
     if match["bits"] == "1" and match["symmetric"]:
         raise CheckpointError(f"recipe {recipe!r} could give only the values -1 and 0; drop -sym")
-    zero_point = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.INTEGER
+    zero_point = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.FLOAT if match["hqq"] else ZeroPoint.INTEGER
     return Scheme(int(match["bits"]), int(match["group"]) if match["group"] else None, zero_point)
 
 
 @torch.no_grad()
 def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeight:
-    """Rounds a float `[out, in]` matrix to the nearest codes, on its own device."""
+    """A float `[out, in]` matrix, on its own device. Float zero-points (`-hqq`) are fitted; others, just rounded."""
     scheme = parse_recipe(recipe)
-    if scheme.zero_point is ZeroPoint.FLOAT:
-        raise CheckpointError("round-to-nearest makes whole zero-points; use a symmetric or integer scheme")
     if dense.dim() != 2 or not dense.numel() or not dense.is_floating_point() or dense.element_size() < 2:
         raise CheckpointError(
             f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
         )
+    if scheme.zero_point is ZeroPoint.FLOAT:
+        return _quantize_by_fitting(dense, scheme)
     if scheme.bits == 1:
         return _quantize_to_signs(dense, scheme)
     chunks = list(row_chunks(*dense.shape))
@@ -73,6 +75,24 @@ def random_weight(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype, d
         ZeroPoint.FLOAT: (torch.rand(groups, device=device) * scheme.largest_code).to(dtype),
     }[scheme.zero_point]
     return QuantWeight(scheme, columns, codes, scales.to(dtype), zeros)
+
+
+def _quantize_by_fitting(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    columns = dense.shape[1]
+    size = min(scheme.group_size or columns, columns)
+    whole = columns // size * size
+    peak = torch.stack(dense.aminmax()).float().abs().max()
+    table_dtype = _storable(2 * peak / scheme.largest_code, dense.dtype).dtype
+    if dense.dtype == torch.bfloat16 and scheme.bits <= 4:
+        table_dtype = dense.dtype  # fine enough for so few codes, and fastest in the model's own dtype
+    results = []
+    for rows in row_chunks(*dense.shape, values=working_values(dense.device)):
+        chunk = dense[rows].float()
+        stretches = [chunk[:, :whole].unflatten(1, (-1, size)), *([chunk[:, None, whole:]] if whole < columns else ())]
+        fits = [fit_groups(stretch, scheme.largest_code, table_dtype) for stretch in stretches]
+        codes, scales, zeros = (torch.cat([part.flatten(1) for part in parts], 1) for parts in zip(*fits, strict=True))
+        results.append((pack(codes, scheme.bits), scales, zeros))
+    return QuantWeight(scheme, columns, *map(torch.cat, zip(*results, strict=True)))
 
 
 def _quantize_to_signs(dense: Tensor, scheme: Scheme) -> QuantWeight:

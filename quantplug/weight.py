@@ -1,8 +1,10 @@
 """The canonical weight. Every format decodes to it, and every kernel is prepared from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,6 +122,13 @@ class QuantWeight:
     def device(self) -> torch.device:
         return self.codes.device
 
+    @property
+    def description(self) -> str:
+        """The scheme, and any grouping that it does not tell."""
+        if self.row_group is not None and self.scheme.group_size == 1:
+            return f"{replace(self.scheme, group_size=None)} in groups down the columns"
+        return str(self.scheme)
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
@@ -165,8 +174,7 @@ class QuantWeight:
         rows = slice(start, stop)
         if self.row_group is not None:
             return replace(self, codes=self.codes[rows], row_group=self.row_group[rows])
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+        return self._with_tables(lambda table: table[rows], codes=self.codes[rows])
 
     def slice_columns(self, start: int, stop: int) -> "QuantWeight":
         """Any boundary will do. Only the groups that these columns use are kept."""
@@ -176,38 +184,54 @@ class QuantWeight:
         chunks = row_chunks(*self.shape)
         codes = torch.cat([pack(self.unpack_codes(rows)[:, start:stop], self.scheme.bits) for rows in chunks])
         used, groups = self.column_groups()[start:stop].unique(return_inverse=True)
-        return replace(
-            self,
+        return self._with_tables(
+            lambda table: table[:, used],
             in_features=stop - start,
             codes=codes,
-            scales=self.scales[:, used],
-            zeros=None if self.zeros is None else self.zeros[:, used],
             column_group=unless_consecutive(groups, self.scheme),
         )
 
+    def take_rows(self, rows: Tensor) -> "QuantWeight":
+        """Any rows, in any order. Touches no others, and never waits for the device."""
+        codes = self.codes.index_select(0, rows)
+        if self.row_group is not None:
+            return replace(self, codes=codes, row_group=self.row_group.index_select(0, rows))
+        return self._with_tables(lambda table: table.index_select(0, rows), codes=codes)
+
     def pad_rows(self, count: int) -> "QuantWeight":
         """Appends rows that are all zero."""
-        plain = self.with_scales_by_row()
-        codes, scales = (pad(tensor, (0, 0, 0, count)) for tensor in (plain.codes, plain.scales))
-        zeros = None if plain.zeros is None else pad(plain.zeros, (0, 0, 0, count))
-        return replace(plain, codes=codes, scales=scales, zeros=zeros)
+        codes = pad(self.codes, (0, 0, 0, count))
+        if self.row_group is None:
+            return self._with_tables(lambda table: pad(table, (0, 0, 0, count)), codes=codes)
+        row_group = pad(self.row_group, (0, count), value=len(self.scales))
+        return self._with_tables(lambda table: pad(table, (0, 0, 0, 1)), codes=codes, row_group=row_group)
+
+    def without_unused_scales(self) -> "QuantWeight":
+        """`slice_rows` keeps all row groups, since that is free. This drops those that no row uses."""
+        if self.row_group is None:
+            return self
+        used, row_group = self.row_group.unique(return_inverse=True)
+        return self._with_tables(lambda table: table[used], row_group=row_group.to(torch.int32))
 
     def with_scales_by_row(self) -> "QuantWeight":
         """The same matrix with no `row_group`."""
         if self.row_group is None:
             return self
-        zeros = None if self.zeros is None else self.zeros[self.row_group]
-        return replace(self, scales=self.scales[self.row_group], zeros=zeros, row_group=None)
+        return self._with_tables(lambda table: table[self.row_group], row_group=None)
+
+    def _with_tables(self, change: Callable[[Tensor], Tensor], **others: Any) -> "QuantWeight":
+        zeros = None if self.zeros is None else change(self.zeros)
+        return replace(self, scales=change(self.scales), zeros=zeros, **others)
 
     def is_like(self, other: "QuantWeight") -> bool:
         """Whether `concat_rows` can join the two."""
 
         def kind(weight: QuantWeight) -> tuple[object, ...]:
             zeros_dtype = None if weight.zeros is None else weight.zeros.dtype
-            return weight.scheme, weight.scales.dtype, weight.scales.shape[1], zeros_dtype, weight.device
+            tables = weight.scales.dtype, weight.scales.shape[1], zeros_dtype, weight.row_group is None
+            return weight.scheme, *tables, weight.device
 
-        by_row = self.row_group is None and other.row_group is None
-        return by_row and kind(self) == kind(other) and torch.equal(self.column_groups(), other.column_groups())
+        return kind(self) == kind(other) and torch.equal(self.column_groups(), other.column_groups())
 
 
 def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
@@ -217,11 +241,14 @@ def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
     if not all(first.is_like(other) for other in others):
         raise ValueError(f"only like weights can be joined, not {list(weights)}")
     zeros = [weight.zeros for weight in weights if weight.zeros is not None]
+    offsets = accumulate((len(weight.scales) for weight in weights), initial=0)
+    row_groups = [w.row_group + offset for w, offset in zip(weights, offsets, strict=False) if w.row_group is not None]
     return replace(
         first,
         codes=torch.cat([weight.codes for weight in weights]),
         scales=torch.cat([weight.scales for weight in weights]),
         zeros=torch.cat(zeros) if zeros else None,
+        row_group=torch.cat(row_groups) if row_groups else None,
     )
 
 

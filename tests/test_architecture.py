@@ -12,7 +12,7 @@ import quantplug
 ROOT = Path(quantplug.__file__).parent
 LEVELS = [
     {"errors", "settings", "staging", "version", "packing"},
-    {"weight"},
+    {"weight", "solver"},
     {"quantizer", "formats", "kernels"},
     {"parts"},
     {"layers"},

@@ -16,7 +16,7 @@ def assert_same(weight, expected):
     assert torch.equal(weight.dequantize().float(), expected.float())
 
 
-@pytest.mark.parametrize("name", fixture_names("bitblas") + fixture_names("gptq"))
+@pytest.mark.parametrize("name", fixture_names("bitblas") + fixture_names("gptq") + fixture_names("hqq"))
 def test_fixture_decodes_to_the_writers_bits(name):
     tensors, config, module, expected = read_fixture(name)
     weight = decode(tensors, config, module)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import TOLERANCE, assert_right, make_weight, weights
 
-from quantplug import CheckpointError, KernelError, QuantLinear
+from quantplug import CheckpointError, KernelError, QuantLinear, packing
 from quantplug.kernels import KERNELS, portable
 
 
@@ -23,7 +23,7 @@ def test_torch_kernel_serves_everything(weight, dtype, biased):
 
 
 def test_torch_kernel_unpacks_in_chunks(monkeypatch):
-    monkeypatch.setattr(portable, "_CPU_CHUNK_VALUES", 1000)
+    monkeypatch.setattr(packing, "CPU_CACHE_VALUES", 1000)
     weight, x, bias = make_weight(50, 300), torch.randn(3, 300), torch.randn(50)
     assert_right(QuantLinear.from_weight(weight, bias, torch.float32)(x), x, weight, bias)
 
@@ -69,7 +69,7 @@ def test_forced_kernel_fails_with_its_reason(monkeypatch):
     with pytest.raises(KernelError, match="needs an NVIDIA GPU"):
         QuantLinear.from_weight(make_weight(8, 64))
     assert QuantLinear.from_weight(make_weight(8, 64), kernel="torch").kernels == ["torch"]
-    with pytest.raises(CheckpointError, match="cuda_hopper, cuda, torch"):
+    with pytest.raises(CheckpointError, match="cuda_hopper, cuda, cuda_unpack, torch"):
         QuantLinear.from_weight(make_weight(8, 64), kernel="marlin")
 
 

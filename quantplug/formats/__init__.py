@@ -1,7 +1,5 @@
 """Formats: each turns a checkpoint's tensors into a `QuantWeight` and back, and knows nothing of kernels."""
 
-import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,17 +8,20 @@ from torch import Tensor
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.base import Format, StoredTensor
 from quantplug.formats.bitblas import BitBLASFormat
-from quantplug.formats.config import claimed_layout, parse_config, scheme_keys
+from quantplug.formats.config import claimed_layout, parse_config
 from quantplug.formats.gptq import GPTQFormat
-from quantplug.version import __version__
+from quantplug.formats.hqq import HQQFormat
+from quantplug.formats.hqq_config import parse_hqq_config
 from quantplug.weight import QuantWeight
 
 __all__ = ["FORMATS", "Format", "StoredTensor", "claimed_layout", "decode", "describe", "encode", "format_of"]
 
-FORMATS: dict[str, type[Format]] = {"bitblas": BitBLASFormat, "gptq": GPTQFormat}
+FORMATS: dict[str, type[Format]] = {"bitblas": BitBLASFormat, "gptq": GPTQFormat, "hqq": HQQFormat}
 
 
 def format_of(config: Mapping[str, Any]) -> Format:
+    if claimed_layout(config) == "hqq":
+        return HQQFormat(parse_hqq_config(config))
     parsed = parse_config(config)
     return (BitBLASFormat if parsed.layout == "bitblas" else GPTQFormat)(parsed)
 
@@ -42,19 +43,4 @@ def describe(weights: Mapping[str, QuantWeight], format: str, dense: Iterable[st
     """The `quantization_config` of a file with these layers, by module name, beside `dense` linear layers."""
     if format not in FORMATS:
         raise CheckpointError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
-    settings = {module: _settings(weight) for module, weight in weights.items()}
-    usual = Counter(settings.values()).most_common(1)[0][0]
-    dynamic: dict[str, Any] = {f"-:{re.escape(module)}$": {} for module in dense}
-    dynamic |= {f"+:{re.escape(module)}$": dict(own) for module, own in settings.items() if own != usual}
-    return {
-        "quant_method": "gptq",
-        "checkpoint_format": FORMATS[format].layout_for([weight.scheme for weight in weights.values()]),
-        **dict(usual),
-        "lm_head": any(module.endswith("lm_head") for module in weights),
-        **({"dynamic": dynamic} if dynamic else {}),
-        "meta": {"quantizer": [f"quantplug:{__version__}"]},
-    }
-
-
-def _settings(weight: QuantWeight) -> tuple[tuple[str, Any], ...]:
-    return (*scheme_keys(weight.scheme).items(), ("desc_act", weight.column_group is not None))
+    return FORMATS[format].describe(weights, dense)

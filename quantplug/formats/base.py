@@ -2,15 +2,16 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.config import PER_CHANNEL, CheckpointConfig, LayerSettings
+from quantplug.formats.config import PER_CHANNEL, CheckpointConfig, LayerSettings, describe_layers
 from quantplug.weight import QuantWeight, Scheme, ZeroPoint
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ class StoredTensor:
 class Format(ABC):
     """One way to store weights, under one checkpoint's config. Every quirk of a format ends here."""
 
+    codes_name = "qweight"  # a layer is quantized if it has this tensor
+
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
 
@@ -41,9 +44,9 @@ class Format(ABC):
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         """All that a layer may have, its bias aside."""
 
-    @abstractmethod
     def is_complete(self, names: Collection[str]) -> bool:
         """Whether a layer with these tensors can have no more."""
+        return all(tensor.name in names for tensor in self.stored_tensors())
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
@@ -58,11 +61,20 @@ class Format(ABC):
     def layout_for(cls, schemes: Collection[Scheme]) -> str:
         """The value of `checkpoint_format` in a file that holds these schemes."""
 
+    @classmethod
+    def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
+        """The `quantization_config` of a file with these layers, by module name, beside `dense` linear layers."""
+        return describe_layers(weights, dense, cls.layout_for([weight.scheme for weight in weights.values()]))
 
-def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.dtype], axes: int = 2) -> Tensor:
+
+def require_present(tensors: Mapping[str, Tensor], name: str) -> Tensor:
     if name not in tensors:
         raise CheckpointError(f"tensor {name!r} is missing; found {sorted(tensors)}. Is a shard absent or cut short?")
-    tensor = tensors[name]
+    return tensors[name]
+
+
+def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.dtype], axes: int = 2) -> Tensor:
+    tensor = require_present(tensors, name)
     if tensor.dtype not in dtypes or tensor.dim() != axes or not tensor.numel():
         kinds = " or ".join(str(dtype) for dtype in dtypes)
         raise CheckpointError(f"{name!r} is {tensor.dtype} {list(tensor.shape)}; expected {axes}-D {kinds}")

@@ -1,16 +1,21 @@
-"""Reads the `quantization_config` that GPTQ and BitBLAS files share, in all its spellings."""
+"""Reads and writes the `quantization_config` that GPTQ and BitBLAS files share, in all its spellings."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quantplug.errors import CheckpointError
-from quantplug.weight import Scheme, ZeroPoint
+from quantplug.formats.keys import Keys, check_limits
+from quantplug.formats.patterns import Pattern
+from quantplug.version import __version__
+from quantplug.weight import QuantWeight, Scheme, ZeroPoint
 
 LAYOUTS = ("gptq", "gptq_v2", "gptq_p", "bitblas")
 ZEROS_MODES = ("quantized", "original", "rescale")
 PER_CHANNEL = -1
+MOST_RULES = 20_000
 
 _UNSUPPORTED = {
     "rotation": "its activations need a Hadamard transform",
@@ -27,10 +32,15 @@ class LayerSettings:
     group_size: int | None = None  # or PER_CHANNEL
     symmetric: bool | None = None
     act_order: bool | None = None
+    word_type: str | None = None  # decoding takes it from the tensors
+    float_zeros: bool = False
+    down_columns: bool = False  # the way that groups run
 
     @property
     def scheme(self) -> Scheme:
         group_size = None if self.group_size == PER_CHANNEL else self.group_size
+        if self.float_zeros:
+            return Scheme(self.bits, 1 if self.down_columns else group_size, ZeroPoint.FLOAT)
         return Scheme(self.bits, group_size, ZeroPoint.INTEGER if self.symmetric is False else ZeroPoint.SYMMETRIC)
 
 
@@ -38,7 +48,7 @@ class LayerSettings:
 class Rule:
     """An entry of `dynamic`. No settings means "left unquantized"."""
 
-    pattern: re.Pattern[str]
+    pattern: Pattern
     settings: LayerSettings | None
 
 
@@ -68,15 +78,13 @@ class CheckpointConfig:
 
 
 def parse_config(raw: Mapping[str, Any]) -> CheckpointConfig:
-    keys = _Keys(raw, "quantization_config")
-    for key, reason in _UNSUPPORTED.items():
-        if keys.first(key):
-            raise CheckpointError(f"quantization_config sets {key!r}: {reason}, which quantplug does not support")
+    check_limits(raw, "quantization_config")
+    keys = Keys(raw, "quantization_config")
+    if reason := unsupported_feature(raw):
+        raise CheckpointError(reason)
     method, layout = _method_and_layout(keys)
-    if layout not in LAYOUTS:
-        raise CheckpointError(f"unknown checkpoint layout {layout!r}; quantplug reads {', '.join(LAYOUTS)}")
     if method not in (("gptq", "bitblas", "awq") if layout == "bitblas" else ("gptq",)):
-        raise CheckpointError(f"quant_method is {method!r}; quantplug reads GPTQ and BitBLAS checkpoints")
+        raise CheckpointError(f"quant_method is {method!r}; quantplug reads GPTQ, BitBLAS and HQQ checkpoints")
     if keys.first("bits", "wbits", "w_bit") is None:
         raise CheckpointError("quantization_config has no 'bits'; add the number of bits a weight")
     default = _layer_settings(keys, LayerSettings(bits=0))
@@ -92,73 +100,72 @@ def parse_config(raw: Mapping[str, Any]) -> CheckpointConfig:
     )
 
 
+def unsupported_feature(raw: Mapping[str, Any]) -> str | None:
+    """Why a reader of plain GPTQ or BitBLAS tensors would get this checkpoint wrong, if it would."""
+    keys = Keys(raw, "quantization_config")
+    for key, reason in _UNSUPPORTED.items():
+        if keys.first(key) and keys.text(key) not in ("false", "0"):
+            return f"quantization_config sets {key!r}: {reason}, which quantplug does not support"
+    layout = _method_and_layout(keys)[1]
+    if layout not in LAYOUTS:
+        return f"unknown checkpoint layout {layout!r:.80}; quantplug reads {', '.join(LAYOUTS)}"
+    return None
+
+
+def describe_layers(weights: Mapping[str, QuantWeight], dense: Iterable[str], layout: str) -> dict[str, Any]:
+    """The config of a file with these layers, by module name, beside `dense` linear layers."""
+    settings = {
+        module: (*scheme_keys(weight.scheme).items(), ("desc_act", weight.column_group is not None))
+        for module, weight in weights.items()
+    }
+    usual = Counter(settings.values()).most_common(1)[0][0]
+    dynamic: dict[str, Any] = {f"-:{re.escape(module)}$": {} for module in dense}
+    dynamic |= {f"+:{re.escape(module)}$": dict(own) for module, own in settings.items() if own != usual}
+    return {
+        "quant_method": "gptq",
+        "checkpoint_format": layout,
+        **dict(usual),
+        "lm_head": any(module.endswith("lm_head") for module in weights),
+        **({"dynamic": dynamic} if dynamic else {}),
+        "meta": {"quantizer": [f"quantplug:{__version__}"]},
+    }
+
+
 def scheme_keys(scheme: Scheme) -> dict[str, Any]:
     """A scheme as a config spells it."""
     return {"bits": scheme.bits, "group_size": scheme.group_size or PER_CHANNEL, "sym": scheme.symmetric}
 
 
 def claimed_layout(raw: Mapping[str, Any]) -> str | None:
-    """The layout of a GPTQ or BitBLAS config, and None for any other. Never raises: it sees every config."""
+    """The layout of a config of one of our formats, and None for any other. Never raises: it sees every config."""
     try:
-        method, layout = _method_and_layout(_Keys(raw, "quantization_config"))
+        keys = Keys(raw, "quantization_config")
+        method, layout = _method_and_layout(keys)
     except CheckpointError:
+        return None
+    if method == "hqq":
+        return method
+    if layout != "bitblas" and keys.first("quant_method", "method", "bits", "wbits", "w_bit") is None:
         return None
     return layout if method == "gptq" or layout == "bitblas" else None
 
 
 def stated_layout(raw: Mapping[str, Any]) -> str | None:
     """None where the config leaves it to the default."""
-    return _stated_layout(_Keys(raw, "quantization_config"))
+    return _stated_layout(Keys(raw, "quantization_config"))
 
 
-class _Keys:
-    """Values by any of their names, as people and tools really save them."""
-
-    def __init__(self, raw: Any, where: str) -> None:
-        if not isinstance(raw, Mapping):
-            raise CheckpointError(f"{where} must be a JSON object, not {type(raw).__name__}")
-        self._values = {str(key).strip().lower(): value for key, value in raw.items() if value is not None}
-        self.where = where
-
-    def first(self, *names: str) -> Any:
-        return next((self._values[name] for name in names if name in self._values), None)
-
-    def text(self, *names: str) -> str | None:
-        value = self.first(*names)
-        # An enum of transformers prints as its name, not as its value.
-        return None if value is None else str(getattr(value, "value", value)).strip().lower()
-
-    def choice(self, name: str, choices: Collection[str]) -> str | None:
-        text = self.text(name)
-        if text is not None and text not in choices:
-            raise self.invalid(name, text, f"one of {', '.join(choices)}")
-        return text
-
-    def flag(self, name: str) -> bool | None:
-        text = self.choice(name, ("true", "false", "1", "0"))
-        return None if text is None else text in ("true", "1")
-
-    def whole(self, *names: str) -> int | None:
-        text = self.text(*names)
-        if text is not None and not re.fullmatch(r"-?[0-9]{1,9}(\.0*)?", text):
-            raise self.invalid(names[0], text, "a whole number")
-        return None if text is None else int(float(text))
-
-    def invalid(self, name: str, value: object, expected: str) -> CheckpointError:
-        return CheckpointError(f"{name!r} in {self.where} is {value!r:.80}, but must be {expected}")
-
-
-def _method_and_layout(keys: _Keys) -> tuple[str, str]:
+def _method_and_layout(keys: Keys) -> tuple[str, str]:
     return keys.text("quant_method", "method") or "gptq", _stated_layout(keys) or "gptq"
 
 
-def _stated_layout(keys: _Keys) -> str | None:
+def _stated_layout(keys: Keys) -> str | None:
     if keys.text("quant_method", "method") == "bitblas" or keys.flag("is_bitblas_format"):
         return "bitblas"
     return keys.text("format", "checkpoint_format")
 
 
-def _layer_settings(keys: _Keys, base: LayerSettings) -> LayerSettings:
+def _layer_settings(keys: Keys, base: LayerSettings) -> LayerSettings:
     bits, group_size = keys.whole("bits", "wbits", "w_bit"), keys.whole("group_size", "q_group_size")
     if bits is not None and not 1 <= bits <= 8:
         raise keys.invalid("bits", bits, "1 to 8")
@@ -172,6 +179,7 @@ def _layer_settings(keys: _Keys, base: LayerSettings) -> LayerSettings:
         "group_size": group_size,
         "symmetric": symmetric,
         "act_order": keys.flag("desc_act"),
+        "word_type": keys.text("pack_dtype"),
     }
     return replace(base, **{name: value for name, value in given.items() if value is not None})
 
@@ -179,14 +187,13 @@ def _layer_settings(keys: _Keys, base: LayerSettings) -> LayerSettings:
 def _rules(dynamic: Any, default: LayerSettings) -> tuple[Rule, ...]:
     if not isinstance(dynamic, Mapping):
         raise CheckpointError(f"'dynamic' must map patterns to settings, not be a {type(dynamic).__name__}")
+    if len(dynamic) > MOST_RULES:
+        raise CheckpointError(f"'dynamic' has {len(dynamic)} rules, past the limit of {MOST_RULES}; merge them")
     rules = []
     for key, overrides in dynamic.items():
         excluded = str(key).startswith("-:")
-        try:
-            pattern = re.compile(str(key).removeprefix("-:" if excluded else "+:"))
-        except (re.error, RecursionError, OverflowError) as error:
-            raise CheckpointError(f"the 'dynamic' pattern {key!r:.80} is not a valid regex: {error}") from error
-        settings = None if excluded else _layer_settings(_Keys(overrides or {}, f"the 'dynamic' rule {key!r}"), default)
+        pattern = Pattern(str(key).removeprefix("-:" if excluded else "+:"))
+        settings = None if excluded else _layer_settings(Keys(overrides or {}, f"the 'dynamic' rule {key!r}"), default)
         rules.append(Rule(pattern, settings))
     return tuple(sorted(rules, key=lambda rule: rule.settings is not None))
 

@@ -6,30 +6,39 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.config import stated_layout
+from quantplug.formats.config import claimed_layout, stated_layout
+from quantplug.formats.keys import MOST_BYTES, check_limits, too_large
 from quantplug.staging import staged
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json")
 
 
 def parse_json(content: bytes, source: object) -> dict[str, Any]:
+    if len(content) > MOST_BYTES:
+        raise too_large(source)
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {source}: {error}") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{source} must hold a JSON object")
+    check_limits(value, str(source))
     return value
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_config_bytes(path), path)
+
+
+def read_config_bytes(path: Path) -> bytes:
+    """No more than it takes to tell that the file is too large."""
     try:
-        return parse_json(path.read_bytes(), path)
+        with path.open("rb") as file:
+            return file.read(MOST_BYTES + 1)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
 
@@ -37,10 +46,10 @@ def read_json(path: Path) -> dict[str, Any]:
 def merge_side_file(embedded: Mapping[str, Any] | None, read: Callable[[str], bytes | None]) -> dict[str, Any] | None:
     """`config.json`'s quantization_config, completed from the file beside it. `read` gives None for no file."""
     name, content = next(((name, content) for name in SIDE_FILES if (content := read(name)) is not None), ("", None))
-    if content is None:
+    if content is None or claimed_layout(embedded or {}) == "hqq":
         return None if embedded is None else dict(embedded)
     side = parse_json(content, name)
-    own = {key: value for key, value in (embedded or {}).items() if value is not None}
+    own = {key: value for key, value in (embedded or {}).items() if value not in (None, "")}
     if len(layouts := {stated_layout(own), stated_layout(side)} - {None}) > 1:
         raise CheckpointError(f"config.json and {name} disagree on the layout ({layouts}); correct one of them")
     # Writers may sort the keys of config.json, and the order of the rules matters.
@@ -50,24 +59,48 @@ def merge_side_file(embedded: Mapping[str, Any] | None, read: Callable[[str], by
 
 
 def read_quantization_config(folder: Path, embedded: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    return merge_side_file(embedded, lambda name: (folder / name).read_bytes() if (folder / name).exists() else None)
+    return merge_side_file(
+        embedded, lambda name: read_config_bytes(folder / name) if (folder / name).exists() else None
+    )
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return sorted(folder.glob("*.safetensors"))
+    try:  # not held to a config's limit: it lists every tensor
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [folder / name for name in sorted(names)]
+    except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"cannot read {index} ({error!r}); download it again") from error
+
+
+@contextmanager
+def open_shard(shard: Path) -> Iterator[Any]:
+    try:
+        with safe_open(shard, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot read {shard} ({error}); download it again") from error
+
+
+def read_tensor_names(folder: Path) -> list[str]:
+    """From the headers alone, which also show a shard that is cut short."""
+    names = []
+    for shard in shard_paths(folder):
+        with open_shard(shard) as file:
+            names += file.keys()
+    return names
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Mapped from the files, not copied."""
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        shards = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    else:
-        shards = sorted(folder.glob("*.safetensors"))
-    if not shards:
+    if not (shards := shard_paths(folder)):
         raise CheckpointError(f"{folder} holds no safetensors file")
     tensors: dict[str, Tensor] = {}
     for shard in shards:
-        try:
-            loaded = load_file(shard)
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"cannot read {shard} ({error}); download it again") from error
+        with open_shard(shard) as file:
+            loaded = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if repeated := sorted(tensors.keys() & loaded.keys()):
             raise CheckpointError(f"{shard} repeats tensor {repeated[0]!r}; keep one model in {folder}")
         tensors |= loaded

@@ -24,7 +24,7 @@ from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme, unless_consecuti
 
 _WORDS = (torch.int8, torch.int16, torch.int32)
 _PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}  # widths in `gptq_p`, from the low bits up
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
 
 # What GPTQModel took from each whole word of zero-points in v1, repeating along a row.
 _WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (0x11111111,), 8: (0x01010101,)}
@@ -38,9 +38,6 @@ class GPTQFormat(Format):
             StoredTensor("scales", torch.float16, output_axis=1),
             StoredTensor("g_idx", torch.int32, output_axis=None),
         )
-
-    def is_complete(self, names: Collection[str]) -> bool:
-        return all(tensor.name in names for tensor in self.stored_tensors())
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
@@ -71,7 +68,7 @@ class GPTQFormat(Format):
         scheme = decoded_scheme(settings, group_size, columns, zeros)
         column_group = None if g_idx is None else unless_consecutive(g_idx, scheme)
         weight = QuantWeight(scheme, columns, codes, scales.T, None if zeros is None else zeros.T, None, column_group)
-        return _transposed(weight) if module and _EMBEDDING.search(module) else weight
+        return _transposed(weight) if module and EMBEDDING.search(module) else weight
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()

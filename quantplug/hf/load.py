@@ -21,7 +21,7 @@ def load_model(
     device: torch.device | str | None = None,
     recipe: str | Scheme | None = None,
 ) -> Any:
-    """A causal language model: a GPTQ or BitBLAS checkpoint, or a dense one, which `recipe` quantizes.
+    """A causal language model: a GPTQ, BitBLAS or HQQ checkpoint, or a dense one, which `recipe` quantizes.
 
     By default the dtype is the checkpoint's, and the device is the GPU if there is one.
     """
@@ -87,7 +87,8 @@ def read_configs(folder: Path, recipe: str | Scheme | None) -> tuple[Any, dict[s
 def _take_weights(tensors: dict[str, Tensor], stored_as: formats.Format) -> dict[str, QuantWeight]:
     """Decodes every quantized layer, and removes its tensors."""
     weights = {}
-    for module in [key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")]:
+    suffix = f".{stored_as.codes_name}"
+    for module in [key.removesuffix(suffix) for key in tensors if key.endswith(suffix)]:
         names = [stored.name for stored in stored_as.stored_tensors() if f"{module}.{stored.name}" in tensors]
         with blaming(module):
             weights[module] = stored_as.decode({name: tensors.pop(f"{module}.{name}") for name in names}, module)

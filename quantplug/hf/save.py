@@ -39,7 +39,8 @@ def save_model(model: Any, folder: str | Path, format: str = "bitblas", tokenize
                 tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in stored_as.encode(weights.pop(name)).items()}
         model.save_pretrained(draft, state_dict=tensors)
         model_config = read_json(draft / "config.json") | {"quantization_config": config}
-        for file, content in (("config.json", model_config), (SIDE_FILES[0], config)):
+        files = {"config.json": model_config} | ({SIDE_FILES[0]: config} if config["quant_method"] == "gptq" else {})
+        for file, content in files.items():
             (draft / file).write_text(json.dumps(content, indent=2) + "\n")
         if (tokenizer := tokenizer or _original_tokenizer(model)) is not None:
             tokenizer.save_pretrained(draft)

@@ -11,7 +11,7 @@ from quantplug import formats
 from quantplug.errors import CheckpointError
 from quantplug.hf.convert import output_head
 from quantplug.hf.load import local_folder, read_configs
-from quantplug.quantizer import DEFAULT_RECIPE, parse_recipe
+from quantplug.quantizer import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.weight import Scheme
 
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
@@ -42,7 +42,7 @@ def layer_shapes(
     for name, linear in skeleton.named_modules():
         if not isinstance(linear, nn.Linear) or (skips_head and linear is output_head(skeleton)):
             continue
-        if scheme := stored_as.scheme_for(name) if stored_as else parse_recipe(recipe or DEFAULT_RECIPE):
+        if scheme := stored_as.scheme_for(name) if stored_as else parse_recipe(recipe or DEFAULT_RECIPE_ON_LOAD):
             parent, _, leaf = name.rpartition(".")
             own_rows, columns = _share(name, linear, ranks, getattr(config, "num_key_value_heads", None))
             rows[parent, _FUSED_WITH.get(leaf, leaf) if fused else leaf, scheme, columns] += own_rows

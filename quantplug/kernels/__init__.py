@@ -1,7 +1,7 @@
 """Kernels: each multiplies by a `QuantWeight`, and knows nothing of checkpoints."""
 
 from quantplug.kernels.base import Kernel, Prepared, Spec
-from quantplug.kernels.op import matmul, reassemble
+from quantplug.kernels.op import lookup, matmul, reassemble
 from quantplug.kernels.selection import KERNELS, prepare, requested_kernel, restore
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "Kernel",
     "Prepared",
     "Spec",
+    "lookup",
     "matmul",
     "prepare",
     "reassemble",

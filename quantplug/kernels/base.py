@@ -50,6 +50,7 @@ class Prepared:
 
 class Kernel(ABC):
     name: str
+    looks_up = False  # whether `lookup` unpacks only the rows it is asked for
 
     @abstractmethod
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
@@ -66,6 +67,10 @@ class Kernel(ABC):
     @abstractmethod
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         """`[tokens, in]` with any strides -> contiguous `[tokens, out]`. There is at least one token."""
+
+    def lookup(self, ids: Tensor, prepared: Prepared) -> Tensor:
+        """`[tokens]` row numbers -> contiguous `[tokens, in]`. There is at least one."""
+        return self.restore(prepared).take_rows(ids).dequantize(prepared.spec.activation_dtype)
 
     def _prepared(
         self, weight: QuantWeight, dtype: torch.dtype, tensors: Mapping[str, Tensor], granule: int | None = None

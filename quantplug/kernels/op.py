@@ -1,6 +1,6 @@
-"""The custom op behind every quantized layer.
+"""The custom ops behind every quantized layer.
 
-The choice of a path by batch size has to sit inside it: vLLM's compiler would freeze a branch outside.
+The choice of a path by batch size has to sit inside them: vLLM's compiler would freeze a branch outside.
 """
 
 from typing import Any
@@ -13,11 +13,17 @@ from quantplug.kernels.selection import KERNELS, restore
 
 _library = torch.library.Library("quantplug", "DEF")
 _library.define("matmul(Tensor x, Tensor[] tensors, Tensor? bias, str spec) -> Tensor")
+_library.define("lookup(Tensor ids, Tensor[] tensors, str spec) -> Tensor")
 
 
 def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     """`x @ weight.T + bias` for `x` of shape `[tokens, in]`, given a `Prepared`'s tensors and serialized spec."""
     return torch.ops.quantplug.matmul.default(x, tensors, bias, spec)
+
+
+def lookup(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
+    """`weight[ids]`, unpacked, for `ids` of shape `[tokens]`."""
+    return torch.ops.quantplug.lookup.default(ids, tensors, spec)
 
 
 def reassemble(tensors: list[Tensor], spec: str) -> Prepared:
@@ -42,14 +48,30 @@ def _check(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
         raise TypeError(
             f"the input is {x.dtype}, but the layer was prepared for {spec.activation_dtype}; load it with that dtype"
         )
-    for tensor in prepared.tensors.values():
-        if tensor.device != device:
-            raise ValueError(f"the input is on {device}, but the layer is on {tensor.device}")
+    _check_device(device, prepared)
     if bias is not None and (bias.shape, bias.dtype, bias.device) != ((spec.out_features,), x.dtype, device):
         raise ValueError(
             f"the bias must be {x.dtype} [{spec.out_features}] on {device}, "
             f"not {bias.dtype} {list(bias.shape)} on {bias.device}"
         )
+
+
+def _check_device(device: torch.device, prepared: Prepared) -> None:
+    for tensor in prepared.tensors.values():
+        if tensor.device != device:
+            raise ValueError(f"the input is on {device}, but the layer is on {tensor.device}")
+
+
+def _look_up(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
+    prepared = reassemble(tensors, spec)
+    if ids.dim() != 1 or ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"ids must be a vector of int32 or int64, not {ids.dtype} {list(ids.shape)}")
+    _check_device(ids.device, prepared)
+    return KERNELS[prepared.spec.kernel].lookup(ids, prepared) if len(ids) else _empty_rows(ids, tensors, spec)
+
+
+def _empty_rows(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
+    return ids.new_empty(ids.shape[0], Spec.parse(spec).in_features, dtype=Spec.parse(spec).activation_dtype)
 
 
 def _empty_result(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
@@ -70,4 +92,6 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 _library.impl("matmul", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("quantplug::matmul", _empty_result, lib=_library)
+_library.impl("lookup", _look_up, "CompositeExplicitAutograd")
+torch.library.register_fake("quantplug::lookup", _empty_rows, lib=_library)
 torch.library.register_autograd("quantplug::matmul", _backward, setup_context=_remember, lib=_library)

@@ -4,16 +4,15 @@ import torch
 from torch import Tensor
 
 from quantplug.kernels.base import Kernel, Prepared
-from quantplug.packing import CHUNK_VALUES, row_chunks
+from quantplug.packing import row_chunks, working_values
 from quantplug.weight import QuantWeight
-
-_CPU_CHUNK_VALUES = 1 << 19  # stays in the cache between unpacking and multiplying
 
 
 class TorchKernel(Kernel):
     name = "torch"
+    looks_up = True
 
-    def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> None:
+    def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
         return None
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
@@ -29,7 +28,7 @@ class TorchKernel(Kernel):
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         weight, wide_x = self.restore(prepared), x.float()
         y = x.new_empty(len(x), weight.out_features)
-        for rows in row_chunks(*weight.shape, values=_CPU_CHUNK_VALUES if x.is_cpu else CHUNK_VALUES):
+        for rows in row_chunks(*weight.shape, values=working_values(x.device)):
             dense = weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)
             y[:, rows] = torch.nn.functional.linear(wide_x, dense, None if bias is None else bias[rows].float())
         return y

@@ -4,13 +4,25 @@ import logging
 
 from vllm.model_executor.layers.quantization import register_quantization_config
 
-from quantplug.methods.bitblas import BitBLASConfig, BitBLASLinearMethod
+from quantplug.methods.bitblas import BitBLASConfig, BitBLASLinearMethod, GPTQBitBLASConfig
+from quantplug.methods.gptq import GPTQTorchConfig, GPTQTorchLinearMethod
+from quantplug.methods.hqq import HQQConfig, HQQLinearMethod
 
-__all__ = ["BitBLASConfig", "BitBLASLinearMethod", "register"]
+__all__ = [
+    "BitBLASConfig",
+    "BitBLASLinearMethod",
+    "GPTQBitBLASConfig",
+    "GPTQTorchConfig",
+    "GPTQTorchLinearMethod",
+    "HQQConfig",
+    "HQQLinearMethod",
+    "register",
+]
 
 
 def register() -> None:
     """vLLM calls this in every process, through the entry point. It is safe to repeat, and starts no CUDA."""
-    register_quantization_config(BitBLASConfig.get_name())(BitBLASConfig)
+    for config in (BitBLASConfig, GPTQBitBLASConfig, GPTQTorchConfig, HQQConfig):
+        register_quantization_config(config.get_name())(config)
     # Our messages then share the engine's log, at the engine's level.
     logging.getLogger("quantplug").parent = logging.getLogger("vllm")

@@ -4,7 +4,9 @@ import json
 import logging
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from dataclasses import replace
+from functools import cache
+from typing import Any, ClassVar, Self
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
@@ -15,27 +17,64 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from quantplug import formats, kernels
 from quantplug.errors import CheckpointError
-from quantplug.formats.config import scheme_keys
+from quantplug.formats.config import PER_CHANNEL, scheme_keys
 from quantplug.formats.files import merge_side_file
+from quantplug.formats.keys import Keys
 from quantplug.methods.census import Census
+from quantplug.methods.summary import Summary
 from quantplug.quantizer import parse_recipe
-from quantplug.weight import FLOAT_DTYPES, Scheme
+from quantplug.weight import FLOAT_DTYPES, Scheme, ZeroPoint
 
 logger = logging.getLogger(__name__)
 
 
 class QuantplugConfig(QuantizationConfig):
+    formats_served: ClassVar[tuple[type[formats.Format], ...]] = (formats.Format,)
+
     def __init__(self, stored_config: Mapping[str, Any]) -> None:
         super().__init__()
-        self.census = Census()
+        self.census, self.summary = Census(), Summary()
         self.in_engine = False
         self._adopt(stored_config)
+        scheme = self.format.config.default.scheme
         # What a dense weight is quantized to as it loads. None leaves it dense.
-        self.recipe: Scheme | None = self.format.config.default.scheme
+        self.recipe: Scheme | None = scheme if scheme.symmetric else replace(scheme, zero_point=ZeroPoint.FLOAT)
 
     def _adopt(self, stored_config: Mapping[str, Any]) -> None:
         self.format = formats.format_of(stored_config)
+        config, default = self.format.config, self.format.config.default
+        if not isinstance(self.format, self.formats_served):
+            raise CheckpointError(f"{self.get_name()} does not serve {config.layout} checkpoints; bitblas serves all")
         self.stored_config = dict(stored_config)
+        self.weight_bits, self.group_size = default.bits, default.group_size or PER_CHANNEL
+        self.desc_act = bool(default.act_order) and self.group_size != PER_CHANNEL
+        self.is_sym, self.lm_head_quantized = bool(default.symmetric), config.quantized_head
+
+    def __repr__(self) -> str:
+        names = ("weight_bits", "group_size", "desc_act", "is_sym")
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Mapping[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        if (layout := formats.claimed_layout(hf_quant_cfg)) is None:
+            return None
+        asked = user_quant == cls.get_name()
+        if reason := "it was asked for" if asked else cls.reason_to_claim(layout, hf_quant_cfg, user_quant, hf_config):
+            _log_once(f"quantplug claims this {layout} checkpoint for {cls.get_name()}: {reason}")
+        return cls.get_name() if reason else None
+
+    @classmethod
+    @abstractmethod
+    def reason_to_claim(cls, layout: str, config: Mapping[str, Any], flag: str | None, hf_config: Any) -> str | None:
+        """Why this method should serve a checkpoint of one of our layouts, though `flag` does not name it."""
+
+    def check_dense_model(self, model_name: str) -> None:
+        """Raises if this method cannot quantize a model as it loads."""
+
+    def recipe_for(self, module: str) -> Scheme | None:
+        return self.recipe if self.format.scheme_for(module) else None
 
     @abstractmethod
     def linear_method(self) -> Any:
@@ -64,9 +103,12 @@ class QuantplugConfig(QuantizationConfig):
                 f"quantization_config_dict_json takes the keys 'recipe' and 'lm_head' only, not {parsed!r:.200}"
             )
         self = cls()  # type: ignore[call-arg]
-        self.recipe = scheme = parse_recipe(parsed.get("recipe", self.recipe))
-        self._adopt(self.stored_config | scheme_keys(scheme) | {"lm_head": parsed.get("lm_head")})
+        self.recipe = parse_recipe(parsed.get("recipe", self.recipe))
+        self._adopt(self._config_of_recipe(self.recipe, bool(Keys(parsed, "the options").flag("lm_head"))))
         return self
+
+    def _config_of_recipe(self, recipe: Scheme, quantized_head: bool) -> dict[str, Any]:
+        return self.stored_config | scheme_keys(recipe) | {"lm_head": quantized_head}
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -93,12 +135,12 @@ class QuantplugConfig(QuantizationConfig):
         embedded = self.stored_config if self.recipe is None else None
         stored_config = merge_side_file(embedded, lambda file: get_hf_file_bytes(file, model_name, revision))
         if stored_config is None:
+            self.check_dense_model(model_name)
             logger.info("%s is dense: quantizing its linear layers to %s while they load", model_name, self.recipe)
             return
         self._adopt(stored_config)
         self.recipe = None
         self.census = Census.of_model(model_name, revision)
-        logger.info("Serving %s, a %s checkpoint, as %s", model_name, self.format.config.layout, self.get_name())
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.census.rename(hf_to_vllm_mapper.apply_dict)
@@ -110,16 +152,26 @@ class QuantplugConfig(QuantizationConfig):
             return [prefix]
         return [parent + dot + name for name in self.packed_modules_mapping.get(leaf, [leaf])]
 
+    def unnamed_layer(self, layer: torch.nn.Module) -> str:
+        """Some models give their embedding or their head no prefix."""
+        if isinstance(layer, ParallelLMHead):
+            return "lm_head"
+        return (isinstance(layer, VocabParallelEmbedding) and self.census.quantized_embedding()) or type(layer).__name__
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
-            quantized = any(self._may_be_quantized(name) for name in self.unfused_names(prefix))
-            if quantized and self.recipe is None and prefix.endswith("query_key_value"):
-                _check_qkv_order(prefix)
-            return self.linear_method() if quantized else UnquantizedLinearMethod()
-        if isinstance(layer, ParallelLMHead):
-            return self.linear_method() if self._head_is_quantized(prefix) else None
-        if isinstance(layer, VocabParallelEmbedding) and self.census.is_quantized(prefix):
-            raise CheckpointError(f"{prefix}: quantplug cannot serve a quantized embedding in vLLM")
+            if not any(self._may_be_quantized(name) for name in self.unfused_names(prefix)):
+                self.summary.add_dense(prefix)
+                return UnquantizedLinearMethod()
+            if self.recipe is None and prefix.endswith("query_key_value"):
+                _check_qkv_order(prefix, self.format)
+            return self.linear_method()
+        if isinstance(layer, VocabParallelEmbedding):
+            name = prefix or self.unnamed_layer(layer)
+            if self._head_is_quantized(name) if isinstance(layer, ParallelLMHead) else self.census.is_quantized(name):
+                layer.prefix = name  # vLLM 0.26 does not keep it
+                return self.linear_method()
+            self.summary.add_dense(name)
         if any(kind.__name__ in ("RoutedExperts", "FusedMoE") for kind in type(layer).__mro__):
             if self.recipe is None and self.census.has_quantized_experts() is not False:
                 raise CheckpointError(f"{prefix}: quantplug cannot serve quantized experts")
@@ -133,14 +185,20 @@ class QuantplugConfig(QuantizationConfig):
         return self.census.is_quantized(name) is not False
 
     def _head_is_quantized(self, prefix: str) -> bool:
-        stored = self.census.is_quantized(prefix)
-        if not (self.format.config.quantized_head if stored is None else stored):
-            return False
-        model = _model_config()
-        if model and getattr(model.hf_text_config, "tie_word_embeddings", False):
+        stored, model = self.census.is_quantized(prefix), _model_config()
+        quantized = self.format.config.quantized_head if stored is None else stored
+        if not (model and getattr(model.hf_text_config, "tie_word_embeddings", False)):
+            return quantized
+        if self.census.quantized_embedding():
+            return True  # so that vLLM asks our method to tie them
+        if quantized:
             logger.warning("%s shares the embedding's weight, so it stays dense", prefix)
-            return False
-        return True
+        return False
+
+
+@cache
+def _log_once(message: str) -> None:
+    logger.info(message)
 
 
 def _model_config() -> Any:
@@ -148,8 +206,10 @@ def _model_config() -> Any:
     return engine and engine.model_config
 
 
-def _check_qkv_order(prefix: str) -> None:
-    """vLLM's own classes for these models reorder axis 0 of every such tensor, whatever that axis means."""
+def _check_qkv_order(prefix: str, stored_as: formats.Format) -> None:
+    """vLLM's own classes for these models reorder the rows of each such tensor, where they expect to find them."""
+    has_rows = any(tensor.output_axis is not None for tensor in stored_as.stored_tensors())
+    scrambling = ("bloom", "gpt_neox", *(() if has_rows else ("falcon", "RefinedWeb", "RefinedWebModel")))
     model = _model_config()
-    if model and model.hf_text_config.model_type in ("bloom", "gpt_neox") and not model.using_transformers_backend():
+    if model and model.hf_text_config.model_type in scrambling and not model.using_transformers_backend():
         raise CheckpointError(f"{prefix}: vLLM's own class would scramble this layer; try --model-impl transformers")

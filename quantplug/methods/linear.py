@@ -1,18 +1,26 @@
-"""The part of a `LinearMethod` that all schemes share."""
+"""The part of a `LinearMethod` that all schemes share. It serves output heads and embeddings too."""
 
 import hashlib
-from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
+from quantplug.errors import CheckpointError
 from quantplug.formats import StoredTensor
 from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.loader import LayerLoader, ShardId
+from quantplug.methods.loader import LayerLoader
+from quantplug.methods.placeholders import (
+    RELOAD_STAGES,
+    drop_placeholders,
+    placeholders,
+    receiver,
+    refuse_plain_reload,
+    register_placeholder,
+)
 from quantplug.parts import Weight, apply_parts, install_parts
 
 
@@ -35,40 +43,46 @@ class QuantplugLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        """Registers an empty parameter for each tensor that may come. Its loader hands the tensor on whole."""
+        """Registers a placeholder for each tensor that may come."""
+        _refuse_direct_reload()
+        config, stored_as = self.quant_config, self.quant_config.format
+        is_embedding = isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
+        prefix = getattr(layer, "prefix", "") or config.unnamed_layer(layer)
         layer.quantplug_loader = LayerLoader(
-            self.quant_config,
-            getattr(layer, "prefix", "") or type(layer).__name__,
+            config,
+            prefix,
             list(output_partition_sizes),
             input_size_per_partition,
             input_size,
             params_dtype,
-            extra_weight_attrs.get("weight_loader", copy_into),
+            extra_weight_attrs.get("weight_loader", _copy_into),
+            is_embedding,
         )
         layer.quantplug_parts = None
-        for stored in (*self.quant_config.format.stored_tensors(), StoredTensor("weight", params_dtype, 0)):
-            self._register(layer, stored, torch.empty(0, dtype=stored.usual_dtype), receiver(layer, stored.name))
-
-    def _register(self, layer: Any, stored: StoredTensor, data: Tensor, weight_loader: Callable[..., None]) -> None:
-        parameter: Any = nn.Parameter(data, requires_grad=False)
-        parameter.weight_loader, parameter.quantplug_placeholder = weight_loader, True
-        # Some models reorder a tensor's rows before they load it, and go by these.
-        if stored.output_axis is not None:
-            parameter.output_dim, parameter.input_dim = stored.output_axis, 1 - stored.output_axis
-        if stored.packed_axis is not None:
-            word_bits = 8 * stored.usual_dtype.itemsize
-            parameter.packed_dim = stored.packed_axis
-            parameter.packed_factor = Fraction(word_bits, self.quant_config.format.config.default.bits)
-        layer.register_parameter(stored.name, parameter)
+        for stored in (*stored_as.stored_tensors(), StoredTensor("weight", params_dtype, 0)):
+            data = torch.zeros(RELOAD_STAGES if stored.name == "weight" else 0, dtype=stored.usual_dtype)
+            register_placeholder(layer, stored, data, receiver(layer, stored.name), stored_as)
+        config.summary.expect(prefix)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if layer.quantplug_parts is None:
-            self._prepare(layer, layer.qweight.device)
+        if waiting := placeholders(layer):
+            self._prepare(layer, next(iter(waiting.values())).device)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.quantplug_parts is None:
             self._prepare(layer, x.device)
         return apply_parts(layer, layer.quantplug_parts, x, bias)
+
+    def embedding(self, layer: Any, input_: Tensor) -> Tensor:
+        if layer.quantplug_parts is None:
+            self._prepare(layer, input_.device)
+        (table,) = layer.quantplug_parts
+        return table.lookup(layer, input_)
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        """A quantized embedding is its own head."""
+        self.quant_config.summary.forget(layer.quantplug_loader.prefix)
+        return embed_tokens
 
     def _loaded_parts(self, layer: Any, device: torch.device) -> list[Weight]:
         loader: LayerLoader = layer.quantplug_loader
@@ -78,38 +92,41 @@ class QuantplugLinearMethod(LinearMethodBase):
         return loader.finish(layer, device)
 
     def _prepare(self, layer: Any, device: torch.device) -> None:
+        loader: LayerLoader = layer.quantplug_loader
         weights = [weight.to(device) for weight in self._loaded_parts(layer, device)]
         staged = nn.Module()  # so that a failure leaves the layer as it was
-        parts = install_parts(staged, weights, layer.quantplug_loader.dtype)
+        parts = install_parts(staged, weights, loader.dtype, for_lookups=loader.is_embedding)
+        if isinstance(layer, VocabParallelEmbedding) and not hasattr(staged, "weight"):
+            # vLLM's LoRA layers ask it for its dtype and device.
+            staged.weight = nn.Parameter(torch.empty(0, dtype=loader.dtype, device=device), requires_grad=False)
+        form = repr((parts, [tuple(parameter.shape) for parameter in staged.parameters()]))
+        loader.clear()
+        if layer.quantplug_parts is None:
+            _add_to_compile_cache_key(form)
+            self.quant_config.summary.add(loader.prefix, parts)
+        elif form != layer.quantplug_form:
+            raise CheckpointError(
+                f"{loader.prefix}: the new weights differ from the old in scheme, dtype or packed size, and compiled "
+                f"graphs depend on those; restart the engine on them. Old: {layer.quantplug_form}. New: {form}"
+            )
         drop_placeholders(layer)
         for name, parameter in staged.named_parameters():
-            parameter.weight_loader = _refuse_reload  # type: ignore[attr-defined]
+            parameter.weight_loader = refuse_plain_reload  # type: ignore[attr-defined]
             layer.register_parameter(name, parameter)
-        layer.quantplug_parts, layer.quantplug_loader = parts, None
-        _add_to_compile_cache_key(repr((parts, [parameter.shape for parameter in staged.parameters()])))
+        layer.quantplug_parts, layer.quantplug_form = parts, form
 
 
-def receiver(layer: Any, name: str) -> Callable[..., None]:
-    def weight_loader(param: Tensor, loaded_weight: Tensor, loaded_shard_id: ShardId = None) -> None:
-        if layer.quantplug_loader is None:
-            _refuse_reload()
-        layer.quantplug_loader.receive(layer, name, loaded_weight, loaded_shard_id, param.device)
-
-    return weight_loader
-
-
-def drop_placeholders(layer: nn.Module) -> None:
-    for name, parameter in list(layer.named_parameters(recurse=False)):
-        if hasattr(parameter, "quantplug_placeholder"):
-            delattr(layer, name)
-
-
-def copy_into(param: Tensor, loaded_weight: Tensor) -> None:
+def _copy_into(param: Tensor, loaded_weight: Tensor) -> None:
     param.data.copy_(loaded_weight)
 
 
-def _refuse_reload(*_: Any, **__: Any) -> None:
-    raise NotImplementedError("quantplug cannot load new weights into a layer that is already prepared")
+def _refuse_direct_reload() -> None:
+    try:
+        from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+    except ImportError:  # this version reloads by layers only
+        return
+    if direct_reload_enabled():
+        raise CheckpointError("quantplug repacks weights, so it reloads them by layers; set VLLM_RELOAD_MODE=layerwise")
 
 
 def _add_to_compile_cache_key(description: str) -> None:

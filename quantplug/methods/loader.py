@@ -1,32 +1,24 @@
 """Loads first and converts after: collects each unfused module whole, decodes it, then slices for this rank."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.parameter import ModelWeightParameter
 
 from quantplug.errors import CheckpointError, blaming
+from quantplug.formats.gptq import EMBEDDING
+from quantplug.methods import shares
 from quantplug.methods.config import QuantplugConfig
+from quantplug.methods.dummy import dummy_weight
+from quantplug.methods.shares import Run, ShardId, part_indices
 from quantplug.parts import Weight
-from quantplug.quantizer import quantize, random_weight
+from quantplug.quantizer import quantize
 from quantplug.weight import QuantWeight
-
-ShardId = str | int | tuple[int, ...] | None
-
-_QKV = {"q": 0, "k": 1, "v": 2}
-
-
-@dataclass(frozen=True)
-class Run:
-    """Consecutive rows of a checkpoint module, and where they start in this rank's layer."""
-
-    start: int
-    stop: int
-    destination: int
 
 
 @dataclass
@@ -38,6 +30,8 @@ class LayerLoader:
     whole_columns: int
     dtype: torch.dtype
     vllm_loader: Callable[..., None]
+    is_embedding: bool
+    _announced: dict[int, set[str]] = field(default_factory=dict)  # by part
     _waiting: dict[ShardId, dict[str, Tensor]] = field(default_factory=dict)
     _pieces: dict[int, Weight] = field(default_factory=dict)  # by their first row
 
@@ -79,31 +73,52 @@ class LayerLoader:
             )
         return parts
 
+    def clear(self) -> None:
+        self._waiting, self._pieces = {}, {}
+
+    def completes_layer(self, name: str, shard_id: ShardId, is_first: bool) -> bool:
+        """Notes a tensor that is yet to be received. True, once, when all the layer's tensors have been noted."""
+        if is_first:
+            self._announced = {}
+        was_complete = self._all_announced()
+        for part in part_indices(shard_id, len(self.part_rows)):
+            self._announced.setdefault(part, set()).add(name)
+        return self._all_announced() and not was_complete
+
     def dummy_parts(self, device: torch.device) -> list[Weight]:
-        names = self.config.unfused_names(self.prefix)
+        """In the form that real weights would take, so that those can be loaded over them."""
+        names, recipe = self.config.unfused_names(self.prefix), self.config.recipe
         parts: list[Weight] = []
-        order = torch.randperm(self.whole_columns, device=device)
         for index, rows in enumerate(self.part_rows):
             settings = self.config.format.config.settings_for(names[min(index, len(names) - 1)])
-            if settings is None:
-                parts.append(torch.randn(rows, self.columns, dtype=self.dtype, device=device) / self.columns**0.5)
-                continue
-            weight = random_weight(settings.scheme, rows, self.whole_columns, self.dtype, device)
-            if settings.act_order:
-                weight = replace(weight, column_group=weight.column_groups()[order])
-            parts.append(weight.slice_columns(0, self.columns))
+            weight: Weight
+            if settings is None or recipe is not None:
+                weight = torch.randn(rows, self.whole_columns, dtype=self.dtype, device=device) / self.columns**0.5
+            else:
+                scale_dtype = self.dtype if settings.float_zeros else torch.float16
+                weight = dummy_weight(settings, rows, self.whole_columns, scale_dtype, device)
+            parts.append(self._cut(weight, Run(0, rows, sum(self.part_rows[:index])), 0, device))
         return parts
+
+    def _all_announced(self) -> bool:
+        parts = (self._announced.get(part, set()) for part in range(len(self.part_rows)))
+        return all("weight" in names or self.config.format.is_complete(names) for names in parts)
 
     def _decode(self, layer: Any, shard_id: ShardId, device: torch.device) -> None:
         tensors = {name: tensor.to(device) for name, tensor in self._waiting.pop(shard_id).items()}
         with blaming(self._label(shard_id)):
             module = self.config.census.checkpoint_name(self._label(shard_id))
             weight = self.config.format_for(tensors).decode(tensors, module)
+            if self.is_embedding and not EMBEDDING.search(module or ""):
+                raise CheckpointError("only token embeddings may be quantized, and this is not a name that they have")
             self._place(layer, weight, shard_id, device)
 
     def _label(self, shard_id: ShardId) -> str:
-        names, index = self.config.unfused_names(self.prefix), _QKV.get(str(shard_id), shard_id)
-        return names[index] if isinstance(index, int) and len(names) == len(self.part_rows) else self.prefix
+        names, (index, *others) = self.config.unfused_names(self.prefix), part_indices(shard_id, len(self.part_rows))
+        return names[index] if not others and len(names) == len(self.part_rows) else self.prefix
+
+    def _module_at(self, row: int) -> str:
+        return self._label(bisect_right(list(accumulate(self.part_rows)), row))
 
     def _place(self, layer: Any, weight: Weight, shard_id: ShardId, device: torch.device) -> None:
         if len(weight.shape) != 2 or weight.shape[1] != self.whole_columns:
@@ -120,44 +135,18 @@ class LayerLoader:
 
     def _cut(self, weight: Weight, run: Run, first_column: int, device: torch.device) -> Weight:
         if isinstance(weight, QuantWeight):
-            rows = weight.slice_rows(run.start, run.stop)
-        elif self.config.recipe is not None:
+            rows = weight.slice_rows(run.start, run.stop).without_unused_scales()
+        elif recipe := self.config.recipe_for(self._module_at(run.destination)):
             # Before the columns are cut, so that every tensor-parallel size gets the same model.
-            rows = quantize(weight[run.start : run.stop].to(device), self.config.recipe)
+            rows = quantize(weight[run.start : run.stop].to(device), recipe)
         else:
             return weight[run.start : run.stop, first_column : first_column + self.columns]
         return rows.slice_columns(first_column, first_column + self.columns)
 
     def _share(self, layer: Any, rows: int, shard_id: ShardId) -> tuple[list[Run], int]:
-        """This rank's rows and first column. Numbers go through vLLM's own loader, which knows the heads."""
-        own_rows = sum(self.part_rows)
-        if self.columns != self.whole_columns:
-            runs = [Run(0, own_rows, 0)]
-            first_column = int(self._probe(layer, (1, self.columns), (1, self.whole_columns), shard_id)[0])
-        else:
-            runs, first_column = list(_runs(self._probe(layer, (own_rows, 1), (rows, 1), shard_id))), 0
-        sees_all_rows = self.columns != self.whole_columns or layer.tp_size == 1
-        if sees_all_rows and sum(run.stop - run.start for run in runs) != rows:
-            raise CheckpointError(f"the weight has {rows} rows, which do not fit the layer")
-        return runs, first_column
-
-    def _probe(self, layer: Any, own_shape: tuple[int, int], whole_shape: tuple[int, int], shard_id: ShardId) -> Tensor:
-        """The index that each of this rank's positions has in the whole, or -1."""
-        own = torch.zeros(own_shape, dtype=torch.int32, device="cpu")
-        probe = ModelWeightParameter(data=own, input_dim=1, output_dim=0, weight_loader=self.vllm_loader)
-        probe.tp_rank, probe.tp_size = getattr(layer, "tp_rank", probe.tp_rank), layer.tp_size
-        numbers = torch.arange(1, max(whole_shape) + 1, dtype=torch.int32, device="cpu").view(whole_shape)
-        try:
-            self.vllm_loader(probe, numbers, *(() if shard_id is None else (shard_id,)))
-        except (AssertionError, RuntimeError, IndexError) as error:
-            raise CheckpointError(f"the weight has {max(whole_shape)} rows, which do not fit the layer") from error
-        return own.flatten() - 1
-
-
-def _runs(sources: Tensor) -> Iterator[Run]:
-    offsets = torch.where(sources < 0, len(sources), torch.arange(len(sources), device="cpu") - sources)
-    destination = 0
-    for count in offsets.unique_consecutive(return_counts=True)[1].tolist():
-        if (start := int(sources[destination])) >= 0:
-            yield Run(start, start + count, destination)
-        destination += count
+        """This rank's rows and first column."""
+        if self.columns == self.whole_columns:
+            return shares.row_share(layer, self.vllm_loader, sum(self.part_rows), rows, shard_id), 0
+        if rows != sum(self.part_rows):
+            raise shares.misfit(rows)
+        return [Run(0, rows, 0)], shares.first_column(layer, self.vllm_loader, self.columns, self.whole_columns)

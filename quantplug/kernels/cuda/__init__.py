@@ -1,5 +1,6 @@
 """Our own CUDA kernels. No CUDA library is loaded until one of them prepares a weight."""
 
 from quantplug.kernels.cuda.kernel import CudaKernel, HopperKernel
+from quantplug.kernels.cuda.unpacking import UnpackingKernel
 
-__all__ = ["CudaKernel", "HopperKernel"]
+__all__ = ["CudaKernel", "HopperKernel", "UnpackingKernel"]

@@ -56,7 +56,7 @@ def _mma_heights(shape: Shape, tokens: int, registers: int = 49) -> range:
     """The numbers of row tiles whose codes and scales fit in that many registers of a lane."""
     encoding = shape.encoding
     scale_registers = encoding.scale_dtype.itemsize // 2 + (encoding.zero_dtype is not None)
-    tile_registers = 2 * encoding.bits + STEP_COLUMNS // encoding.granule * scale_registers
+    tile_registers = 2 * encoding.bits + encoding.step_granules * scale_registers
     return range(1, min(max(registers // tile_registers, 1), 7 if tokens <= 8 else 4, shape.row_tiles) + 1)
 
 

@@ -1,4 +1,4 @@
-"""The CUDA kernels as selection sees them: what they refuse, and how they prepare and restore a weight."""
+"""The tuned CUDA kernels as selection sees them: what they refuse, and how they prepare and restore a weight."""
 
 from functools import cache
 from typing import TYPE_CHECKING
@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from quantplug.errors import KernelError
 from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.cuda import layout
-from quantplug.kernels.cuda.columns import PADDING, STEP_COLUMNS, ColumnPlan, plan_columns
+from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, PADDING, STEP_COLUMNS, ColumnPlan, plan_columns
+from quantplug.kernels.cuda.support import gpu_of, needing_cuda_bindings, rejects_device, rejects_numbers
 from quantplug.kernels.cuda.tiles import Gpu, Shape, widest_gather
 from quantplug.packing import ceil_div, round_up
 from quantplug.weight import QuantWeight, unless_consecutive
@@ -27,14 +27,7 @@ class CudaKernel(Kernel):
     uses_hopper = False
 
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
-        if weight.device.type != "cuda" or torch.version.hip:
-            return "it needs an NVIDIA GPU"
-        gpu = self._gpu(weight.device)
-        if self.uses_hopper and gpu.capability != (9, 0):
-            return "it needs compute capability 9.0"
-        if gpu.capability < (8, 0):
-            return "it needs compute capability 8.0 or more"
-        return rejects_weight(weight, dtype, gpu)
+        return rejects_device(weight.device, self.uses_hopper) or rejects_weight(weight, dtype, gpu_of(weight.device))
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         prepared = self.pack(weight, dtype)
@@ -65,7 +58,7 @@ class CudaKernel(Kernel):
         tiled_groups = tensors["scales"].view(-1, row_tiles, encoding.group_tile_bytes)
         scales, zeros = layout.unpack_groups(tiled_groups, encoding, rows)
 
-        column_granule = layout.positions_of_columns(plan.sources) // plan.granule
+        column_granule = plan.position_granule()[layout.positions_of_columns(plan.sources)]
         used, column_group = plan.granule_group[column_granule].unique(return_inverse=True)
         first_granule = (plan.granule_group == used[:, None]).byte().argmax(1)
         return QuantWeight(
@@ -88,26 +81,13 @@ class CudaKernel(Kernel):
 
     @cache  # noqa: B019 (kernels are singletons)
     def _build_gemm(self, spec: Spec, code_bytes: int, device: torch.device) -> "Gemm":
-        if device.type != "cuda":
-            raise KernelError(f"a layer prepared for kernel {self.name} cannot run on {device}; prepare it anew")
-        try:
+        gpu = gpu_of(device, self.uses_hopper)
+        with needing_cuda_bindings():
             from quantplug.kernels.cuda.launch import Gemm
-        except ImportError as error:
-            raise KernelError(f"it needs the package cuda-bindings ({error})") from error
         encoding = _encoding(spec)
         steps = code_bytes // encoding.code_tile_bytes // ceil_div(spec.out_features, layout.TILE_ROWS)
         gathers = "gather" in spec.tensor_names
-        return Gemm(Shape(encoding, spec.out_features, steps, gathers), self._gpu(device), device.index)
-
-    def _gpu(self, device: torch.device) -> Gpu:
-        properties = torch.cuda.get_device_properties(device)
-        return Gpu(
-            properties.name,
-            (properties.major, properties.minor),
-            properties.multi_processor_count,
-            properties.shared_memory_per_multiprocessor,
-            self.uses_hopper,
-        )
+        return Gemm(Shape(encoding, spec.out_features, steps, gathers), gpu, device.index)
 
 
 class HopperKernel(CudaKernel):
@@ -118,16 +98,9 @@ class HopperKernel(CudaKernel):
 
 
 def rejects_weight(weight: QuantWeight, dtype: torch.dtype, gpu: Gpu) -> str | None:
-    if dtype not in layout.PTX_TYPES:
-        return f"it takes float16 or bfloat16 activations, not {dtype}"
-    for table in (weight.scales, weight.zeros):
-        if table is not None and table.dtype not in layout.CUDA_TYPES:
-            return f"it cannot read scales or zero-points of {table.dtype}"
-    zeros = torch.tensor(weight.scheme.middle_code) if weight.zeros is None else weight.zeros.float()
-    reach = torch.maximum(zeros, weight.scheme.largest_code - zeros).to(weight.device)
-    if (reach * weight.scales.float().abs()).max() > torch.finfo(dtype).max:
-        return f"its weights may be too large for {dtype}"
-    if reach.max() > torch.finfo(dtype).max / 2:
+    if reason := rejects_numbers(weight, dtype):
+        return reason
+    if weight.zeros is not None and weight.zeros.abs().max().item() > torch.finfo(dtype).max / 2:
         return f"its zero-points are too large for {dtype}"
     plan = plan_columns(weight)
     if len(plan.sources) > round_up(_MOST_PADDING * weight.in_features, STEP_COLUMNS):
@@ -147,5 +120,6 @@ def _stored_plan(prepared: Prepared) -> ColumnPlan:
     if "gather" in prepared.tensors:
         sources = prepared.tensors["gather"].long() & 0xFFFF
     else:
-        sources = torch.arange(len(granule_group) * granule, device=granule_group.device)
+        steps = len(granule_group) // len(GRANULE_WIDTHS[granule])
+        sources = torch.arange(steps * STEP_COLUMNS, device=granule_group.device)
     return ColumnPlan(granule, sources.masked_fill(sources >= prepared.spec.in_features, PADDING), granule_group)

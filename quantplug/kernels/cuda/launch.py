@@ -2,25 +2,23 @@
 
 import ctypes
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
-import torch
 from torch import Tensor
 
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
+from quantplug.kernels.cuda.cublas import multiply_unpacked
 from quantplug.kernels.cuda.gather import gather, load_gather
 from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding
 from quantplug.kernels.cuda.tiles import SOURCES, Gpu, MmaTile, Shape, Tile, WgmmaTile
 from quantplug.kernels.cuda.tuning import tuned_tiles
-from quantplug.packing import ceil_div, round_up, row_chunks
+from quantplug.packing import ceil_div, round_up
 
 _UNPACK_WARPS = 4
-_SCRATCH_VALUES = 1 << 26  # the most that is unpacked at once for cuBLAS
 _BOX_COLUMNS = 64
 
 
@@ -76,7 +74,7 @@ class Gemm:
             0 if shares_scales else shape.row_tiles,
         )
         if tile is None:
-            self._unpack_and_multiply(function, problem, x, bias, y)
+            multiply_unpacked(x, bias, y, shape.steps * STEP_COLUMNS, partial(self._unpack, function, problem))
             return y
         arguments = [ctypes.addressof(problem)]
         if isinstance(tile, WgmmaTile):
@@ -86,25 +84,13 @@ class Gemm:
         function.launch(grid, tile.threads, shared_bytes, *arguments)
         return y
 
-    def _unpack_and_multiply(
-        self, unpack: driver.Function, problem: _Problem, x: Tensor, bias: Tensor | None, y: Tensor
-    ) -> None:
-        width = self.shape.steps * STEP_COLUMNS
-        chunks = list(row_chunks(self.shape.rows, width, multiple=256, values=_SCRATCH_VALUES))
-        scratch = x.new_empty(round_up(chunks[0].stop, TILE_ROWS), width)
-        problem.y = scratch.data_ptr()
-        for rows in chunks:
-            tiles = ceil_div(rows.stop - rows.start, TILE_ROWS)
-            grid = tiles, ceil_div(self.shape.steps, _UNPACK_WARPS)
-            unpack.launch(grid, 32 * _UNPACK_WARPS, 0, ctypes.addressof(problem))
-            problem.codes += tiles * self.shape.encoding.code_tile_bytes
-            problem.groups += tiles * self.shape.encoding.group_tile_bytes
-            dense = scratch[: rows.stop - rows.start, : x.shape[1]].T
-            with _sums_in_float32():
-                if bias is None:
-                    torch.mm(x, dense, out=y[:, rows])
-                else:
-                    torch.addmm(bias[rows], x, dense, out=y[:, rows])
+    def _unpack(self, function: driver.Function, problem: _Problem, rows: slice, scratch: Tensor) -> None:
+        """Leaves `problem` at the rows that follow."""
+        tiles, problem.y = ceil_div(rows.stop - rows.start, TILE_ROWS), scratch.data_ptr()
+        grid = tiles, ceil_div(self.shape.steps, _UNPACK_WARPS)
+        function.launch(grid, 32 * _UNPACK_WARPS, 0, ctypes.addressof(problem))
+        problem.codes += tiles * self.shape.encoding.code_tile_bytes
+        problem.groups += tiles * self.shape.encoding.group_tile_bytes
 
 
 def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
@@ -132,18 +118,3 @@ def _aligned(x: Tensor) -> Tensor:
     padded = x.new_zeros(tokens, round_up(columns, 8))
     padded[:, :columns] = x
     return padded
-
-
-@contextmanager
-def _sums_in_float32() -> Iterator[None]:
-    """By default cuBLAS may add its partial sums in 16 bits, where they can overflow."""
-    options = torch.backends.cuda.matmul
-    names = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
-    allowed = [name for name in names if getattr(options, name)]
-    for name in allowed:
-        setattr(options, name, False)
-    try:
-        yield
-    finally:
-        for name in allowed:
-            setattr(options, name, True)

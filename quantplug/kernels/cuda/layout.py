@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantplug.kernels.cuda.columns import PADDING, STEP_COLUMNS, ColumnPlan
+from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, PADDING, STEP_COLUMNS, ColumnPlan, granule_starts
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
 from quantplug.weight import QuantWeight, ZeroPoint
 
@@ -45,6 +45,10 @@ class Encoding:
     zero_dtype: torch.dtype | None
     activation_dtype: torch.dtype
 
+    @property
+    def step_granules(self) -> int:
+        return len(GRANULE_WIDTHS[self.granule])
+
     @cached_property
     def code_tile_bytes(self) -> int:
         return TILE_ROWS * STEP_COLUMNS * self.bits // 8
@@ -52,7 +56,7 @@ class Encoding:
     @cached_property
     def group_tile_bytes(self) -> int:
         row_bytes = self.scale_dtype.itemsize + (self.zero_dtype.itemsize if self.zero_dtype else 0)
-        return STEP_COLUMNS // self.granule * TILE_ROWS * row_bytes
+        return self.step_granules * TILE_ROWS * row_bytes
 
     @property
     def tile_bytes(self) -> int:
@@ -61,7 +65,8 @@ class Encoding:
     def defines(self) -> dict[str, int | str]:
         return {
             "BITS": self.bits,
-            "GROUP": self.granule,
+            "STEP_GROUPS": self.step_granules,
+            "GROUP_STARTS": sum(1 << start // 8 for start in granule_starts(self.granule)),
             "ZERO_POINT": ZeroPoint.stored_as(self.zero_dtype).name,
             "SCALE_TYPE": CUDA_TYPES[self.scale_dtype],
             "ZERO_TYPE": CUDA_TYPES[self.zero_dtype or torch.uint8],
@@ -110,7 +115,7 @@ def positions_of_columns(sources: Tensor) -> Tensor:
 
 def pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     """uint8 `[steps, row tiles, bytes]`. With one scale a row, a single step serves them all."""
-    per_step = STEP_COLUMNS // plan.granule
+    per_step = len(GRANULE_WIDTHS[plan.granule])
     groups = plan.granule_group[:per_step] if weight.scales.shape[1] == 1 else plan.granule_group
     records = []
     for table in (weight.scales, weight.zeros):
@@ -124,7 +129,7 @@ def pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
 
 def unpack_groups(packed: Tensor, encoding: Encoding, rows: int) -> tuple[Tensor, Tensor | None]:
     """The inverse of `pack_groups`: scales and zero-points, as `[rows, granules]`."""
-    records = packed.unflatten(-1, (STEP_COLUMNS // encoding.granule, -1))
+    records = packed.unflatten(-1, (encoding.step_granules, -1))
     scale_bytes = TILE_ROWS * encoding.scale_dtype.itemsize
 
     def table(stored: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,18 @@
 // The weight as layout.py packs it, and how it is unpacked. Shared by every kernel.
-// Compile-time: BITS, GROUP (columns that share a scale), ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
+// Compile-time: BITS, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
 #pragma once
 #include "numbers.cuh"
 
 constexpr int TILE_ROWS = 16, STEP_COLUMNS = 128;
-constexpr int STEP_FRAGMENTS = STEP_COLUMNS / 16, STEP_GROUPS = STEP_COLUMNS / GROUP, GROUP_FRAGMENTS = GROUP / 16;
+constexpr int STEP_FRAGMENTS = STEP_COLUMNS / 16;
 constexpr int MIDDLE_CODE = 1 << (BITS - 1), LARGEST_CODE = (1 << BITS) - 1;
 enum ZeroPoint { SYMMETRIC, INTEGER, FLOAT };
+
+// A step's columns form STEP_GROUPS groups, and bit b of GROUP_STARTS is set if one starts at column 8b.
+// `index` counts a lane's A registers, two to every 8 columns, and must be known at compile time.
+inline int group_of(int index) { return __popc(GROUP_STARTS & ((2 << index / 2) - 1)) - 1; }
+inline bool starts_group(int index) { return index % 2 == 0 && GROUP_STARTS >> index / 2 & 1; }
+inline bool fragment_meets_group(int f, int group) { return group_of(f * 4) == group || group_of(f * 4 + 2) == group; }
 
 // A lane's 64 codes of a tile.
 struct LaneCodes {

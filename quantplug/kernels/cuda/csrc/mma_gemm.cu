@@ -147,13 +147,15 @@ struct XFragments {
   }
 
   void sum_group(int group) {
-    const u32 ones[4] = {ONE_X2, ONE_X2, ONE_X2, ONE_X2};
 #pragma unroll
     for (int m = 0; m < TOKEN_TILES; m++) {
 #pragma unroll
       for (int i = 0; i < 4; i++) sums[group][m][i] = 0;
 #pragma unroll
-      for (int f = 0; f < GROUP_FRAGMENTS; f++) mma(sums[group][m], ones, &b[m][2 * (group * GROUP_FRAGMENTS + f)]);
+      for (int f = 0; f < STEP_FRAGMENTS; f++) {
+        const u32 left = group_of(f * 4) == group ? ONE_X2 : 0, right = group_of(f * 4 + 2) == group ? ONE_X2 : 0;
+        if (fragment_meets_group(f, group)) mma(sums[group][m], {left, left, right, right}, &b[m][2 * f]);
+      }
     }
   }
 };
@@ -176,12 +178,14 @@ inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& co
   }
   float sum[TOKEN_TILES][4] = {};
 #pragma unroll
-  for (int f = group * GROUP_FRAGMENTS; f < (group + 1) * GROUP_FRAGMENTS; f++) {
+  for (int f = 0; f < STEP_FRAGMENTS; f++) {
+    if (!fragment_meets_group(f, group)) continue;
     u32 a[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       a[i] = biased_x2(codes, f * 4 + i);
       if (CENTER) a[i] = add_x2(a[i], centering[i % 2]);
+      if (group_of(f * 4 + i) != group) a[i] = 0;
     }
 #pragma unroll
     for (int m = 0; m < TOKEN_TILES; m++) mma(sum[m], a, &x.b[m][2 * f]);

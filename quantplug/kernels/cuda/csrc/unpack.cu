@@ -9,16 +9,15 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(const __grid_con
   if (step >= p.steps) return;
 
   const LaneCodes codes = p.codes[i64(step) * p.row_tiles + tile].of_lane(lane);
+  const GroupTile& groups = p.groups[i64(step) * p.group_stride + tile];
+  LaneGroup scaling;
 #pragma unroll
-  for (int group = 0; group < STEP_GROUPS; group++) {
-    const LaneGroup scaling = p.groups[i64(step) * p.group_stride + tile].groups[group].of_lane(lane);
-#pragma unroll
-    for (int index = group * GROUP_FRAGMENTS * 4; index < (group + 1) * GROUP_FRAGMENTS * 4; index++) {
-      const int row = index % 2;
-      const u32 pair = add_x2(biased_x2(codes, index), centering_x2(u8(0), row));
-      auto weight = [&](u16 code) { return (to_float(Activation{code}) - scaling.zero(row)) * scaling.scale(row); };
-      staging[warp][row * 8 + lane / 4][index / 2 * 4 + lane % 4] = Activation::x2(weight(pair), weight(pair >> 16));
-    }
+  for (int index = 0; index < STEP_FRAGMENTS * 4; index++) {
+    if (starts_group(index)) scaling = groups.groups[group_of(index)].of_lane(lane);
+    const int row = index % 2;
+    const u32 pair = add_x2(biased_x2(codes, index), centering_x2(u8(0), row));
+    auto weight = [&](u16 code) { return (to_float(Activation{code}) - scaling.zero(row)) * scaling.scale(row); };
+    staging[warp][row * 8 + lane / 4][index / 2 * 4 + lane % 4] = Activation::x2(weight(pair), weight(pair >> 16));
   }
   __syncwarp();
 #pragma unroll

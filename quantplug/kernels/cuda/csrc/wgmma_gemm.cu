@@ -186,10 +186,11 @@ struct Consumer {
 #pragma unroll
           for (int tile = 0; tile < TILES; tile++) {
             const GroupTile& groups = shared.ring.groups[slot][warp * TILES + tile];
-            if (f % GROUP_FRAGMENTS == 0) dequantizers[tile].set(groups.groups[f / GROUP_FRAGMENTS].of_lane(lane));
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-              pin(a[f - first][tile][i] = dequantizers[tile].weights_x2(codes[tile], f * 4 + i));
+            for (int index = f * 4; index < f * 4 + 4; index++) {
+              if (starts_group(index)) dequantizers[tile].set(groups.groups[group_of(index)].of_lane(lane));
+              pin(a[f - first][tile][index % 4] = dequantizers[tile].weights_x2(codes[tile], index));
+            }
           }
         wgmma_begin();
 #pragma unroll

@@ -1,0 +1,42 @@
+"""The regexes of `dynamic`, which come from the checkpoint and so must not be able to stall a start."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantplug.errors import CheckpointError
+
+MOST_CHARACTERS = 1 << 16
+
+_MOST_REPEATS = 100_000  # compiling writes out each counted repeat
+_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Pattern:
+    text: str
+    _compiled: Any = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        import regex  # unlike `re`, it takes PCRE's syntax and a time limit
+
+        if len(self.text) > MOST_CHARACTERS:
+            raise self._error(f"is longer than the limit of {MOST_CHARACTERS} characters")
+        counts = (max(int(count[:9]), 1) for count in re.findall(r"\{\s*0*([0-9]+)", self.text))
+        if math.prod(counts) > _MOST_REPEATS:
+            raise self._error("repeats too often to compile")
+        try:
+            object.__setattr__(self, "_compiled", regex.compile(self.text))
+        except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
+            raise self._error(f"is not a valid regex: {error}") from error
+
+    def match(self, module: str) -> bool:
+        """At the start of the name."""
+        try:
+            return self._compiled.match(module, timeout=_SECONDS) is not None
+        except (TimeoutError, MemoryError) as error:
+            raise self._error(f"takes more than {_SECONDS} s to match {module!r}; simplify it") from error
+
+    def _error(self, fault: str) -> CheckpointError:
+        return CheckpointError(f"the 'dynamic' pattern {self.text!r:.80} {fault}")

@@ -1,0 +1,73 @@
+"""Which GPTQ configs the installed vLLM would refuse or misread. Only those are claimed unasked."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from quantplug.errors import CheckpointError
+from quantplug.formats.config import CheckpointConfig, LayerSettings, parse_config, unsupported_feature
+
+# The values of --quantization under which stock vLLM would serve a GPTQ file.
+STOCK_GPTQ_FLAGS = (None, "gptq", "auto_gptq", "gptq_marlin")
+
+_FUSED = {"self_attn": ("qkv_proj", "q_proj", "k_proj", "v_proj"), "mlp": ("gate_up_proj", "gate_proj", "up_proj")}
+_STACKS = ("model", "model.language_model", "language_model.model")
+_MOST_LAYERS = 256
+
+
+def stock_gptq_fault(raw: Mapping[str, Any], hf_config: Any = None) -> str | None:
+    """What would go wrong without quantplug. None if nothing would."""
+    if not raw.get("quant_method"):
+        return "stock vLLM needs 'quant_method'"
+    if reason := unsupported_feature(raw) or _stock_refusal(raw):
+        return reason
+    try:
+        return next(_misreadings(raw, parse_config(raw), hf_config), None)
+    except CheckpointError:
+        return None  # stock vLLM takes it, and we could not
+
+
+def _stock_refusal(raw: Mapping[str, Any]) -> str | None:
+    """The installed version answers for itself: 0.26 takes act-order, and 0.35 does not."""
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    try:
+        get_quantization_config("gptq").from_config(dict(raw))
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        return f"stock vLLM refuses it: {error}"
+    return None
+
+
+def _misreadings(raw: Mapping[str, Any], config: CheckpointConfig, hf_config: Any) -> Iterator[str]:
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import MARLIN_SUPPORTED_GROUP_SIZES
+
+    rules = raw["dynamic"].values() if raw.get("dynamic") else ()
+    for keys in (raw, *filter(None, rules)):
+        if any(not isinstance(keys.get(name, 0), int) for name in ("bits", "group_size")):
+            yield "stock vLLM needs 'bits' and 'group_size' as plain whole numbers"
+    for settings in dict.fromkeys((config.default, *(rule.settings for rule in config.rules if rule.settings))):
+        stated = {"bits": settings.bits, "sym": settings.symmetric, "desc_act": bool(settings.act_order)}
+        if reason := _stock_refusal(stated | {"group_size": settings.group_size}):
+            yield reason
+        if settings.group_size not in MARLIN_SUPPORTED_GROUP_SIZES:
+            yield f"stock vLLM refuses group size {settings.group_size}"
+        if settings.word_type not in (None, "int32", "torch.int32"):
+            yield f"stock vLLM reads only int32 words, not {settings.word_type}"
+    if config.rules:
+        yield from _misread_rules(config, hf_config)
+
+
+def _misread_rules(config: CheckpointConfig, hf_config: Any) -> Iterator[str]:
+    """Stock vLLM matches rules against the names of its fused layers, which no writer knows."""
+    if any(rule.settings and "embed" in rule.pattern.text for rule in config.rules):
+        yield "stock vLLM has no quantized embeddings"
+    layers = getattr(hf_config and hf_config.get_text_config(), "num_hidden_layers", None) or _MOST_LAYERS
+    for layer in (f"{stack}.layers.{index}" for index in range(min(layers, _MOST_LAYERS)) for stack in _STACKS):
+        for block, names in _FUSED.items():
+            fused, *parts = (_essentials(config.settings_for(f"{layer}.{block}.{name}")) for name in names)
+            # It does tell from the tensors when all parts are dense.
+            if any(parts) and any(part != fused for part in parts):
+                yield f"stock vLLM would misapply the 'dynamic' rules to the parts of {layer}.{block}.{names[0]}"
+
+
+def _essentials(settings: LayerSettings | None) -> tuple[object, ...] | None:
+    return None if settings is None else (settings.scheme, bool(settings.act_order))

@@ -1,0 +1,90 @@
+"""Small generated checkpoints, each with the dense float32 model that it stands for."""
+
+import json
+from dataclasses import replace
+
+import torch
+from safetensors.torch import save_file
+from support import tiny_llama
+
+from quantplug import quantize
+from quantplug.formats import describe, format_of
+from quantplug.packing import pack
+
+
+def six_head_llama(**overrides):
+    """Its sizes divide by 2 and by 3, and at 2 ranks and more, each rank has a copy of its one KV head."""
+    sizes = {"hidden_size": 384, "intermediate_size": 768, "num_attention_heads": 6, "num_key_value_heads": 1}
+    return tiny_llama(**sizes | {"initializer_range": 0.05} | overrides)
+
+
+def with_act_order(dense, recipe):
+    order = torch.randperm(dense.shape[1])
+    weight = quantize(dense[:, order], recipe)
+    codes = pack(weight.unpack_codes()[:, order.argsort()], weight.scheme.bits)
+    return replace(weight, codes=codes, column_group=weight.column_groups()[order.argsort()])
+
+
+def write_gptq(folder, model, quantizer):
+    """`quantizer(name, dense)` gives a QuantWeight, or None for dense. The model becomes what the file means."""
+    tensors, weights, dense = model.half().state_dict(), {}, []
+    if model.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    model.float()
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding) and f"{name}.weight" in tensors:
+            is_embedding = isinstance(module, torch.nn.Embedding)  # stored as the layer that maps one-hot tokens
+            if weight := quantizer(name, module.weight.T if is_embedding else module.weight):
+                weights[name], meant = weight, weight.dequantize(torch.float32)
+                module.weight.data = meant.T if is_embedding else meant
+                del tensors[f"{name}.weight"]
+            elif "layers" in name:
+                dense.append(name)
+    config = describe(weights, "gptq", dense)
+    for name, weight in weights.items():
+        tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in format_of(config).encode(weight).items()}
+    return _write(folder, model, tensors, config)
+
+
+def write_by_hqq_package(folder, model, bits, group_size, axis):
+    """In two shards that cut through a layer. The model becomes what the file means."""
+    from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
+
+    tensors, settings = model.half().state_dict(), BaseQuantizeConfig(bits, group_size, axis=axis)
+    for name, module in model.float().named_modules():
+        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+            layer = HQQLinear(module, settings, del_orig=False, compute_dtype=torch.float16, device="cpu")
+            tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in layer.state_dict().items()}
+            module.weight.data = layer.dequantize().float()
+            del tensors[f"{name}.weight"]
+    config = {"quant_method": "hqq", "quant_config": settings, "skip_modules": ["lm_head"]}
+    return _write(folder, model, tensors, config, shards=2)
+
+
+def write_lora(folder, model, rank=8):
+    """An adapter in PEFT's layout for all the layers' projections. It is added to the model."""
+    tensors = {}
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            down, up = (
+                (torch.randn(shape) * 0.05).half()
+                for shape in ((rank, module.in_features), (module.out_features, rank))
+            )
+            tensors |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+            module.weight.data += up.float() @ down.float()
+    targets = sorted({name.split(".")[-3] for name in tensors})
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": targets}))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def _write(folder, model, tensors, quantization_config, shards=1):
+    folder.mkdir()
+    config = model.config.to_dict() | {"architectures": [type(model).__name__], "dtype": "float16"}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
+    files = {name: f"model-{index % shards}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name].contiguous() for name in files if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder

@@ -1,0 +1,140 @@
+"""End to end through the real `vllm serve`: on the GPU if there is one, and otherwise on CPU stand-ins."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from local_server import HAS_GPU, serve
+from safetensors.torch import load_file
+from support import DATA, tiny_llama
+from transformers import AutoTokenizer
+
+import quantplug
+
+pytestmark = pytest.mark.engine
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = "Paris is the capital of France, and its largest city. It lies on the Seine, in the north of the country."
+LOGPROB_TOLERANCE = 0.05
+KERNEL_LINE = "Kernel cuda" if HAS_GPU else "Kernel torch serves"
+FLOAT16 = ("--dtype", "float16") if HAS_GPU else ()
+
+
+def served_logprobs(server, ids):
+    """{(position, token): logprob}, for each next token of the prompt and the 5 likeliest."""
+    body = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 5}
+    rows = server.request("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
+    assert len(rows) == len(ids) - 1
+    return {
+        (position, int(token)): entry["logprob"] for position, row in enumerate(rows) for token, entry in row.items()
+    }
+
+
+def largest_gap(served, logits):
+    expected = logits.float().log_softmax(-1)
+    return max(abs(logprob - expected[place].item()) for place, logprob in served.items())
+
+
+@torch.no_grad()
+def logits_of(model, ids):
+    return model(torch.tensor([ids])).logits[0]
+
+
+def dequantized(folder):
+    return quantplug.dequantize_model(quantplug.load_model(folder, dtype=torch.float32, device="cpu"))
+
+
+def save_smollm(folder, recipe, format):
+    quantplug.save_model(quantplug.load_model(SMOLLM, device="cpu", recipe=recipe), folder, format)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("bitblas_b4_g64_sym", ()), ("gptq_v1_b3_g32_asym_actorder", ("--quantization", "bitblas"))],
+    ids=["bitblas with no flag", "act-order gptq when asked"],
+)
+def test_model_fixture(name, flags, tmp_path):
+    expected = load_file(DATA / "models" / f"{name}.expected.safetensors")
+    with serve(DATA / "models" / name, *flags, log=tmp_path / "log") as server:
+        served = served_logprobs(server, expected["input_ids"].tolist())
+    assert largest_gap(served, expected["logits"]) <= LOGPROB_TOLERANCE
+    assert KERNEL_LINE in server.log.read_text()
+
+
+def test_unlike_parts_biases_and_a_padded_quantized_head(tmp_path):
+    model, ids = tiny_llama(attention_bias=True, mlp_bias=True).half(), list(range(3, 200, 7))
+    quantplug.quantize_model(model, "int8-g32", skip=["q_proj", "k_proj", "o_proj", "mlp"])
+    quantplug.quantize_model(model, "int4-g64", skip=["layers.0.self_attn.k_proj", "layers.1.mlp"])
+    quantplug.save_model(model, tmp_path / "model", "bitblas")
+    flags = ("--skip-tokenizer-init", "--model-loader-extra-config", '{"enable_weights_track": true}')
+    with serve(tmp_path / "model", *flags, log=tmp_path / "log") as server:
+        served = served_logprobs(server, ids)
+    assert largest_gap(served, logits_of(dequantized(tmp_path / "model"), ids)) <= LOGPROB_TOLERANCE
+
+
+def test_dense_model_is_quantized_by_the_recipe_while_it_loads(tmp_path):
+    model, ids = tiny_llama(tie_word_embeddings=True).half(), list(range(3, 200, 7))
+    model.save_pretrained(tmp_path / "model")
+    overrides = json.dumps({"quantization_config_dict_json": {"recipe": "int3-g32", "lm_head": True}})
+    flags = ("--quantization", "bitblas", "--hf-overrides", overrides, "--skip-tokenizer-init")
+    with serve(tmp_path / "model", *flags, log=tmp_path / "log") as server:
+        served = served_logprobs(server, ids)
+    assert largest_gap(served, logits_of(model.float(), ids)) > 10 * LOGPROB_TOLERANCE
+    assert largest_gap(served, logits_of(quantplug.quantize_model(model, "int3-g32"), ids)) <= LOGPROB_TOLERANCE
+    assert "quantizing its linear layers to int3-g32" in server.log.read_text()
+
+
+def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
+    tiny_llama().config.save_pretrained(tmp_path / "model")
+    config = json.loads((tmp_path / "model/config.json").read_text()) | {"architectures": ["LlamaForCausalLM"]}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    (tmp_path / "model/quantize_config.json").write_text('{"bits": 2, "group_size": 32, "sym": true}')
+    flags = ("--quantization", "bitblas", "--load-format", "dummy", "--skip-tokenizer-init", *FLOAT16)
+    with serve(tmp_path / "model", *flags, log=tmp_path / "log") as server:
+        served = served_logprobs(server, [5, 6, 7, 8])
+    assert all(-50 < logprob < 0 for logprob in served.values())
+    assert "serves int2-g32-sym" in server.log.read_text()
+
+
+@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 3, reason="needs three GPUs, or none")
+def test_three_ranks_agree_with_one_where_groups_are_cut(tmp_path):
+    """The width, 576, ends in a short group of 64, and a rank's 192 columns end inside a group."""
+    folder = save_smollm(tmp_path / "model", "int4-g128-sym", "gptq")
+    ids, results = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, []
+    for ranks in ("1", "3"):
+        with serve(folder, "--quantization", "bitblas", "-tp", ranks, *FLOAT16, log=tmp_path / ranks) as server:
+            results.append(served_logprobs(server, ids))
+    one, three = results
+    assert all(place in three for place in enumerate(ids[1:]))
+    assert max(abs(one[place] - three[place]) for place in one.keys() & three.keys()) <= (0.05 if HAS_GPU else 1e-3)
+    assert largest_gap(three, logits_of(dequantized(folder), ids)) <= LOGPROB_TOLERANCE
+
+
+@pytest.mark.gpu
+def test_real_model_with_compilation_and_graphs(tmp_path):
+    # A host with no network can be handed the saved model.
+    saved = os.environ.get("SMOLLM_BITBLAS_FOLDER")
+    folder = Path(saved) if saved else save_smollm(tmp_path / "model", "int4-g64", "bitblas")
+    ids, reference = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, dequantized(folder)
+    with serve(folder, log=tmp_path / "log") as server:
+        answer = server.ask("What is the capital of France?")
+        served = served_logprobs(server, ids)
+        # Decoding replays the captured graphs, which a prompt's logprobs do not reach.
+        body = {"prompt": ids, "max_tokens": 16, "temperature": 0, "logprobs": 1, "return_token_ids": True}
+        choice = server.request("/v1/completions", body)["choices"][0]
+    steps = enumerate(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True), len(ids) - 1)
+    served |= {(position, token): logprob for position, (token, logprob) in steps}
+    exact, rounded = (
+        logits_of(reference.to(dtype), ids + choice["token_ids"]) for dtype in (torch.float32, torch.bfloat16)
+    )
+    rounded = rounded.float().log_softmax(-1)
+    gap, dense_gap = largest_gap(served, exact), largest_gap({place: rounded[place].item() for place in served}, exact)
+    print(f"answer: {answer!r}; largest logprob gap: {gap:.3f}, and {dense_gap:.3f} for dense bfloat16")
+    assert "Paris" in answer
+    assert gap <= max(0.3, dense_gap)  # bfloat16 itself costs this model about that much
+    log = server.log.read_text()
+    assert KERNEL_LINE in log and "Kernel torch" not in log
+    assert "torch.compile" in log and "Capturing CUDA graphs" in log
