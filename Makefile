@@ -23,11 +23,11 @@ sanitize: .venv/installed
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --report-api-errors no --kernel-name 'regex=mma_gemm|^gather|^unpack' \
-	    $(BIN)/python -m pytest tests/test_cuda_kernels.py --no-half-cublas -k 'odd_shapes or cut_groups' || exit; \
+	    $(BIN)/python -m pytest tests/test_cuda_kernels.py --no-half-cublas -k 'odd_shapes or cut_groups or mixed_widths' || exit; \
 	done
 
-.venv/installed: pyproject.toml dev/cpu_standins/pyproject.toml
+.venv/installed: pyproject.toml dev/cpu-standins/pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]" --editable dev/cpu_standins
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]" --editable dev/cpu-standins
 	touch $@

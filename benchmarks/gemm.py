@@ -66,10 +66,15 @@ def entrants(case, dense):
         fractions = (whole.zeros + torch.rand_like(weight.scales) - 0.5).to(DTYPE)
         fractional = replace(whole, scheme=replace(whole.scheme, zero_point=ZeroPoint.FLOAT), zeros=fractions)
         shuffled = replace(weight, column_group=weight.column_groups()[torch.randperm(weight.in_features)])
+        period = weight.out_features // 64
+        tables = (table[:period].repeat_interleave(128, 1) for table in (weight.scales, fractions))
+        row_group = torch.arange(weight.out_features, dtype=torch.int32, device="cuda") % period
+        axis_0 = QuantWeight(Scheme(case.bits, 1, ZeroPoint.FLOAT), weight.in_features, whole.codes, *tables, row_group)
         field |= {
             "integer zero-points": (contenders.ours, whole),
             "float zero-points": (contenders.ours, fractional),
             "act-order": (contenders.ours, shuffled),
+            "HQQ's axis 0, group 64": (contenders.ours, axis_0),
             "path of other GPUs": (partial(contenders.ours, kernel="cuda"), weight),
             "cuBLAS bf16": (contenders.cublas, weight),
         }

@@ -6,7 +6,6 @@ docs/performance.md gives the method.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import re
@@ -16,55 +15,12 @@ import timeit
 from pathlib import Path
 
 import torch
+from llama import write_checkpoint
 from report import markdown
-from safetensors.torch import save_file
-
-import quantplug
 
 SIDES = {"quantplug": "bitblas", "gptq": None, "humming": "humming"}  # and their --quantization
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 16, 256, 4096
-HIDDEN, INTERMEDIATE, KV_WIDTH, LAYERS, VOCABULARY = 4096, 14336, 1024, 32, 128256
-
-
-def write_checkpoint(folder):
-    """Real tensors, since dummy ones differ between methods, and a GPU runs faster on zeros."""
-
-    def normal(*shape):
-        return torch.randn(shape, dtype=torch.bfloat16, device="cuda") * 0.02
-
-    shapes = {"q": (HIDDEN, HIDDEN), "k": (KV_WIDTH, HIDDEN), "v": (KV_WIDTH, HIDDEN), "o": (HIDDEN, HIDDEN)}
-    shapes = {f"self_attn.{name}_proj": shape for name, shape in shapes.items()}
-    shapes |= {f"mlp.{name}_proj": (INTERMEDIATE, HIDDEN) for name in ("gate", "up")}
-    shapes["mlp.down_proj"] = (HIDDEN, INTERMEDIATE)
-    ones = torch.ones(HIDDEN, dtype=torch.bfloat16)
-    torch.manual_seed(0)
-    for index in range(LAYERS):
-        tensors = {f"{name}_layernorm.weight": ones.clone() for name in ("input", "post_attention")}
-        for name, shape in shapes.items():
-            # Small outputs keep the residual stream, and so the comparison of the sides, stable.
-            dense = normal(*shape) * (0.1 if name.endswith(("o_proj", "down_proj")) else 0.5)
-            encoded, stored_config = quantplug.encode(quantplug.quantize(dense, "int4-g128-sym"), "gptq")
-            tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in encoded.items()}
-        save_file(
-            {f"model.layers.{index}.{key}": tensor for key, tensor in tensors.items()}, folder / f"{index}.safetensors"
-        )
-    ends = {"model.embed_tokens.weight": normal(VOCABULARY, HIDDEN) * 50, "lm_head.weight": normal(VOCABULARY, HIDDEN)}
-    save_file(ends | {"model.norm.weight": ones}, folder / "ends.safetensors")
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_size": HIDDEN,
-        "intermediate_size": INTERMEDIATE,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 8192,
-        "torch_dtype": "bfloat16",
-        "quantization_config": stored_config,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 class Inspector:
@@ -147,7 +103,7 @@ def main():
     columns, first_logprobs = {}, None
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        write_checkpoint(folder)
+        write_checkpoint(folder, "int4-g128-sym", "gptq")
         for side in options.sides:
             figures, logprobs = run_side(side, folder, (options.logs or folder) / f"{side}.log")
             first_logprobs = first_logprobs or logprobs

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 _OVERHANGS = (0.0, 0.5, 1.0)  # of the starts: the steps by which a group's range exceeds the grid's
-_ROUNDS = 3
 _FARTHEST_ZERO = 1024  # for groups that are nearly constant
 
 
@@ -22,10 +21,11 @@ def fit_groups(groups: Tensor, largest_code: int, table_dtype: torch.dtype) -> t
     mean = values.mean(-1, keepdim=True)
     best_scale, best_zero = torch.zeros_like(mean), torch.zeros_like(mean)
     least_error = torch.full_like(mean, torch.inf)
+    rounds = 3 if largest_code < 16 else 9  # on a fine grid, each gains less
     for overhang in _OVERHANGS:
         scale = ((high - low) / (largest_code + overhang)).clamp(min=1 / _FARTHEST_ZERO)
         zero = (-low / scale - overhang / 2).round()
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             codes = _nearest(values, scale, zero, largest_code)
             mean_code = codes.mean(-1, keepdim=True)
             codes -= mean_code

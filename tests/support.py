@@ -33,6 +33,12 @@ def make_weight(rows, columns, bits=4, group=128, zero="integer", *, dtype=torch
     return weight
 
 
+def grouped_down_columns(rows, columns, bits=4, period=3, zero="float", **options):
+    """As HQQ's axis 0 is."""
+    weight = make_weight(rows, columns, bits, 1, zero, **options)
+    return replace(weight, row_group=torch.arange(rows, device=weight.device).int() % period).without_unused_scales()
+
+
 @st.composite
 def weights(draw, most_rows=40, most_columns=300):
     torch.manual_seed(draw(st.integers(0, 1000)))

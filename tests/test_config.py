@@ -26,7 +26,7 @@ JSON = st.recursive(
     ),
     max_leaves=5,
 )
-KEYS = [*CLEAN, "dynamic", "meta", "lm_head", "desc_act", "zeros_mode", "is_bitblas_format"]
+KEYS = [*CLEAN, "dynamic", "meta", "lm_head", "desc_act", "zeros_mode", "is_bitblas_format", "pack_dtype"]
 
 
 @given(st.tuples(*map(st.sampled_from, SPELLINGS)))
@@ -59,11 +59,31 @@ def test_any_value_is_read_or_refused(changes):
         ({"sym": "perhaps"}, "'sym'"),
         ({"zeros_mode": "scaled"}, "quantized, original, rescale"),
         ({"dynamic": {"+:(": {}}}, "not a valid regex"),
+        ({"dynamic": {"((a{999}){999}){999}": {}}}, "repeats too often"),
+        ({"dynamic": {str(index): {} for index in range(20_001)}}, "limit of 20000"),
+        ({"notes": "x" * (17 << 20)}, "limit of 16 MiB"),
+        ({"notes": json.loads("[" * 40 + "]" * 40)}, "32 levels"),
+        ({"quant_method": "hqq"}, "no 'quant_config'"),
+        ({"quant_method": "hqq", "quant_config": {"weight_quant_params": {"nbits": 9}}}, "'nbits'"),
     ],
 )
 def test_refusals_name_the_cause(changes, cause):
     with pytest.raises(CheckpointError, match=cause):
-        parse_config(CLEAN | changes)
+        format_of(CLEAN | changes)
+
+
+def test_pattern_that_would_never_finish():
+    with pytest.raises(CheckpointError, match="takes more than"):
+        format_of(CLEAN | {"dynamic": {r"(.|.|..)*\1[!?]": {}}}).scheme_for("model.layers.10.self_attn.q_proj" * 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b" " * (17 << 20), "16 MiB"), (b"[" * 100_000, "cannot read")], ids=range(2)
+)
+def test_side_file_past_the_limits(content, cause, tmp_path):
+    (tmp_path / "quantize_config.json").write_bytes(content)
+    with pytest.raises(CheckpointError, match=cause):
+        read_quantization_config(tmp_path, CLEAN)
 
 
 def test_dynamic_rules():

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_right, make_weight
+from support import assert_right, grouped_down_columns, make_weight
 
 from quantplug import QuantLinear, kernels
 from quantplug.kernels.cuda import launch
 from quantplug.kernels.cuda.choice import BATCH_BOUNDS, tiles_to_try
+from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
 
 pytestmark = pytest.mark.gpu
 
@@ -104,6 +105,29 @@ def test_act_order_and_cut_groups(kernel, few_tiles, columns, shuffled):
     assert torch.equal(layer.weights()[0].dequantize(), weight.dequantize())
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("bits", "zero"), [(4, "symmetric"), (3, "integer"), (4, "float")])
+def test_act_order_shard_in_granules_of_mixed_widths(kernel, few_tiles, bits, zero, dtype):
+    weight = gpu_weight(264, 4096, bits, 128, zero, dtype=dtype, shuffled=True).slice_columns(1024, 2048)
+    assert len(set(GRANULE_WIDTHS[plan_columns(weight).granule])) > 1
+    check(weight, kernel)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_odd_shapes_and_groupings_on_the_unpacking_kernel(bits, dtype):
+    options = {"dtype": dtype, "device": "cuda"}
+    for weight in (
+        grouped_down_columns(264, 640, bits, **options),
+        grouped_down_columns(33, 1101, bits, zero="integer", **options),
+        make_weight(7, 203, bits, 2, "symmetric", shuffled=True, **options),
+    ):
+        assert check(weight, None, (1, 300), biased=True).kernels == ["cuda_unpack"]
+        table, ids = kernels.prepare(weight, dtype, for_lookups=True), torch.tensor([6, 0, 6, 3], device="cuda")
+        rows = kernels.lookup(ids, list(table.tensors.values()), table.spec.serialize())
+        assert torch.equal(rows, weight.dequantize(dtype)[ids])
+
+
 @pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("served", HALVES)
 def test_scales_stored_in_another_dtype(kernel, few_tiles, stored, served):
@@ -167,7 +191,15 @@ def test_output_past_two_to_the_31(kernel):
 
 
 def test_weight_that_unpacks_in_several_chunks(kernel):
-    check(gpu_weight(20008, 4096), kernel, (1, 300), biased=True)
+    for name in (kernel, "cuda_unpack"):
+        check(gpu_weight(20008, 4096), name, (1, 300), biased=True)
+
+
+def test_layer_on_a_device_that_is_not_the_current_one(kernel):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    weight, x = gpu_weight(264, 640).to("cuda:1"), activations(40, 640).to("cuda:1")
+    assert_right(QuantLinear.from_weight(weight, kernel=kernel)(x), x, weight)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

@@ -12,11 +12,12 @@ from support import GPUS, H100, make_weight, weights
 
 from quantplug.kernels import KERNELS, Spec
 from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile, tiles_to_try, valid_tiles
-from quantplug.kernels.cuda.columns import plan_columns
+from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
 from quantplug.kernels.cuda.gather import build_gather
 from quantplug.kernels.cuda.kernel import rejects_weight
 from quantplug.kernels.cuda.launch import build_gemm
 from quantplug.kernels.cuda.layout import Encoding
+from quantplug.kernels.cuda.rows import build_unpack_rows, defines_for
 from quantplug.kernels.cuda.tiles import Shape, WgmmaTile
 
 CUDA = KERNELS["cuda"]
@@ -24,7 +25,7 @@ FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 ENCODINGS = st.builds(
     Encoding,
     st.integers(1, 8),
-    st.sampled_from([16, 32, 64, 128]),
+    st.sampled_from(list(GRANULE_WIDTHS)),
     FLOATS,
     st.sampled_from([None, torch.uint8]) | FLOATS,
     st.sampled_from([torch.float16, torch.bfloat16]),
@@ -83,9 +84,17 @@ def test_plan_avoids_the_gather_where_it_can(columns, granule, gathers):
     assert (plan.granule, plan.needs_gather) == (granule, gathers)
 
 
-def test_act_order_shard_is_not_padded_to_whole_groups():
-    plan = plan_columns(make_weight(1, 4096, shuffled=True).slice_columns(0, 1024))
-    assert plan.granule <= 32 and len(plan.sources) <= 1.5 * 1024
+@pytest.mark.parametrize("zero", ["symmetric", "integer"])
+@pytest.mark.parametrize("shape", [(4096, 4096), (4096, 14336)])
+def test_act_order_shard_at_four_ranks_takes_at_most_half_as_much_again(shape, zero):
+    weight, width = make_weight(*shape, zero=zero, shuffled=True), shape[1] // 4
+    share = sum(tensor.nbytes for tensor in weight.tensors().values()) / 4
+    for first in range(0, shape[1], width):
+        shard = weight.slice_columns(first, first + width)
+        prepared = CUDA.pack(shard, torch.float16)
+        assert sum(tensor.nbytes for tensor in prepared.tensors.values()) <= 1.5 * share
+        assert rejects_weight(shard, torch.float16, H100) is None
+    assert torch.equal(CUDA.restore(prepared).dequantize(), shard.dequantize())
 
 
 @pytest.mark.parametrize(
@@ -119,13 +128,18 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path))
     jobs = []
     for bits in range(1, 9):
-        dtype, granule = (torch.float16, torch.bfloat16)[bits % 3 > 0], (16, 32, 64, 128)[(bits + 3) % 4]
+        dtype, granule = (torch.float16, torch.bfloat16)[bits % 3 > 0], list(GRANULE_WIDTHS)[(bits + 1) % 5]
         encoding = Encoding(bits, granule, dtype, (None, torch.uint8, dtype, torch.float32)[bits % 4], dtype)
         jobs += [
             (choose_tile(Shape(encoding, 6144, 32, gathers=bits % 2 == 0), tokens, gpu), encoding, gpu)
             for tokens in (1, 16, 64, 4096)
         ]
     with ThreadPoolExecutor() as pool:
-        cubins = [build_gather(gpu), *pool.map(lambda job: build_gemm(*job), jobs)]
+        unpacking = (defines_for(make_weight(1, 16, group=group), torch.bfloat16) for group in (1, 8))
+        cubins = [
+            build_gather(gpu),
+            *(build_unpack_rows(defines, gpu) for defines in unpacking),
+            *pool.map(lambda job: build_gemm(*job), jobs),
+        ]
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -119,7 +119,7 @@ def test_weights_reload_in_place(engines, format, tmp_path):
     results = engines.run(first, IDS, [{}, {"reload": second}, {"reload": first}])
     assert_serves(results[1], models[1])
     assert_serves(results[2], models[0])
-    assert results[0] == results[2] and "Failed to load" not in engines.log
+    assert results[0] == results[2] and "Linear: Failed to load" not in engines.log
 
 
 @several_ranks

@@ -6,10 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TOLERANCE, assert_right, make_weight, weights
+from support import TOLERANCE, assert_right, grouped_down_columns, make_weight, weights
 
 from quantplug import CheckpointError, KernelError, QuantLinear, packing
 from quantplug.kernels import KERNELS, portable
+from quantplug.parts import install_parts
 
 
 @given(weights(), st.sampled_from(list(TOLERANCE)), st.booleans())
@@ -46,6 +47,23 @@ def test_compiles_into_one_op_for_all_batch_sizes():
         x = torch.randn(tokens, 64)
         assert torch.equal(compiled(x), layer(x))
     assert len(graphs) == 1 and "quantplug.matmul" in graphs[0].code
+
+
+def test_lookup_unpacks_only_its_rows_whatever_kernel_is_forced(monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_KERNEL", "cuda")
+    weight, host, ids = grouped_down_columns(5000, 20), torch.nn.Module(), torch.tensor([[7, 4999], [7, 0]])
+    (table,), expected = (
+        install_parts(host, [weight], torch.float32, for_lookups=True),
+        weight.dequantize(torch.float32),
+    )
+    unpacked = []
+    monkeypatch.setattr(
+        "quantplug.weight.unpack", lambda codes, *rest: unpacked.append(len(codes)) or packing.unpack(codes, *rest)
+    )
+    assert torch.equal(table.lookup(host, ids), expected[ids]) and unpacked == [4]
+    assert table.lookup(host, ids[:0]).shape == (0, 2, 20)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        table.lookup(host, ids + 1)
 
 
 def test_gradient_reaches_the_input():

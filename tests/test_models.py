@@ -14,7 +14,7 @@ from quantplug import CheckpointError, QuantLinear, dequantize_model, load_model
 IDS = torch.arange(3, 60, 3)[None]
 
 
-@pytest.mark.parametrize("name", ["bitblas_b4_g64_sym", "gptq_v1_b3_g32_asym_actorder"])
+@pytest.mark.parametrize("name", ["bitblas_b4_g64_sym", "gptq_v1_b3_g32_asym_actorder", "hqq_b4_g64_axis1"])
 def test_model_fixture(name):
     expected = load_file(DATA / "models" / f"{name}.expected.safetensors")
     model = load_model(DATA / "models" / name, dtype=torch.float32, device="cpu")
@@ -22,7 +22,10 @@ def test_model_fixture(name):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(("format", "recipe"), [("bitblas", "int2-g32"), ("gptq", "int4-g128-sym"), ("gptq", "int5")])
+@pytest.mark.parametrize(
+    ("format", "recipe"),
+    [("bitblas", "int2-g32"), ("gptq", "int4-g128-sym"), ("gptq", "int5"), ("hqq", "int3-g32-hqq")],
+)
 def test_saved_model_loads_unchanged(format, recipe, tied, tmp_path):
     model = quantize_model(tiny_llama(attention_bias=True, tie_word_embeddings=tied), "int8", ["self_attn", "lm_head"])
     quantize_model(model, recipe, skip=["layers.0.self_attn.k_proj", "lm_head"])

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
 from local_server import HAS_GPU, serve
-from safetensors.torch import load_file
-from support import DATA, tiny_llama
+from support import tiny_llama
 from transformers import AutoTokenizer
 
 import quantplug
@@ -17,8 +17,6 @@ pytestmark = pytest.mark.engine
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Paris is the capital of France, and its largest city. It lies on the Seine, in the north of the country."
-LOGPROB_TOLERANCE = 0.05
-KERNEL_LINE = "Kernel cuda" if HAS_GPU else "Kernel torch serves"
 FLOAT16 = ("--dtype", "float16") if HAS_GPU else ()
 
 
@@ -32,16 +30,6 @@ def served_logprobs(server, ids):
     }
 
 
-def largest_gap(served, logits):
-    expected = logits.float().log_softmax(-1)
-    return max(abs(logprob - expected[place].item()) for place, logprob in served.items())
-
-
-@torch.no_grad()
-def logits_of(model, ids):
-    return model(torch.tensor([ids])).logits[0]
-
-
 def dequantized(folder):
     return quantplug.dequantize_model(quantplug.load_model(folder, dtype=torch.float32, device="cpu"))
 
@@ -49,42 +37,6 @@ def dequantized(folder):
 def save_smollm(folder, recipe, format):
     quantplug.save_model(quantplug.load_model(SMOLLM, device="cpu", recipe=recipe), folder, format)
     return folder
-
-
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [("bitblas_b4_g64_sym", ()), ("gptq_v1_b3_g32_asym_actorder", ("--quantization", "bitblas"))],
-    ids=["bitblas with no flag", "act-order gptq when asked"],
-)
-def test_model_fixture(name, flags, tmp_path):
-    expected = load_file(DATA / "models" / f"{name}.expected.safetensors")
-    with serve(DATA / "models" / name, *flags, log=tmp_path / "log") as server:
-        served = served_logprobs(server, expected["input_ids"].tolist())
-    assert largest_gap(served, expected["logits"]) <= LOGPROB_TOLERANCE
-    assert KERNEL_LINE in server.log.read_text()
-
-
-def test_unlike_parts_biases_and_a_padded_quantized_head(tmp_path):
-    model, ids = tiny_llama(attention_bias=True, mlp_bias=True).half(), list(range(3, 200, 7))
-    quantplug.quantize_model(model, "int8-g32", skip=["q_proj", "k_proj", "o_proj", "mlp"])
-    quantplug.quantize_model(model, "int4-g64", skip=["layers.0.self_attn.k_proj", "layers.1.mlp"])
-    quantplug.save_model(model, tmp_path / "model", "bitblas")
-    flags = ("--skip-tokenizer-init", "--model-loader-extra-config", '{"enable_weights_track": true}')
-    with serve(tmp_path / "model", *flags, log=tmp_path / "log") as server:
-        served = served_logprobs(server, ids)
-    assert largest_gap(served, logits_of(dequantized(tmp_path / "model"), ids)) <= LOGPROB_TOLERANCE
-
-
-def test_dense_model_is_quantized_by_the_recipe_while_it_loads(tmp_path):
-    model, ids = tiny_llama(tie_word_embeddings=True).half(), list(range(3, 200, 7))
-    model.save_pretrained(tmp_path / "model")
-    overrides = json.dumps({"quantization_config_dict_json": {"recipe": "int3-g32", "lm_head": True}})
-    flags = ("--quantization", "bitblas", "--hf-overrides", overrides, "--skip-tokenizer-init")
-    with serve(tmp_path / "model", *flags, log=tmp_path / "log") as server:
-        served = served_logprobs(server, ids)
-    assert largest_gap(served, logits_of(model.float(), ids)) > 10 * LOGPROB_TOLERANCE
-    assert largest_gap(served, logits_of(quantplug.quantize_model(model, "int3-g32"), ids)) <= LOGPROB_TOLERANCE
-    assert "quantizing its linear layers to int3-g32" in server.log.read_text()
 
 
 def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):

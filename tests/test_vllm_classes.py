@@ -1,18 +1,18 @@
-"""BitBLASConfig and BitBLASLinearMethod on vLLM's own layers, and as a custom server uses them."""
+"""The configs and methods on vLLM's own layers, with no engine around them."""
 
-import pickle
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_right, fixture_names, make_weight, read_fixture
+from support import DATA, grouped_down_columns, make_weight
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear, vocab_parallel_embedding
-from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import reload
 
-from quantplug import CheckpointError, decode, encode
-from quantplug.methods import BitBLASConfig, BitBLASLinearMethod, register
+from quantplug import CheckpointError, encode
+from quantplug.methods import BitBLASConfig, BitBLASLinearMethod, GPTQTorchConfig, HQQConfig
 from quantplug.methods.census import Census
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
@@ -36,96 +36,13 @@ def as_rank(monkeypatch, engine):
     return set_rank
 
 
-def load(layer, weight, *shard_id):
-    for name, tensor in ({"weight": weight} if torch.is_tensor(weight) else encode(weight, "gptq")[0]).items():
+def load(layer, weight, *shard_id, format="gptq"):
+    for name, tensor in ({"weight": weight} if torch.is_tensor(weight) else encode(weight, format)[0]).items():
         getattr(layer, name).weight_loader(getattr(layer, name), tensor, *shard_id)
 
 
 def held_matrix(layer, columns):
     return layer.quant_method.apply(layer, torch.eye(columns)).T
-
-
-def create(config, rows, columns, dtype):
-    layer, method = torch.nn.Module(), BitBLASLinearMethod(config)
-    method.create_weights(layer, columns, [rows], columns, rows, dtype, weight_loader=lambda p, w: p.data.copy_(w))
-    return layer, method
-
-
-def test_interface_of_vllm_0_15():
-    config = BitBLASConfig(2, -1, True, True, "gptq", True)
-    assert repr(config) == "BitBLASConfig(weight_bits=2, group_size=-1, desc_act=False, is_sym=True, quant_method=gptq)"
-    assert (config.pack_factor, config.lm_head_quantized, config.zeros_mode) == (4, True, "quantized")
-    assert (BitBLASConfig.get_name(), BitBLASConfig.get_min_capability()) == ("bitblas", 70)
-    assert {torch.half, torch.bfloat16} <= set(BitBLASConfig.get_supported_act_dtypes())
-    assert BitBLASConfig.get_config_filenames() == []
-    read = pickle.loads(pickle.dumps(BitBLASConfig.from_config({"quant_method": "gptq", "bits": 8, "lm_head": True})))
-    assert (read.weight_bits, read.group_size, read.is_sym, read.lm_head_quantized) == (8, -1, False, True)
-    assert read.get_quant_method(torch.nn.LayerNorm(4), "norm") is None
-    with pytest.raises(ValueError, match="1 to 8"):
-        BitBLASConfig(weight_bits=16)
-
-
-def test_registration_can_be_repeated():
-    register()
-    register()
-    assert get_quantization_config("bitblas") is BitBLASConfig
-
-
-@pytest.mark.parametrize(
-    ("config", "flag", "claimed"),
-    [
-        (GPTQ | {"checkpoint_format": "bitblas"}, None, True),
-        (GPTQ | {"checkpoint_format": "bitblas"}, "gptq", True),
-        (GPTQ | {"is_bitblas_format": True}, None, True),
-        (GPTQ | {"quant_method": "awq", "format": "bitblas"}, None, True),
-        (GPTQ | {"checkpoint_format": "bitblas"}, "fp8", False),
-        (GPTQ, "bitblas", True),
-        (GPTQ, None, False),
-        (GPTQ, "gptq", False),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "bitblas", False),
-    ],
-)
-def test_claims_only_what_it_should(config, flag, claimed):
-    assert BitBLASConfig.override_quantization_method(config, flag) == ("bitblas" if claimed else None)
-
-
-@pytest.mark.parametrize("name", [name for name in fixture_names("bitblas") if "floatzeros" not in name])
-def test_create_fill_apply(name):
-    tensors, stored, _, expected = read_fixture(name)
-    config = BitBLASConfig(stored["bits"], stored["group_size"], False, stored["sym"], "gptq", False)
-    layer, method = create(config, *expected.shape, tensors["scales"].dtype)
-    assert list(layer.state_dict()) == ["qweight", "scales", "zeros"]
-    for key in ("qweight", "scales") if stored["sym"] else tensors.keys() - {"bias"}:
-        getattr(layer, key.replace("qzeros", "zeros")).data.copy_(tensors[key])
-    x, bias = (torch.randn(shape).to(layer.scales) for shape in ((3, 5, expected.shape[1]), len(expected)))
-    for _ in range(2):
-        assert_right(method.apply(layer, x, bias).cpu(), x.cpu(), decode(tensors, stored), bias.cpu())
-
-
-def test_float16_file_through_a_custom_loader_into_bfloat16():
-    tensors, stored, _, expected = read_fixture("bitblas/gen1_b4_g32_asym")
-    layer, method = create(BitBLASConfig.from_config(stored), *expected.shape, torch.bfloat16)
-    for name in ("qweight", "scales", "zeros"):
-        getattr(layer, name).weight_loader(getattr(layer, name), tensors[name])
-    held = method.apply(layer, torch.eye(expected.shape[1], dtype=torch.bfloat16)).T
-    torch.testing.assert_close(held.float(), expected.float(), rtol=2**-7, atol=0)
-
-
-@pytest.mark.parametrize("forgotten", ["qweight", "scales", "zeros"])
-def test_unfilled_tensor_is_refused(forgotten):
-    layer, method = create(BitBLASConfig(), 16, 64, torch.float16)
-    for name in {"qweight", "scales", "zeros"} - {forgotten}:
-        getattr(layer, name).data.fill_(1)
-    with pytest.raises(CheckpointError, match=f"fill {forgotten} before"):
-        method.apply(layer, torch.ones(1, 64).half())
-
-
-def test_asymmetric_zeros_in_a_symmetric_layer_are_refused():
-    tensors, _, _, expected = read_fixture("bitblas/gen1_b4_g32_asym")
-    layer, method = create(BitBLASConfig(4, 32, is_sym=True), *expected.shape, torch.float16)
-    layer.load_state_dict({name: tensors[name] for name in ("qweight", "scales", "zeros")})
-    with pytest.raises(CheckpointError, match="says symmetric"):
-        method.process_weights_after_loading(layer)
 
 
 def test_missing_bias_is_refused(as_rank):
@@ -236,3 +153,91 @@ def test_recipe_changes_the_key_of_vllms_compile_cache(as_rank, engine):
 def test_bad_options_for_quantizing_on_load(options):
     with pytest.raises(CheckpointError, match=r"recipe|JSON"):
         BitBLASConfig.from_config_dict_json(options)
+
+
+@pytest.mark.parametrize("rank", range(2))
+def test_hqq_of_both_axes_is_unpacked_before_it_is_cut(as_rank, rank):
+    as_rank(rank, 2)
+    parts = [grouped_down_columns(16, 96, period=2), make_weight(16, 96, 4, 32, "float")]
+    fused = linear.MergedColumnParallelLinear(96, [16, 16], bias=False, quant_config=HQQConfig())
+    for index, weight in enumerate(parts):
+        load(fused, weight, index, format="hqq")
+        by_columns = linear.RowParallelLinear(96, 16, bias=False, quant_config=HQQConfig())
+        load(by_columns, weight, format="hqq")
+        assert torch.equal(held_matrix(by_columns, 48), weight.dequantize(torch.float32).chunk(2, 1)[rank])
+    assert torch.equal(held_matrix(fused, 96), torch.cat([w.dequantize(torch.float32).chunk(2)[rank] for w in parts]))
+
+
+def test_surplus_rows_are_refused_among_several_ranks(as_rank):
+    as_rank(0, 4)
+    layer = linear.QKVParallelLinear(128, 8, 8, 2, bias=False, quant_config=GPTQTorchConfig())
+    with pytest.raises(CheckpointError, match="32 rows"):
+        load(layer, make_weight(32, 128, zero="symmetric"), "k")
+
+
+def test_layer_with_no_v_proj(as_rank):
+    config = GPTQTorchConfig()
+    config.packed_modules_mapping = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
+    config.census = Census(["a.q_proj.qweight", "a.k_proj.qweight"])
+    layer = linear.QKVParallelLinear(128, 8, 2, 1, bias=False, quant_config=config, prefix="a.qkv_proj")
+    q, k = (make_weight(rows, 128, zero="symmetric") for rows in (16, 8))
+    for weight, shard_id in ((q, "q"), (k, "k"), (k, "v")):  # as vLLM does for models whose keys are their values
+        load(layer, weight, shard_id)
+    assert torch.equal(held_matrix(layer, 128), torch.cat([w.dequantize(torch.float32) for w in (q, k, k)]))
+
+
+def test_skipped_part_of_a_fused_layer_stays_dense_on_load(as_rank):
+    config = HQQConfig(skip_modules=["up"])
+    config.packed_modules_mapping = {"gate_up": ["gate", "up"]}
+    layer = linear.MergedColumnParallelLinear(64, [8, 8], bias=False, quant_config=config, prefix="mlp.gate_up")
+    dense = torch.randn(16, 64)
+    for index, part in enumerate(dense.chunk(2)):
+        load(layer, part, index)
+    assert torch.equal(held_matrix(layer, 64)[8:], dense[8:]) and not torch.equal(held_matrix(layer, 64), dense)
+
+
+class TestReload:
+    @pytest.fixture(autouse=True)
+    def loaded(self, as_rank, engine):
+        engine.load_config.load_format = "dummy"
+        config = GPTQTorchConfig.from_config(GPTQ | {"desc_act": True})
+        config.in_engine = True
+        self.layer = linear.MergedColumnParallelLinear(256, [16, 16], bias=False, quant_config=config, prefix="fc")
+        reload.record_metadata_for_reloading(self.layer)
+        self.layer.quant_method.process_weights_after_loading(self.layer)
+        self.addresses = [parameter.data_ptr() for parameter in self.layer.parameters()]
+        reload.initialize_layerwise_reload(self.layer)
+
+    def test_over_dummy_weights_as_soon_as_the_layer_is_complete(self):
+        weight = make_weight(32, 256, zero="symmetric", shuffled=True)
+        load(self.layer, weight.slice_rows(16, 32), 1)
+        load(self.layer, weight.slice_rows(0, 16), 0)
+        assert [parameter.data_ptr() for parameter in self.layer.parameters()] == self.addresses
+        assert torch.equal(held_matrix(self.layer, 256), weight.dequantize(torch.float32))
+
+    def test_missing_part_is_refused(self):
+        load(self.layer, make_weight(16, 256, zero="symmetric", shuffled=True), 0)
+        with pytest.raises(CheckpointError, match="rows from 16 on"):
+            reload.finalize_layerwise_reload(self.layer, None)
+
+    def test_another_form_is_refused(self):
+        with pytest.raises(CheckpointError, match="restart the engine"):
+            load(self.layer, torch.randn(32, 256))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda shard: shard.write_bytes(shard.read_bytes()[:-100]), lambda shard: shard.unlink()]
+)
+def test_bad_shard_is_named_before_any_layer_is_built(damage, tmp_path):
+    folder = shutil.copytree(DATA / "models/hqq_b4_g64_axis1", tmp_path / "model")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "model.safetensors"}}')
+    damage(folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"model\.safetensors .*download it again"):
+        GPTQTorchConfig.from_config(GPTQ).maybe_update_config(str(folder))
+
+
+def test_gptq_torch_refuses_a_dense_model_and_another_format(tmp_path):
+    with pytest.raises(CheckpointError, match="--quantization hqq"):
+        GPTQTorchConfig().maybe_update_config(str(tmp_path))
+    with pytest.raises(CheckpointError, match="does not serve bitblas"):
+        GPTQTorchConfig.from_config(GPTQ | {"format": "bitblas"})

@@ -1,16 +1,17 @@
 """Packing, the canonical weight, and the quantizer."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import make_weight, weights
+from support import assert_right, make_weight, weights
 
-from quantplug import CheckpointError, QuantWeight, Scheme, quantize
+from quantplug import CheckpointError, QuantLinear, QuantWeight, Scheme, quantize
 from quantplug.packing import pack, row_chunks, unpack
-from quantplug.weight import concat_rows
+from quantplug.weight import FLOAT_DTYPES, concat_rows
 
 
 @given(st.integers(1, 8), st.lists(st.integers(0, 255), min_size=1, max_size=70))
@@ -57,8 +58,29 @@ def test_slice_on_group_boundaries_stays_regular_and_drops_other_groups():
     assert part.column_group is None and part.scales.shape == (4, 2)
 
 
-@given(weights())
-def test_joining_and_padding_rows(weight):
+@given(weights(), st.data(), st.booleans())
+def test_parts_of_any_split_add_up_to_the_whole(weight, data, shares_rows):
+    if shares_rows:
+        weight = replace(weight, row_group=torch.randint(weight.out_features, (weight.out_features,)).int())
+    row_cuts, column_cuts = (
+        sorted({0, size, *data.draw(st.sets(st.integers(0, size), max_size=4))}) for size in weight.shape
+    )
+    x = torch.randn(3, weight.in_features)
+
+    def product(rows, columns):
+        part = weight.slice_rows(*rows).without_unused_scales().slice_columns(*columns)
+        return QuantLinear.from_weight(part, dtype=torch.float32)(x[:, slice(*columns)])
+
+    y = torch.cat([sum(product(rows, columns) for columns in pairwise(column_cuts)) for rows in pairwise(row_cuts)], 1)
+    assert_right(y, x, weight)
+
+
+@given(weights(), st.booleans())
+def test_joining_taking_and_padding_rows(weight, shares_rows):
+    if shares_rows:
+        weight = replace(weight, row_group=torch.randint(weight.out_features, (weight.out_features,)).int())
+    ids = torch.randint(weight.out_features, (5,))
+    assert torch.equal(weight.take_rows(ids).dequantize(), weight.dequantize()[ids])
     dense = weight.dequantize()
     joined = concat_rows([weight, weight.slice_rows(0, 1)]).pad_rows(2)
     assert torch.equal(joined.dequantize(), torch.cat([dense, dense[:1], 0 * dense[:1], 0 * dense[:1]]))
@@ -92,19 +114,41 @@ def test_one_bit_keeps_signs_and_mean_magnitudes():
         quantize(torch.ones(2, 2), "int1-sym")
 
 
+@given(st.integers(1, 8), st.sampled_from(["", "-g16", "-g50"]), st.integers(1, 130), st.sampled_from(FLOAT_DTYPES))
+def test_fitting_keeps_zero_and_constant_rows(bits, group, columns, dtype):
+    dense = torch.randn(6, columns, generator=torch.Generator().manual_seed(columns)).to(dtype)
+    dense[0], dense[1], dense[2] = 0, 3, -0.25
+    error = (quantize(dense, f"int{bits}{group}-hqq").dequantize(torch.float32) - dense).abs()
+    assert not error[0].any() and (error[1:3] <= dense[1:3].abs() / 100).all()
+    assert error.norm() <= dense.float().norm() * 2.5 / 2**bits
+
+
+@pytest.mark.parametrize(("bits", "group_size"), [(1, 32), (2, 16), (3, 64), (4, 64), (8, 128)])
+def test_fitting_beats_the_hqq_package(bits, group_size):
+    from hqq.core.quantize import Quantizer
+
+    dense = (torch.distributions.StudentT(6).sample((128, 512)) * 0.05).bfloat16()
+    codes, meta = Quantizer.quantize(dense, bits, group_size=group_size, axis=1, bitpack=False, device="cpu")
+    theirs = ((codes.float() - meta["zero"]) * meta["scale"]).view_as(dense)
+    ours = quantize(dense, f"int{bits}-g{group_size}-hqq").dequantize(torch.float32)
+    assert all((ours - dense).norm(p) <= (theirs - dense).norm(p) for p in (1, 2))
+
+
+@pytest.mark.parametrize("recipe", ["int8-g32", "int8-g32-hqq"])
 @pytest.mark.parametrize("magnitude", [1e-12, 1e-4, 1, 1e9])
-def test_quantizer_at_any_magnitude(magnitude):
+def test_quantizer_at_any_magnitude(magnitude, recipe):
     dense = (torch.randn(8, 128) * magnitude).bfloat16()
-    assert (quantize(dense, "int8-g32").dequantize(torch.float32) - dense).norm() < 0.01 * dense.float().norm()
+    assert (quantize(dense, recipe).dequantize(torch.float32) - dense).norm() < 0.01 * dense.float().norm()
 
 
-@pytest.mark.parametrize("recipe", ["int9", "int4-g0", "int4-sym-g64", "int4-128", "INT4", "", None])
+@pytest.mark.parametrize("recipe", ["int9", "int4-g0", "int4-sym-g64", "int4-128", "int4-sym-hqq", "INT4", "", None])
 def test_unknown_recipe(recipe):
     with pytest.raises(CheckpointError, match="for example int4-g128"):
         quantize(torch.ones(2, 2), recipe)
 
 
 @pytest.mark.parametrize("dense", [torch.tensor([[1, torch.nan]]), torch.tensor([[torch.inf]]), torch.ones(3)])
-def test_unusable_matrix(dense):
+@pytest.mark.parametrize("recipe", ["int4", "int4-hqq"])
+def test_unusable_matrix(dense, recipe):
     with pytest.raises(CheckpointError, match=r"NaN or infinite|float matrix"):
-        quantize(dense)
+        quantize(dense, recipe)

@@ -13,6 +13,10 @@ _MOST_REPEATS = 100_000  # compiling writes out each counted repeat
 _SECONDS = 1
 
 
+class InvalidPatternError(CheckpointError):
+    """Unlike a pattern past our limits, it fails in every reader."""
+
+
 @dataclass(frozen=True)
 class Pattern:
     text: str
@@ -29,7 +33,9 @@ class Pattern:
         try:
             object.__setattr__(self, "_compiled", regex.compile(self.text))
         except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
-            raise self._error(f"is not a valid regex: {error}") from error
+            raise InvalidPatternError(
+                f"the 'dynamic' pattern {self.text!r:.80} is not a valid regex: {error}"
+            ) from error
 
     def match(self, module: str) -> bool:
         """At the start of the name."""

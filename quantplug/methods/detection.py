@@ -5,6 +5,7 @@ from typing import Any
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import CheckpointConfig, LayerSettings, parse_config, unsupported_feature
+from quantplug.formats.patterns import InvalidPatternError
 
 # The values of --quantization under which stock vLLM would serve a GPTQ file.
 STOCK_GPTQ_FLAGS = (None, "gptq", "auto_gptq", "gptq_marlin")
@@ -22,6 +23,8 @@ def stock_gptq_fault(raw: Mapping[str, Any], hf_config: Any = None) -> str | Non
         return reason
     try:
         return next(_misreadings(raw, parse_config(raw), hf_config), None)
+    except InvalidPatternError as error:
+        return str(error)
     except CheckpointError:
         return None  # stock vLLM takes it, and we could not
 

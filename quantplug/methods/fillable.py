@@ -83,7 +83,7 @@ class FillableLinearMethod(QuantplugLinearMethod):
     def _loaded_parts(self, layer: Any, device: torch.device) -> list[Weight]:
         if layer.quantplug_fillable is None or layer.quantplug_loader.has_received:
             return super()._loaded_parts(layer, device)
-        tensors = {name: held.data for name, held in placeholders(layer).items() if name != "weight" and held.numel()}
+        tensors = {name: held.data for name, held in placeholders(layer).items() if held.numel()}
         with blaming(layer.quantplug_loader.prefix):
             return [self._decode_filled(layer, layer.quantplug_fillable, tensors)]
 

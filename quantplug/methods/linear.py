@@ -10,16 +10,13 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from quantplug.errors import CheckpointError
-from quantplug.formats import StoredTensor
 from quantplug.methods.config import QuantplugConfig
 from quantplug.methods.loader import LayerLoader
 from quantplug.methods.placeholders import (
-    RELOAD_STAGES,
     drop_placeholders,
     placeholders,
-    receiver,
     refuse_plain_reload,
-    register_placeholder,
+    register_placeholders,
 )
 from quantplug.parts import Weight, apply_parts, install_parts
 
@@ -45,7 +42,7 @@ class QuantplugLinearMethod(LinearMethodBase):
     ) -> None:
         """Registers a placeholder for each tensor that may come."""
         _refuse_direct_reload()
-        config, stored_as = self.quant_config, self.quant_config.format
+        config = self.quant_config
         is_embedding = isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
         prefix = getattr(layer, "prefix", "") or config.unnamed_layer(layer)
         layer.quantplug_loader = LayerLoader(
@@ -59,9 +56,7 @@ class QuantplugLinearMethod(LinearMethodBase):
             is_embedding,
         )
         layer.quantplug_parts = None
-        for stored in (*stored_as.stored_tensors(), StoredTensor("weight", params_dtype, 0)):
-            data = torch.zeros(RELOAD_STAGES if stored.name == "weight" else 0, dtype=stored.usual_dtype)
-            register_placeholder(layer, stored, data, receiver(layer, stored.name), stored_as)
+        register_placeholders(layer, config.format, params_dtype)
         config.summary.expect(prefix)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -82,6 +77,7 @@ class QuantplugLinearMethod(LinearMethodBase):
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """A quantized embedding is its own head."""
         self.quant_config.summary.forget(layer.quantplug_loader.prefix)
+        embed_tokens.bias = getattr(layer, "bias", None)
         return embed_tokens
 
     def _loaded_parts(self, layer: Any, device: torch.device) -> list[Weight]:

@@ -5,15 +5,24 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantplug.formats import Format, StoredTensor
 from quantplug.methods.shares import ShardId
 
-# vLLM's reload gives a layer its placeholders back, on the meta device, and tries each loader once to count the
-# elements that it copies. When the count reaches the placeholders' size, it loads the layer for real. Ours copy
-# nothing, so the `weight` placeholder has one element for "begun" and one for "complete", and we do the counting.
-RELOAD_STAGES = 2
+_PROGRESS = "quantplug_progress"
+
+
+def register_placeholders(layer: nn.Module, stored_as: Format, dtype: torch.dtype) -> None:
+    """An empty one for each tensor that may come, a dense weight included."""
+    for stored in (*stored_as.stored_tensors(), StoredTensor("weight", dtype, 0)):
+        data = torch.empty(0, dtype=stored.usual_dtype)
+        register_placeholder(layer, stored, data, receiver(layer, stored.name), stored_as)
+    # vLLM's reload gives a layer its placeholders back, on the meta device, and tries each loader once to count the
+    # elements that it copies. When the count reaches the layer's size, it loads the layer for real. Ours copy
+    # nothing, so this gives the layer two elements, "begun" and "complete", and we do the counting.
+    layer.register_buffer(_PROGRESS, torch.zeros(2), persistent=False)
 
 
 def register_placeholder(
@@ -37,8 +46,9 @@ def placeholders(layer: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def drop_placeholders(layer: nn.Module) -> None:
-    for name in placeholders(layer):
-        delattr(layer, name)
+    for name in (*placeholders(layer), _PROGRESS):
+        if hasattr(layer, name):
+            delattr(layer, name)
 
 
 def receiver(layer: nn.Module, name: str) -> Callable[..., None]:

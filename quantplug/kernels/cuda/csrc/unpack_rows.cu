@@ -21,7 +21,9 @@ struct alignas(sizeof(T) > 1 ? 16 : 8) Eight {
 
 template <typename T>
 inline Eight<T> of_columns(const T* table, const Rows& w, int first_column) {
-  if (SCALE_A_COLUMN) return *(const Eight<T>*)(table + first_column);
+#if SCALE_A_COLUMN
+  return *(const Eight<T>*)(table + first_column);
+#else
   Eight<T> eight;
 #pragma unroll
   for (int i = 0; i < 8; i++) {
@@ -29,6 +31,7 @@ inline Eight<T> of_columns(const T* table, const Rows& w, int first_column) {
     eight.values[i] = table[w.column_group ? w.column_group[column] : column / w.group_size];
   }
   return eight;
+#endif
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) unpack_rows(const __grid_constant__ Rows w) {

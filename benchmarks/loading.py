@@ -1,0 +1,77 @@
+"""The time and the peak of device memory that vLLM's loader takes on Llama-3.1-8B's shape, at several depths.
+
+    python benchmarks/loading.py
+
+Files are in the page cache, and kernels are compiled by a first load that is not reported.
+"""
+
+import gc
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from llama import LAYERS, write_checkpoint
+from report import markdown
+
+SOURCES = {  # recipe, format and --quantization
+    "GPTQ file": ("int4-g128-sym", "gptq", "gptq_torch"),
+    "HQQ file": ("int4-g64-hqq", "hqq", None),
+    "Dense file, quantized to `int4-g64-hqq`": (None, None, "hqq"),
+}
+DEPTHS = (LAYERS // 4, LAYERS // 2, LAYERS)
+
+
+def first_layers(whole, depth):
+    folder = whole / f"first-{depth}"
+    folder.mkdir()
+    for name in (*range(depth), "ends"):
+        (folder / f"{name}.safetensors").symlink_to(whole / f"{name}.safetensors")
+    config = json.loads((whole / "config.json").read_text()) | {"num_hidden_layers": depth}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def load(folder, flag):
+    """Seconds, and the GiB held at the end, allocated at the peak and reserved at the peak."""
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    config = EngineArgs(
+        str(folder), quantization=flag, skip_tokenizer_init=True, enforce_eager=True
+    ).create_engine_config()
+    with set_current_vllm_config(config):
+        if not distributed.model_parallel_is_initialized():
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0)
+            distributed.initialize_model_parallel()
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        allocated, reserved, start = torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), time.perf_counter()
+        model = get_model(vllm_config=config)
+        torch.cuda.synchronize()
+    seconds, held = time.perf_counter() - start, sum(parameter.nbytes for parameter in model.parameters())
+    peaks = torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved
+    return f"{seconds:.1f}", *(f"{size / 2**30:.2f}" for size in (held, *peaks))
+
+
+def main():
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA GPU.")
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "WARNING"}
+    rows = []
+    for source, (recipe, format, flag) in SOURCES.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            write_checkpoint(Path(temporary), recipe, format)
+            _, *results = [load(first_layers(Path(temporary), depth), flag) for depth in (1, *DEPTHS)]
+        rows.append([source, *(seconds for seconds, *_ in results), *results[-1][1:]])
+        print(rows[-1], flush=True)
+    header = ["", *(f"{depth} layers, s" for depth in DEPTHS), "Packed, GiB", "Peak allocated", "Peak reserved"]
+    print(f"\n{torch.cuda.get_device_name()}\n\n{markdown(header, rows)}")
+
+
+if __name__ == "__main__":
+    main()

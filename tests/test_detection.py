@@ -1,0 +1,96 @@
+"""Which checkpoints quantplug claims, as vLLM's own config resolves it."""
+
+import pytest
+import vllm
+from packaging.version import Version
+from vllm.model_executor.layers.quantization import get_quantization_config
+
+from quantplug.methods import BitBLASConfig, register
+from quantplug.methods.summary import Summary
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+HQQ = {"quant_method": "hqq", "quant_config": {"weight_quant_params": {"nbits": 4}}}
+NAMES = ("bitblas", "gptq_bitblas", "gptq_torch", "hqq")
+
+
+def claimants(config, flag=None):
+    register()
+    return [name for name in NAMES if get_quantization_config(name).override_quantization_method(config, flag)]
+
+
+def test_registration_can_be_repeated():
+    register()
+    register()
+    assert get_quantization_config("bitblas") is BitBLASConfig
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        GPTQ,
+        GPTQ | {"bits": 8, "group_size": -1, "desc_act": True, "pack_dtype": "int32"},
+        GPTQ | {"checkpoint_format": "gptq_v2"},  # it never reads a symmetric layer's zero-points
+        GPTQ
+        | {"dynamic": {r"+:.*\.1[0-5]\..*": {"bits": 8}, "-:.*(gate|up)_proj": {}, ".*down_proj": {"group_size": 32}}},
+        GPTQ | {"dynamic": {"lm_head": {"bits": 8, "group_size": 32, "sym": True}}, "lm_head": True},
+        {"quant_method": "compressed-tensors", "format": "pack-quantized"},
+        {"quant_method": "awq", "bits": 4},
+        {"quant_method": "", "load_in_4bit": True},
+    ],
+)
+def test_what_stock_serves_is_left_alone(config):
+    assert claimants(config) == claimants(config, "gptq") == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"bits": bits} for bits in (2, 3, 5, 6, 7, "4", 4.0)),
+        *({"group_size": size} for size in (16, 256, None)),
+        {"sym": False},
+        {"sym": None},
+        {"quant_method": ""},
+        {"pack_dtype": "int16"},
+        {"rotation": "hadamard"},
+        {"format": "marlin"},
+        {"dynamic": {".*o_proj": {"bits": 3}}},
+        {"dynamic": {".*v_proj": {"bits": 8}}},
+        {"dynamic": {".*up_proj": {"group_size": 32}}},
+        {"dynamic": {r"-:model\.layers\.7\.self_attn\.[qk]_proj": {}}},
+        {"dynamic": {"model.embed_tokens": {"bits": 8}}},
+        {"dynamic": {"(": {}}},
+    ],
+    ids=str,
+)
+def test_what_stock_refuses_or_misreads_is_claimed(changes):
+    assert claimants(GPTQ | changes) == claimants(GPTQ | changes, "gptq") == ["gptq_torch"]
+    assert claimants(GPTQ | changes, "humming") == []
+
+
+def test_act_order_goes_by_the_installed_version():
+    assert claimants(GPTQ | {"desc_act": True}) == ["gptq_torch"] * (Version(vllm.__version__) >= Version("0.32"))
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "claimant"),
+    [
+        (GPTQ | {"checkpoint_format": "bitblas"}, None, "bitblas"),
+        (GPTQ | {"checkpoint_format": "bitblas"}, "gptq", "bitblas"),
+        (GPTQ | {"is_bitblas_format": True}, None, "bitblas"),
+        (GPTQ | {"quant_method": "awq", "format": "bitblas"}, None, "bitblas"),
+        (GPTQ | {"checkpoint_format": "bitblas"}, "fp8", None),
+        *((GPTQ, name, name) for name in ("bitblas", "gptq_bitblas", "gptq_torch")),
+        (HQQ, None, "hqq"),
+        (HQQ, "bitblas", "bitblas"),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "bitblas", None),
+    ],
+)
+def test_other_formats_and_flags(config, flag, claimant):
+    assert claimants(config, flag) == [claimant] * bool(claimant)
+
+
+def test_summary_joins_layers_that_are_served_alike():
+    summary = Summary()
+    for name in ("lm_head", *(f"layers.{index}.fc" for index in (0, 1, 2, 10))):
+        summary.add_dense(name)
+    assert [line.split()[0] for line in summary.table().splitlines()] == ["Layers", "layers.{0-2,10}.fc", "lm_head"]
