@@ -4,13 +4,19 @@ BIN := .venv/bin
 # Without cached bytecode, each start of vLLM takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-oldest lint sanitize
 
 demo: .venv/installed
 	$(BIN)/python dev/demo.py
 
 test: lint
 	$(BIN)/pytest
+
+# The tests of the plugin, on the oldest vLLM that it supports, in an environment of their own.
+test-oldest: .venv/installed
+	$(BIN)/uv venv --quiet --allow-existing .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest vllm==0.26.0 pytest hypothesis hqq -e . -e dev/cpu-standins
+	.venv-oldest/bin/pytest tests/test_detection.py tests/test_vllm_classes.py tests/test_own_server.py tests/test_engine.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from quantplug.quantizer import random_weight
 from quantplug.weight import Scheme, ZeroPoint
 
 DATA = Path(__file__).parent / "data"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 228 << 10, uses_hopper=True)

@@ -9,7 +9,7 @@ from checkpoints import six_head_llama, with_act_order, write_by_hqq_package, wr
 from engines import KERNEL_LINE, LOGPROB_TOLERANCE, Engines, largest_gap, logits_of
 from local_server import HAS_GPU
 from safetensors.torch import load_file
-from support import DATA, tiny_llama
+from support import DATA, SMOLLM, tiny_llama
 
 import quantplug
 from quantplug import quantize
@@ -137,6 +137,15 @@ def test_two_and_three_ranks_agree_with_one(engines, quantizer, tmp_path):
         (served,) = engines.run(folder, IDS, quantization="gptq_torch", tensor_parallel_size=ranks)
         assert all(place in served for place in enumerate(IDS[1:]))
         assert max(abs(one[at] - served[at]) for at in one.keys() & served.keys()) <= (0.05 if HAS_GPU else 1e-3)
+
+
+@several_ranks
+def test_real_model_on_three_ranks_whose_columns_end_inside_a_group(engines, tmp_path):
+    """Its width, 576, also ends in a short group of 64."""
+    model = quantplug.load_model(SMOLLM, device="cpu", recipe="int4-g128-sym")
+    quantplug.save_model(model, tmp_path / "model", "gptq")
+    (served,) = engines.run(tmp_path / "model", IDS, quantization="bitblas", tensor_parallel_size=3)
+    assert_serves(served, quantplug.load_model(tmp_path / "model", torch.float32, "cpu"))
 
 
 @several_ranks

@@ -6,16 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
+from engines import KERNEL_LINE, largest_gap, logits_of
 from local_server import HAS_GPU, serve
-from support import tiny_llama
+from support import SMOLLM, tiny_llama
 from transformers import AutoTokenizer
 
 import quantplug
 
 pytestmark = pytest.mark.engine
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Paris is the capital of France, and its largest city. It lies on the Seine, in the north of the country."
 FLOAT16 = ("--dtype", "float16") if HAS_GPU else ()
 
@@ -49,20 +48,6 @@ def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
         served = served_logprobs(server, [5, 6, 7, 8])
     assert all(-50 < logprob < 0 for logprob in served.values())
     assert "serves int2-g32-sym" in server.log.read_text()
-
-
-@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 3, reason="needs three GPUs, or none")
-def test_three_ranks_agree_with_one_where_groups_are_cut(tmp_path):
-    """The width, 576, ends in a short group of 64, and a rank's 192 columns end inside a group."""
-    folder = save_smollm(tmp_path / "model", "int4-g128-sym", "gptq")
-    ids, results = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, []
-    for ranks in ("1", "3"):
-        with serve(folder, "--quantization", "bitblas", "-tp", ranks, *FLOAT16, log=tmp_path / ranks) as server:
-            results.append(served_logprobs(server, ids))
-    one, three = results
-    assert all(place in three for place in enumerate(ids[1:]))
-    assert max(abs(one[place] - three[place]) for place in one.keys() & three.keys()) <= (0.05 if HAS_GPU else 1e-3)
-    assert largest_gap(three, logits_of(dequantized(folder), ids)) <= LOGPROB_TOLERANCE
 
 
 @pytest.mark.gpu
