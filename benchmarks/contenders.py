@@ -8,15 +8,18 @@ import copy
 import ctypes
 import inspect
 import json
+import os
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from quantplug import QuantLinear
 from quantplug.kernels.cuda import driver, jit
 from quantplug.packing import as_words
+from quantplug.weight import FP8
 
 DTYPE = torch.bfloat16
 
@@ -74,7 +77,7 @@ def _vllm_type(weight):
     return {4: scalar_types.uint4b8, 8: scalar_types.uint8b128}.get(weight.scheme.bits)
 
 
-def _call_with_known(function, **arguments):
+def call_with_known(function, **arguments):
     """vLLM has dropped the act-order arguments from release to release."""
     return function(
         **{name: value for name, value in arguments.items() if name in inspect.signature(function).parameters}
@@ -89,7 +92,7 @@ def marlin(weight):
         return None
     (rows, columns), none = weight.shape, torch.empty(0, dtype=torch.int32, device="cuda")
     words, sizes = as_words(weight.codes, torch.int32).T.contiguous(), {"size_k": columns, "size_n": rows}
-    codes = _call_with_known(ops.gptq_marlin_repack, b_q_weight=words, perm=none, num_bits=weight.scheme.bits, **sizes)
+    codes = call_with_known(ops.gptq_marlin_repack, b_q_weight=words, perm=none, num_bits=weight.scheme.bits, **sizes)
     scales = marlin_utils.marlin_permute_scales(
         weight.scales.T.contiguous(), group_size=weight.scheme.group_size, **sizes
     )
@@ -98,7 +101,7 @@ def marlin(weight):
     fixed["workspace"] = marlin_utils.marlin_make_workspace_new(weight.device)
 
     def run(codes, scales, x):
-        return _call_with_known(
+        return call_with_known(
             marlin_utils.apply_gptq_marlin_linear, input=x, weight=codes, weight_scale=scales, **fixed
         )
 
@@ -120,8 +123,49 @@ def machete(weight):
     return make
 
 
+def _fp8_peer(weight, multiply):
+    """`multiply(x, codes, scales, limit)` quantizes `x` too."""
+    limit = torch.tensor([weight.scheme.activation_limit], device="cuda")
+    return lambda: partial(multiply, codes=weight.codes.view(FP8).clone(), scales=weight.scales.clone(), limit=limit)
+
+
+def _by_cutlass(x, codes, scales, limit):
+    from vllm import _custom_ops as ops
+
+    tokens, token_scales = ops.scaled_fp8_quant(x, scale_ub=limit, use_per_token_if_dynamic=True)
+    return ops.cutlass_scaled_mm(tokens, codes.T, token_scales, scales, DTYPE)
+
+
+def _by_torch(x, codes, scales, limit):
+    from vllm import _custom_ops as ops
+
+    tokens, token_scales = ops.scaled_fp8_quant(x, scale_ub=limit, use_per_token_if_dynamic=True)
+    return torch._scaled_mm(tokens, codes.T, token_scales, scales.T, out_dtype=DTYPE, use_fast_accum=True)
+
+
+def _by_fbgemm(x, codes, scales, limit):
+    import fbgemm_gpu.experimental.gen_ai  # noqa: F401 (registers the ops)
+
+    tokens, token_scales = torch.ops.fbgemm.quantize_fp8_per_row(x, None, limit)
+    return torch.ops.fbgemm.f8f8bf16_rowwise(tokens, codes, token_scales, scales, use_fast_accum=True)
+
+
+def ours_always_quantizing(weight):
+    with patch.dict(os.environ, QUANTPLUG_FP8_ACTIVATIONS="always"):
+        return ours(weight)
+
+
 # The kernels that "speed over the best peer" counts.
 PEERS = {
     **({"humming": humming, "humming, PDL": partial(humming, overlap=True)} if find_spec("humming") else {}),
     **({"machete": machete, "marlin": marlin} if find_spec("vllm") else {}),
+}
+FP8_PEERS = {
+    name: partial(_fp8_peer, multiply=multiply)
+    for name, multiply, package in (
+        ("vLLM's CUTLASS", _by_cutlass, "vllm"),
+        ("torch._scaled_mm", _by_torch, "vllm"),
+        ("FBGEMM", _by_fbgemm, "fbgemm_gpu"),
+    )
+    if find_spec(package)
 }

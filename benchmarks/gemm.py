@@ -15,7 +15,7 @@ from pathlib import Path
 
 import contenders
 import torch
-from contenders import DTYPE, PEERS
+from contenders import DTYPE, FP8_PEERS, PEERS
 from report import gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
@@ -31,13 +31,14 @@ MAIN_MODEL, *OTHER_MODELS = MODELS
 BATCHES = (1, 16, 32, 64, 128, 256, 1024, 4096)
 BETWEEN = (2, 8, 24, 48, 100, 500)
 TOLERANCE = 4e-3
+FP8_TOLERANCE = 3e-2  # what quantizing the activations costs
 ROUNDS = 9
 
 
 @dataclass(frozen=True)
 class Case:
     model: str
-    bits: int
+    bits: int | str  # or "FP8"
     batches: tuple[int, ...]
     thorough: bool = False  # adds our variants, cuBLAS, and the timing between ordinary kernels
 
@@ -46,6 +47,7 @@ SUITES = {
     "main": [Case(MAIN_MODEL, 4, tuple(sorted(BATCHES + BETWEEN)), thorough=True)],
     "widths": [Case(MAIN_MODEL, bits, BATCHES) for bits in (1, 2, 3, 5, 6, 7, 8)],
     "models": [Case(model, 4, BATCHES[:6]) for model in OTHER_MODELS],
+    "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096))],
 }
 
 
@@ -58,6 +60,11 @@ def symmetric_weight(dense, bits) -> QuantWeight:
 
 def entrants(case, dense):
     """Name -> contender, and the weight that it gets."""
+    if case.bits == "FP8":
+        field = {"quantplug": contenders.ours, "floor": contenders.read_floor, **FP8_PEERS}
+        field |= {"quantplug, always quantizing": contenders.ours_always_quantizing, "cuBLAS bf16": contenders.cublas}
+        weight = quantize(dense, "fp8")
+        return {name: (contender, weight) for name, contender in field.items()}
     weight = symmetric_weight(dense, case.bits)
     field = {"quantplug": (contenders.ours, weight), "floor": (contenders.read_floor, weight)}
     field |= {name: (peer, weight) for name, peer in PEERS.items()}
@@ -94,7 +101,7 @@ def measure(case, shape):
     layers, references = {}, {}
     for name, (contender, weight) in entrants(case, random_dense(shape)).items():
         if make := contender(weight):
-            stored_bytes = weight.codes.nbytes * (16 // case.bits if contender is contenders.cublas else 1)
+            stored_bytes = weight.codes.nbytes * (16 // weight.scheme.bits if contender is contenders.cublas else 1)
             layers[name] = [make() for _ in range(cold_copy_count(stored_bytes))]
             references[name] = weight
     for tokens in case.batches:
@@ -104,7 +111,8 @@ def measure(case, shape):
             expected = x.float() @ references[name].dequantize(torch.float32).T
             errors[name] = ((running[name][-1](x) - expected).norm() / expected.norm()).item()
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
-            if not errors[name] <= TOLERANCE * (5 if name in PEERS else 1):
+            limit = FP8_TOLERANCE if case.bits == "FP8" else TOLERANCE * (5 if name in PEERS else 1)
+            if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
         for chained in (False, True) if case.thorough and tokens <= 256 else (False,):
             replays = {
@@ -132,7 +140,9 @@ def take_turns(replays, repeats):
 def compile_ahead(job):
     """Fills the disk caches. Humming takes seconds a kernel."""
     case, shape, name = job
-    contender, weight = entrants(case, random_dense(shape))[name]
+    if name not in (field := entrants(case, random_dense(shape))):
+        return
+    contender, weight = field[name]
     layer = contender(weight)()
     for tokens in case.batches:
         layer(torch.zeros(tokens, shape[1], dtype=DTYPE, device="cuda"))

@@ -1,6 +1,6 @@
-"""Tokens/s in vLLM on one GPTQ checkpoint of Llama-3.1-8B's shape: quantplug beside stock vLLM.
+"""Tokens/s in vLLM on one checkpoint of Llama-3.1-8B's shape: quantplug beside stock vLLM.
 
-    python benchmarks/tokens.py [--sides quantplug gptq humming]
+    python benchmarks/tokens.py [--format gptq|fbgemm_fp8] [--sides SIDE ...]
 
 docs/performance.md gives the method.
 """
@@ -18,7 +18,13 @@ import torch
 from llama import write_checkpoint
 from report import markdown
 
-SIDES = {"quantplug": "bitblas", "gptq": None, "humming": "humming"}  # and their --quantization
+FORMATS = {  # the recipe, and each side's options
+    "gptq": (
+        "int4-g128-sym",
+        {"quantplug": {"quantization": "gptq_torch"}, "gptq": {}, "humming": {"quantization": "humming"}},
+    ),
+    "fbgemm_fp8": ("fp8", {"quantplug": {}, "stock": {"allow_deprecated_quantization": True}}),
+}
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 16, 256, 4096
 
@@ -31,7 +37,7 @@ class Inspector:
         return type(method).__name__ + (f" ({type(method.kernel).__name__})" if hasattr(method, "kernel") else "")
 
 
-def measure(side, folder, log, pipe):
+def measure(side, side_options, folder, log, pipe):
     """Runs in a process of its own, and sends its figures down the pipe."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
@@ -42,7 +48,6 @@ def measure(side, folder, log, pipe):
 
     llm = LLM(
         str(folder),
-        quantization=SIDES[side],
         skip_tokenizer_init=True,
         max_model_len=LONG_PROMPT_TOKENS + 16,
         max_num_batched_tokens=2 * LONG_PROMPT_TOKENS,
@@ -52,6 +57,7 @@ def measure(side, folder, log, pipe):
         enable_prefix_caching=False,
         compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
         worker_extension_cls="tokens.Inspector",
+        **side_options,
     )
 
     def generate(batch, prompt_tokens, new_tokens, **options):
@@ -76,11 +82,11 @@ def measure(side, folder, log, pipe):
     llm.llm_engine.engine_core.shutdown()
 
 
-def run_side(side, folder, log):
+def run_side(side, side_options, folder, log):
     """One engine at a time: vLLM's compiler times its own kernels as it starts, and a busy GPU can skew that."""
     context = multiprocessing.get_context("spawn")
     results, pipe = context.Pipe(duplex=False)
-    engine = context.Process(target=measure, args=(side, folder, log, pipe))
+    engine = context.Process(target=measure, args=(side, side_options, folder, log, pipe))
     engine.start()
     pipe.close()
     try:
@@ -93,9 +99,12 @@ def run_side(side, folder, log):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--format", choices=FORMATS, default="gptq")
+    parser.add_argument("--sides", nargs="+", choices={side for _, sides in FORMATS.values() for side in sides})
     parser.add_argument("--logs", type=Path, help="keep the engines' logs in this folder")
     options = parser.parse_args()
+    recipe, sides = FORMATS[options.format]
+    options.sides = [side for side in options.sides or sides if side in sides]
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
@@ -103,9 +112,9 @@ def main():
     columns, first_logprobs = {}, None
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        write_checkpoint(folder, "int4-g128-sym", "gptq")
+        write_checkpoint(folder, recipe, options.format)
         for side in options.sides:
-            figures, logprobs = run_side(side, folder, (options.logs or folder) / f"{side}.log")
+            figures, logprobs = run_side(side, sides[side], folder, (options.logs or folder) / f"{side}.log")
             first_logprobs = first_logprobs or logprobs
             gap = (torch.tensor(logprobs) - torch.tensor(first_logprobs)).abs().max()
             if not gap <= 0.3:

@@ -1,10 +1,10 @@
 """Low-bit LLM checkpoints in vLLM and in plain PyTorch. Importing this needs torch alone."""
 
 from quantplug.errors import CheckpointError, KernelError
-from quantplug.formats import Format, decode, encode
+from quantplug.formats import Format, decode, decode_experts, encode
 from quantplug.hf import dequantize_model, load_model, quantize_model, save_model
 from quantplug.kernels import Kernel
-from quantplug.layers import QuantLinear
+from quantplug.layers import QuantExperts, QuantLinear
 from quantplug.quantizer import quantize
 from quantplug.version import __version__
 from quantplug.weight import QuantWeight, Scheme, ZeroPoint
@@ -14,12 +14,14 @@ __all__ = [
     "Format",
     "Kernel",
     "KernelError",
+    "QuantExperts",
     "QuantLinear",
     "QuantWeight",
     "Scheme",
     "ZeroPoint",
     "__version__",
     "decode",
+    "decode_experts",
     "dequantize_model",
     "encode",
     "load_model",

@@ -1,6 +1,6 @@
 """A linear layer as a list of parts, dense or quantized, whose tensors live on a host module."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -58,11 +58,15 @@ def install_parts(
             description = weight.description + (", reordered" if "gather" in tensors else "")
         else:
             tensors, spec, description = {"weight": weight.to(dtype)}, None, "dense"
-        names = tuple(f"{name}_{index}" if index else name for name in tensors)
-        for name, tensor in zip(names, tensors.values(), strict=True):
-            host.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        names = register_tensors(host, {f"{name}_{index}" if index else name: t for name, t in tensors.items()})
         parts.append(Part(weight.shape[0], names, spec, description))
     return tuple(parts)
+
+
+def register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
+    for name, tensor in tensors.items():
+        host.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+    return tuple(tensors)
 
 
 def apply_parts(host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from quantplug.errors import CheckpointError
 from quantplug.packing import ceil_div, pack, row_chunks, working_values
 from quantplug.solver import fit_groups
-from quantplug.weight import QuantWeight, Scheme, ZeroPoint
+from quantplug.weight import FP8, FP8_LARGEST, QuantWeight, Scheme, ZeroPoint
 
 DEFAULT_RECIPE = "int4-g64"  # every format can store it
 DEFAULT_RECIPE_ON_LOAD = "int4-g64-hqq"
@@ -20,11 +20,14 @@ _RECIPE = re.compile(r"int(?P<bits>[1-8])(-g(?P<group>[1-9][0-9]{0,8}))?((?P<sym
 def parse_recipe(recipe: str | Scheme) -> Scheme:
     if isinstance(recipe, Scheme):
         return recipe
+    if recipe in ("fp8", "fp8-weight-only"):
+        return Scheme.of_fp8() if recipe == "fp8" else Scheme.of_fp8(None)
     match = _RECIPE.fullmatch(recipe) if isinstance(recipe, str) else None
     if match is None:
         raise CheckpointError(
             f"unknown recipe {recipe!r}. A recipe is int1 to int8, then optionally -gN for groups of N columns, "
-            "then optionally -sym or -hqq: for example int4-g128, int4-g64-hqq or int8-sym"
+            "then optionally -sym or -hqq: for example int4-g128, int4-g64-hqq or int8-sym. "
+            "Or it is fp8 or fp8-weight-only"
         )
     if match["bits"] == "1" and match["symmetric"]:
         raise CheckpointError(f"recipe {recipe!r} could give only the values -1 and 0; drop -sym")
@@ -40,6 +43,8 @@ def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeigh
         raise CheckpointError(
             f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
         )
+    if scheme.fp8:
+        return _quantize_to_fp8(dense, scheme)
     if scheme.zero_point is ZeroPoint.FLOAT:
         return _quantize_by_fitting(dense, scheme)
     if scheme.bits == 1:
@@ -65,7 +70,9 @@ def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeigh
 
 
 def random_weight(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> QuantWeight:
-    """Random codes under scales that keep activations near 1, with no dense matrix behind them."""
+    """Random codes under scales that keep activations near 1."""
+    if scheme.fp8:
+        return quantize(torch.randn(rows, columns, dtype=dtype, device=device) / columns**0.5, scheme)
     groups = (rows, scheme.group_count(columns))
     codes = torch.randint(256, (rows, ceil_div(columns * scheme.bits, 8)), dtype=torch.uint8, device=device)
     scales = (torch.rand(groups, device=device) + 0.5) / (scheme.middle_code * columns**0.5)
@@ -75,6 +82,15 @@ def random_weight(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype, d
         ZeroPoint.FLOAT: (torch.rand(groups, device=device) * scheme.largest_code).to(dtype),
     }[scheme.zero_point]
     return QuantWeight(scheme, columns, codes, scales.to(dtype), zeros)
+
+
+def _quantize_to_fp8(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    scales = torch.stack(dense.aminmax(dim=1), 1).abs().amax(1, keepdim=True).float() / FP8_LARGEST
+    _check_finite(scales)
+    divisors, codes = scales.masked_fill(scales == 0, 1), torch.empty(dense.shape, dtype=FP8, device=dense.device)
+    for rows in row_chunks(*dense.shape):
+        codes[rows] = (dense[rows] / divisors[rows]).clamp_(-FP8_LARGEST, FP8_LARGEST)
+    return QuantWeight(scheme, dense.shape[1], codes.view(torch.uint8), scales)
 
 
 def _quantize_by_fitting(dense: Tensor, scheme: Scheme) -> QuantWeight:
@@ -117,10 +133,14 @@ def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
     return torch.maximum(-low, high) / (scheme.largest_code / 2)
 
 
-def _storable(scales: Tensor, dense_dtype: torch.dtype) -> Tensor:
-    """float16, which every reader expects, unless the scales are outside its range."""
+def _check_finite(scales: Tensor) -> None:
     if not scales.isfinite().all():
         raise CheckpointError("the weight holds NaN or infinite values, so it cannot be quantized")
+
+
+def _storable(scales: Tensor, dense_dtype: torch.dtype) -> Tensor:
+    """float16, which every reader expects, unless the scales are outside its range."""
+    _check_finite(scales)
     float16 = torch.finfo(torch.float16)
     if not float16.smallest_normal / 16 <= scales.max() <= float16.max / 2 and scales.any():
         return scales.to(torch.bfloat16)

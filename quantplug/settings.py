@@ -3,9 +3,18 @@
 import os
 from pathlib import Path
 
+from quantplug.errors import CheckpointError
+
 
 def forced_kernel() -> str | None:
     return os.environ.get("QUANTPLUG_KERNEL") or None
+
+
+def always_quantizes_activations() -> bool:
+    value = os.environ.get("QUANTPLUG_FP8_ACTIVATIONS") or "auto"
+    if value not in ("auto", "always"):
+        raise CheckpointError(f"QUANTPLUG_FP8_ACTIVATIONS is {value!r}, but must be auto or always")
+    return value == "always"
 
 
 def cache_folder() -> Path:

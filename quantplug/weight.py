@@ -13,6 +13,8 @@ from torch.nn.functional import pad
 from quantplug.packing import ceil_div, pack, row_chunks, unpack
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
+USUAL_ACTIVATION_LIMIT = 1200.0  # FBGEMM's
 
 
 class ZeroPoint(StrEnum):
@@ -28,11 +30,17 @@ class ZeroPoint(StrEnum):
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a weight is quantized. A `group_size` of None means one scale a row."""
+    """How a weight is quantized. A `group_size` of None means one scale a row.
+
+    FP8 codes are E4M3 floats, with one scale a row and no zero-point. With an `activation_limit`, each token may be
+    quantized to FP8 too, under the scale `min(its largest magnitude, activation_limit) / 448`.
+    """
 
     bits: int
     group_size: int | None = None
     zero_point: ZeroPoint = ZeroPoint.INTEGER
+    fp8: bool = False
+    activation_limit: float | None = None
 
     def __post_init__(self) -> None:
         if self.bits not in range(1, 9):
@@ -40,6 +48,14 @@ class Scheme:
         if self.group_size is not None and self.group_size < 1:
             raise ValueError(f"a group size is positive or None, not {self.group_size}")
         object.__setattr__(self, "zero_point", ZeroPoint(self.zero_point))
+        if self.fp8 and (self.bits, self.group_size, self.symmetric) != (8, None, True):
+            raise ValueError("FP8 has 8 bits, one scale a row and no zero-points")
+        if self.activation_limit is not None and not (self.fp8 and self.activation_limit > 0):
+            raise ValueError(f"an activation limit is positive and for FP8 only, not {self.activation_limit}")
+
+    @classmethod
+    def of_fp8(cls, activation_limit: float | None = USUAL_ACTIVATION_LIMIT) -> "Scheme":
+        return cls(8, None, ZeroPoint.SYMMETRIC, True, activation_limit)
 
     @property
     def symmetric(self) -> bool:
@@ -61,6 +77,8 @@ class Scheme:
         return torch.arange(columns, dtype=torch.int32, device=device) // (self.group_size or columns)
 
     def __str__(self) -> str:
+        if self.fp8:
+            return "fp8" if self.activation_limit else "fp8-weight-only"
         group = f"-g{self.group_size}" if self.group_size else ""
         suffix = {ZeroPoint.SYMMETRIC: "-sym", ZeroPoint.INTEGER: "", ZeroPoint.FLOAT: " (float zero-points)"}
         return f"int{self.bits}{group}{suffix[self.zero_point]}"
@@ -100,6 +118,8 @@ class QuantWeight:
                 return f"scales have {stored} {axis}s, not {groups}"
             if index is not None and index.shape != (length,):
                 return f"{axis}_group has shape {list(index.shape)}, not [{length}]"
+        if self.scheme.fp8 and (self.row_group is not None or self.column_group is not None):
+            return "FP8 has no groups"
         if self.zeros is None:
             return None if self.scheme.symmetric else "zero-points are missing"
         kind = ZeroPoint.stored_as(self.zeros.dtype)
@@ -155,7 +175,7 @@ class QuantWeight:
         return dense
 
     def _dequantize_at_once(self, dtype: torch.dtype) -> Tensor:
-        values = self.unpack_codes().to(dtype)
+        values = (self.codes.view(FP8) if self.scheme.fp8 else self.unpack_codes()).to(dtype)
         group_size = self.scheme.group_size or self.in_features
         regular = self.column_group is None and self.in_features % group_size == 0
         if regular:
@@ -165,7 +185,8 @@ class QuantWeight:
             table = (table if self.row_group is None else table[self.row_group]).to(dtype)
             return table[..., None] if regular else table.index_select(1, self.column_groups())
 
-        values -= self.scheme.middle_code if self.zeros is None else spread(self.zeros)
+        if not self.scheme.fp8:
+            values -= self.scheme.middle_code if self.zeros is None else spread(self.zeros)
         values *= spread(self.scales)
         return values.flatten(1)
 
@@ -212,6 +233,11 @@ class QuantWeight:
             return self
         used, row_group = self.row_group.unique(return_inverse=True)
         return self._with_tables(lambda table: table[used], row_group=row_group.to(torch.int32))
+
+    def with_column_groups(self, count: int) -> "QuantWeight":
+        """The same matrix, with its `column_group` spelled out and unused groups added up to `count`."""
+        added = count - self.scales.shape[1]
+        return self._with_tables(lambda table: pad(table, (0, added)), column_group=self.column_groups())
 
     def with_scales_by_row(self) -> "QuantWeight":
         """The same matrix with no `row_group`."""

@@ -65,6 +65,11 @@ def _engine(model, options):
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
+    from quantplug.kernels import selection
+    from quantplug.methods.config import QuantplugConfig
+
+    for once_a_process in (QuantplugConfig._log_claim, selection._log_once):
+        once_a_process.cache_clear()
     usual = OPTIONS | ({"dtype": "float16"} if HAS_GPU else CPU_OPTIONS) | {"enable_prefix_caching": False}
     engine = LLM(model, **usual | {"skip_tokenizer_init": True} | options)
     try:

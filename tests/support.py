@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -15,6 +16,16 @@ from quantplug.weight import Scheme, ZeroPoint
 DATA = Path(__file__).parent / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_needs_hopper = pytest.mark.skipif(
+    DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="not Hopper"
+)
+MAIN_KERNELS = [
+    pytest.param("cuda_hopper", marks=[pytest.mark.gpu, _needs_hopper]),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+    "torch",
+]
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 228 << 10, uses_hopper=True)
 GPUS = [

@@ -11,10 +11,12 @@ import quantplug
 
 ROOT = Path(quantplug.__file__).parent
 LEVELS = [
-    {"errors", "settings", "staging", "version", "packing"},
+    {"errors"},
+    {"settings", "staging", "version", "packing"},
     {"weight", "solver"},
     {"quantizer", "formats", "kernels"},
     {"parts"},
+    {"stacks"},
     {"layers"},
     {"methods", "hf"},
     {"cli", "__init__"},

@@ -3,6 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -11,12 +12,21 @@ from hypothesis import strategies as st
 from support import GPUS, H100, make_weight, weights
 
 from quantplug.kernels import KERNELS, Spec
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS, choose_tile, tiles_to_try, valid_tiles
+from quantplug.kernels.cuda.choice import (
+    BATCH_BOUNDS,
+    choose_stack_tile,
+    choose_tile,
+    stack_block_sizes,
+    tiles_to_try,
+    valid_tiles,
+)
 from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
+from quantplug.kernels.cuda.fp8 import build_quantizer
 from quantplug.kernels.cuda.gather import build_gather
 from quantplug.kernels.cuda.kernel import rejects_weight
 from quantplug.kernels.cuda.launch import build_gemm
 from quantplug.kernels.cuda.layout import Encoding
+from quantplug.kernels.cuda.routing import build_routing
 from quantplug.kernels.cuda.rows import build_unpack_rows, defines_for
 from quantplug.kernels.cuda.tiles import Shape, WgmmaTile
 
@@ -123,6 +133,13 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
             assert tile.tiles <= shape.row_tiles
 
 
+@given(ENCODINGS, st.integers(1, 5000), st.integers(1, 100), st.sampled_from(GPUS))
+def test_every_block_size_of_a_stack_has_a_tile(encoding, rows, steps, gpu):
+    for tokens in stack_block_sizes(gpu):
+        tile = choose_stack_tile(Shape(encoding, rows, steps), tokens, gpu)
+        assert tile.fits(encoding, gpu) and tile.tokens == tokens
+
+
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
 def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path))
@@ -134,6 +151,13 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
             (choose_tile(Shape(encoding, 6144, 32, gathers=bits % 2 == 0), tokens, gpu), encoding, gpu)
             for tokens in (1, 16, 64, 4096)
         ]
+    fp8 = Encoding(8, 128, torch.float32, None, torch.bfloat16, fp8=True)
+    jobs += [(choose_tile(Shape(fp8, 6144, 32), tokens, gpu), fp8, gpu) for tokens in (1, 64, 4096)]
+    for stacked, tokens in product(
+        (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu)[::2]
+    ):
+        jobs.append((choose_stack_tile(Shape(stacked, 1536, 16), tokens, gpu), stacked, gpu))
+    others = [build_routing(torch.float16, gpu), *([build_quantizer(torch.float16, gpu)] if gpu.has_fp8 else ())]
     with ThreadPoolExecutor() as pool:
         unpacking = (defines_for(make_weight(1, 16, group=group), torch.bfloat16) for group in (1, 8))
         cubins = [
@@ -141,5 +165,5 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
             *(build_unpack_rows(defines, gpu) for defines in unpacking),
             *pool.map(lambda job: build_gemm(*job), jobs),
         ]
-    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins + others)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

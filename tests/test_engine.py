@@ -10,12 +10,14 @@ from engines import KERNEL_LINE, LOGPROB_TOLERANCE, Engines, largest_gap, logits
 from local_server import HAS_GPU
 from safetensors.torch import load_file
 from support import DATA, SMOLLM, tiny_llama
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import quantplug
 from quantplug import quantize
 
 pytestmark = pytest.mark.engine
 
+QWEN_MOE = "gptq_qwen3_moe_b4_g32_asym_actorder"
 IDS = list(range(3, 200, 7))
 several_ranks = pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 3, reason="needs three GPUs, or none")
 
@@ -37,7 +39,14 @@ def in_layers(quantizer):
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("bitblas_b4_g64_sym", "bitblas"), ("gptq_v1_b3_g32_asym_actorder", "gptq_torch"), ("hqq_b4_g64_axis1", "hqq")],
+    [
+        ("bitblas_b4_g64_sym", "bitblas"),
+        ("gptq_v1_b3_g32_asym_actorder", "gptq_torch"),
+        ("hqq_b4_g64_axis1", "hqq"),
+        ("fp8_llama", "fbgemm_fp8"),
+        ("fp8_llama4_experts", "fbgemm_fp8"),
+        (QWEN_MOE, "gptq_torch"),
+    ],
 )
 def test_model_fixture_with_no_flag(engines, name, method):
     expected = load_file(DATA / "models" / f"{name}.expected.safetensors")
@@ -45,7 +54,7 @@ def test_model_fixture_with_no_flag(engines, name, method):
     assert largest_gap(served, expected["logits"]) <= LOGPROB_TOLERANCE
     assert f"checkpoint for {method}: stock vLLM" in engines.log and KERNEL_LINE in engines.log
     assert engines.log.count("Layers, as quantplug serves them") == 1
-    assert "model.layers.{0-1}.mlp.down_proj" in engines.log
+    assert "model.layers.{0-1}.self_attn.o_proj" in engines.log
 
 
 def test_hqq_of_axis_0_with_layers_spread_over_two_files(engines, tmp_path):
@@ -146,6 +155,34 @@ def test_real_model_on_three_ranks_whose_columns_end_inside_a_group(engines, tmp
     quantplug.save_model(model, tmp_path / "model", "gptq")
     (served,) = engines.run(tmp_path / "model", IDS, quantization="bitblas", tensor_parallel_size=3)
     assert_serves(served, quantplug.load_model(tmp_path / "model", torch.float32, "cpu"))
+
+
+@several_ranks
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_experts_on_two_ranks(engines, expert_parallel):
+    expected = load_file(DATA / "models" / f"{QWEN_MOE}.expected.safetensors")
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": expert_parallel}
+    (served,) = engines.run(DATA / "models" / QWEN_MOE, expected["input_ids"].tolist(), **options)
+    assert largest_gap(served, expected["logits"]) <= LOGPROB_TOLERANCE
+
+
+def test_experts_reload_in_place(engines):
+    expected, folder = load_file(DATA / "models" / f"{QWEN_MOE}.expected.safetensors"), DATA / "models" / QWEN_MOE
+    (served,) = engines.run(folder, expected["input_ids"].tolist(), [{"reload": folder}])
+    assert largest_gap(served, expected["logits"]) <= LOGPROB_TOLERANCE and "Experts: Failed" not in engines.log
+
+
+def test_dense_experts_are_quantized_while_they_load(engines, tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 4}
+    others = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 208}
+    model = Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, **others, initializer_range=0.09)).half()
+    model.save_pretrained(tmp_path / "model")
+    for name, parameter in model.float().model.layers.named_parameters():
+        if "_proj" in name:
+            rounded = quantize(parameter.flatten(0, -2), "fp8").dequantize()
+            parameter.data = rounded.view_as(parameter)
+    assert_serves(*engines.run(tmp_path / "model", IDS[:16], quantization="fbgemm_fp8"), model)
+    assert "serves fp8 experts" in engines.log
 
 
 @several_ranks

@@ -14,7 +14,9 @@ from quantplug import CheckpointError, QuantLinear, dequantize_model, load_model
 IDS = torch.arange(3, 60, 3)[None]
 
 
-@pytest.mark.parametrize("name", ["bitblas_b4_g64_sym", "gptq_v1_b3_g32_asym_actorder", "hqq_b4_g64_axis1"])
+@pytest.mark.parametrize(
+    "name", ["bitblas_b4_g64_sym", "gptq_v1_b3_g32_asym_actorder", "hqq_b4_g64_axis1", "fp8_llama"]
+)
 def test_model_fixture(name):
     expected = load_file(DATA / "models" / f"{name}.expected.safetensors")
     model = load_model(DATA / "models" / name, dtype=torch.float32, device="cpu")

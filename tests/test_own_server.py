@@ -7,7 +7,7 @@ import torch
 from support import assert_right, fixture_names, read_fixture
 
 from quantplug import CheckpointError, decode
-from quantplug.methods import BitBLASConfig, GPTQTorchConfig, HQQConfig
+from quantplug.methods import BitBLASConfig, FbgemmFp8Config, GPTQTorchConfig, HQQConfig
 
 
 def create(config, rows, columns, dtype):
@@ -70,14 +70,23 @@ def test_asymmetric_zeros_in_a_symmetric_layer_are_refused():
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq/v1_b2_g64_asym_zero0_actorder", "gptq/p_b5_g64_sym", "hqq/b3_g32_axis0", "hqq/b2_g16_axis1"]
+    "name",
+    [
+        "gptq/v1_b2_g64_asym_zero0_actorder",
+        "gptq/p_b5_g64_sym",
+        "hqq/b3_g32_axis0",
+        "hqq/b2_g16_axis1",
+        "fbgemm_fp8/linear",
+    ],
 )
 def test_state_dict_of_a_checkpoint_loads_strictly(name):
     tensors, stored, _, expected = read_fixture(name)
-    config = (HQQConfig if "hqq" in name else GPTQTorchConfig).from_config(stored)
+    config = {"gptq": GPTQTorchConfig, "hqq": HQQConfig, "fbgemm_fp8": FbgemmFp8Config}[
+        stored["quant_method"]
+    ].from_config(stored)
     layer, method = create(config, *expected.shape, torch.float16)
     x = torch.randn(3, expected.shape[1]).half().to(next(layer.parameters()).device)
-    with pytest.raises(CheckpointError, match=r"fill .*(qweight|W_q)"):
+    with pytest.raises(CheckpointError, match=r"fill .*(weight|W_q)"):
         method.apply(layer, x)
     layer.load_state_dict({key: tensor for key, tensor in tensors.items() if key != "bias"})
     assert_right(method.apply(layer, x).cpu(), x.cpu(), decode(tensors, stored))

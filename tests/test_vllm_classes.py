@@ -188,7 +188,7 @@ def test_layer_with_no_v_proj(as_rank):
 
 def test_skipped_part_of_a_fused_layer_stays_dense_on_load(as_rank):
     config = HQQConfig(skip_modules=["up"])
-    config.packed_modules_mapping = {"gate_up": ["gate", "up"]}
+    config.packed_modules_mapping = {"gate_up": ["gate_proj", "up"]}
     layer = linear.MergedColumnParallelLinear(64, [8, 8], bias=False, quant_config=config, prefix="mlp.gate_up")
     dense = torch.randn(16, 64)
     for index, part in enumerate(dense.chunk(2)):

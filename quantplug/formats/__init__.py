@@ -9,19 +9,37 @@ from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.base import Format, StoredTensor
 from quantplug.formats.bitblas import BitBLASFormat
 from quantplug.formats.config import claimed_layout, parse_config
+from quantplug.formats.fbgemm import FbgemmFp8Format, parse_fp8_config
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.hqq import HQQFormat
 from quantplug.formats.hqq_config import parse_hqq_config
 from quantplug.weight import QuantWeight
 
-__all__ = ["FORMATS", "Format", "StoredTensor", "claimed_layout", "decode", "describe", "encode", "format_of"]
+__all__ = [
+    "FORMATS",
+    "Format",
+    "StoredTensor",
+    "claimed_layout",
+    "decode",
+    "decode_experts",
+    "describe",
+    "encode",
+    "format_of",
+]
 
-FORMATS: dict[str, type[Format]] = {"bitblas": BitBLASFormat, "gptq": GPTQFormat, "hqq": HQQFormat}
+FORMATS: dict[str, type[Format]] = {
+    "bitblas": BitBLASFormat,
+    "gptq": GPTQFormat,
+    "hqq": HQQFormat,
+    "fbgemm_fp8": FbgemmFp8Format,
+}
 
 
 def format_of(config: Mapping[str, Any]) -> Format:
     if claimed_layout(config) == "hqq":
         return HQQFormat(parse_hqq_config(config))
+    if claimed_layout(config) == "fbgemm_fp8":
+        return FbgemmFp8Format(parse_fp8_config(config))
     parsed = parse_config(config)
     return (BitBLASFormat if parsed.layout == "bitblas" else GPTQFormat)(parsed)
 
@@ -31,6 +49,11 @@ def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any], module: str
     stored_as = format_of(config)
     with blaming(module):
         return stored_as.decode(tensors, module)
+
+
+def decode_experts(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, list[QuantWeight]]:
+    """A layer's fused expert tensors -> `gate_up_proj` and `down_proj`, each with one `[out, in]` weight an expert."""
+    return format_of(config).decode_experts(tensors)
 
 
 def encode(weight: QuantWeight, format: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

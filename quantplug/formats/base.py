@@ -30,7 +30,7 @@ class StoredTensor:
 class Format(ABC):
     """One way to store weights, under one checkpoint's config. Every quirk of a format ends here."""
 
-    codes_name = "qweight"  # a layer is quantized if it has this tensor
+    marker_name = "qweight"  # a layer is quantized if it has this tensor
 
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
@@ -51,6 +51,10 @@ class Format(ABC):
     @abstractmethod
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         """On the device of the tensors. `module` is the checkpoint's name for the layer."""
+
+    def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
+        """For formats that fuse a layer's experts into one tensor."""
+        raise CheckpointError(f"{self.config.layout} files store each expert as a layer; decode them one by one")
 
     @abstractmethod
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
@@ -101,8 +105,14 @@ def decoded_scheme(settings: LayerSettings, group_size: int, columns: int, zeros
     return Scheme(settings.bits, None if per_channel else group_size, kind)
 
 
+def refuse_fp8(weight: QuantWeight) -> None:
+    if weight.scheme.fp8:
+        raise CheckpointError("only an fbgemm_fp8 file can hold FP8 codes")
+
+
 def whole_zeros(weight: QuantWeight, format_name: str) -> Tensor:
     """uint8 `[out_features, groups]`, spelled out even for a symmetric weight."""
+    refuse_fp8(weight)
     if weight.zeros is None:
         return torch.full_like(weight.scales, weight.scheme.middle_code, dtype=torch.uint8)
     if weight.zeros.is_floating_point():

@@ -35,9 +35,12 @@ class LayerSettings:
     word_type: str | None = None  # decoding takes it from the tensors
     float_zeros: bool = False
     down_columns: bool = False  # the way that groups run
+    fp8: Scheme | None = None
 
     @property
     def scheme(self) -> Scheme:
+        if self.fp8:
+            return self.fp8
         group_size = None if self.group_size == PER_CHANNEL else self.group_size
         if self.float_zeros:
             return Scheme(self.bits, 1 if self.down_columns else group_size, ZeroPoint.FLOAT)
@@ -62,8 +65,11 @@ class CheckpointConfig:
     gptqmodel_version: str | None = None
     zeros_mode: str | None = None
     interleaved: bool | None = None
+    skipped: tuple[str, ...] = ()  # runs of whole name parts
 
     def settings_for(self, module: str) -> LayerSettings | None:
+        if any(f".{entry}." in f".{module}." for entry in self.skipped):
+            return None
         return next((rule.settings for rule in self.rules if rule.pattern.match(module)), self.default)
 
     def candidates_for(self, module: str | None) -> list[LayerSettings]:
@@ -84,7 +90,7 @@ def parse_config(raw: Mapping[str, Any]) -> CheckpointConfig:
         raise CheckpointError(reason)
     method, layout = _method_and_layout(keys)
     if method not in (("gptq", "bitblas", "awq") if layout == "bitblas" else ("gptq",)):
-        raise CheckpointError(f"quant_method is {method!r}; quantplug reads GPTQ, BitBLAS and HQQ checkpoints")
+        raise CheckpointError(f"quant_method is {method!r}; quantplug reads GPTQ, BitBLAS, HQQ and FBGEMM FP8")
     if keys.first("bits", "wbits", "w_bit") is None:
         raise CheckpointError("quantization_config has no 'bits'; add the number of bits a weight")
     default = _layer_settings(keys, LayerSettings(bits=0))
@@ -143,7 +149,7 @@ def claimed_layout(raw: Mapping[str, Any]) -> str | None:
         method, layout = _method_and_layout(keys)
     except CheckpointError:
         return None
-    if method == "hqq":
+    if method in ("hqq", "fbgemm_fp8"):
         return method
     if layout != "bitblas" and keys.first("quant_method", "method", "bits", "wbits", "w_bit") is None:
         return None

@@ -46,7 +46,7 @@ def read_config_bytes(path: Path) -> bytes:
 def merge_side_file(embedded: Mapping[str, Any] | None, read: Callable[[str], bytes | None]) -> dict[str, Any] | None:
     """`config.json`'s quantization_config, completed from the file beside it. `read` gives None for no file."""
     name, content = next(((name, content) for name in SIDE_FILES if (content := read(name)) is not None), ("", None))
-    if content is None or claimed_layout(embedded or {}) == "hqq":
+    if content is None or claimed_layout(embedded or {}) in ("hqq", "fbgemm_fp8"):
         return None if embedded is None else dict(embedded)
     side = parse_json(content, name)
     own = {key: value for key, value in (embedded or {}).items() if value not in (None, "")}
@@ -84,13 +84,13 @@ def open_shard(shard: Path) -> Iterator[Any]:
         raise CheckpointError(f"cannot read {shard} ({error}); download it again") from error
 
 
-def read_tensor_names(folder: Path) -> list[str]:
-    """From the headers alone, which also show a shard that is cut short."""
-    names = []
+def read_dtypes(folder: Path) -> dict[str, str]:
+    """Each tensor's, as safetensors spells it. From the headers alone, which also show a shard that is cut short."""
+    dtypes: dict[str, str] = {}
     for shard in shard_paths(folder):
         with open_shard(shard) as file:
-            names += file.keys()
-    return names
+            dtypes |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    return dtypes
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, StoredTensor, require, require_present, warn_once
+from quantplug.formats.base import Format, StoredTensor, refuse_fp8, require, require_present, warn_once
 from quantplug.formats.hqq_config import CODE_BITS, describe_hqq
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks
 from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme, ZeroPoint
@@ -43,7 +43,7 @@ _FALSE_FLAGS = ("view_as_float", "round_zero", "quant_scale", "quant_zero", "off
 
 
 class HQQFormat(Format):
-    codes_name = "W_q"
+    marker_name = "W_q"
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         dtypes = {"scale": torch.float16, "zero": torch.float16, "shape": torch.int64}
@@ -79,6 +79,7 @@ class HQQFormat(Format):
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         bits, (rows, columns) = weight.scheme.bits, weight.shape
+        refuse_fp8(weight)
         if bits == 7:
             raise CheckpointError("the hqq package reads 1 to 6 or 8 bits, not 7; save as gptq")
         group_size, axis = _grouping(weight)

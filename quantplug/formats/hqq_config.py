@@ -16,12 +16,10 @@ CODE_BITS = {1: 1, 1.58: 2, 2: 2, 3: 3, 4: 4, 5: 5, 6: 6, 7: 7, 8: 8}
 @dataclass(frozen=True)
 class HQQCheckpointConfig(CheckpointConfig):
     by_tag: Mapping[str, LayerSettings] = field(default_factory=dict)  # empty if one setting serves all
-    skipped: tuple[str, ...] = ()
 
     def settings_for(self, module: str) -> LayerSettings | None:
-        if any(f".{entry}." in f".{module}." for entry in self.skipped):
-            return None
-        return self.by_tag.get(tag_of(module)) if self.by_tag else self.default
+        settings = super().settings_for(module)
+        return self.by_tag.get(tag_of(module)) if settings and self.by_tag else settings
 
 
 def tag_of(module: str) -> str:
@@ -31,16 +29,14 @@ def tag_of(module: str) -> str:
 def parse_hqq_config(raw: Mapping[str, Any]) -> HQQCheckpointConfig:
     check_limits(raw, "quantization_config")
     keys = Keys(raw, "quantization_config")
-    skipped = keys.first("skip_modules")
-    if not isinstance(skipped, list | tuple | None):
-        raise keys.invalid("skip_modules", skipped, "a list of names")
+    skipped = keys.names("skip_modules")
     stated, by_tag = keys.first("quant_config"), {}
     if stated is None:
         raise CheckpointError("quantization_config says HQQ, but has no 'quant_config'; copy it from the original")
     if Keys(stated, "quant_config").first("weight_quant_params") is None:
         by_tag = {tag: _settings(own, f"quant_config[{tag!r:.80}]") for tag, own in stated.items() if own is not None}
     default = next(iter(by_tag.values())) if by_tag else _settings(stated, "quant_config")
-    skipped = ("lm_head",) if skipped is None else tuple(map(str, skipped))
+    skipped = ("lm_head",) if skipped is None else skipped
     quantized_head = "lm_head" not in skipped and ("lm_head" in by_tag or bool(keys.flag("lm_head")))
     return HQQCheckpointConfig("hqq", "hqq", default, quantized_head=quantized_head, by_tag=by_tag, skipped=skipped)
 

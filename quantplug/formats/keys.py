@@ -43,6 +43,12 @@ class Keys:
             raise self.invalid(names[0], text, "a whole number")
         return None if text is None else int(float(text))
 
+    def names(self, name: str) -> tuple[str, ...] | None:
+        value = self.first(name)
+        if not isinstance(value, list | tuple | None):
+            raise self.invalid(name, value, "a list of names")
+        return None if value is None else tuple(map(str, value))
+
     def invalid(self, name: str, value: object, expected: str) -> CheckpointError:
         return CheckpointError(f"{name!r} in {self.where} is {value!r:.80}, but must be {expected}")
 

@@ -12,7 +12,7 @@ from quantplug.formats.files import read_json, read_quantization_config, read_te
 from quantplug.hf.convert import quantize_model
 from quantplug.layers import QuantLinear
 from quantplug.quantizer import parse_recipe
-from quantplug.weight import QuantWeight, Scheme
+from quantplug.weight import FP8, QuantWeight, Scheme
 
 
 def load_model(
@@ -21,7 +21,7 @@ def load_model(
     device: torch.device | str | None = None,
     recipe: str | Scheme | None = None,
 ) -> Any:
-    """A causal language model: a GPTQ, BitBLAS or HQQ checkpoint, or a dense one, which `recipe` quantizes.
+    """A causal language model: a checkpoint in one of our formats, or a dense one, which `recipe` quantizes.
 
     By default the dtype is the checkpoint's, and the device is the GPU if there is one.
     """
@@ -35,6 +35,10 @@ def load_model(
 
     tensors = read_tensors(folder)
     weights = {} if stored_config is None else _take_weights(tensors, formats.format_of(stored_config))
+    if stray := [name for name, tensor in tensors.items() if tensor.dtype == FP8]:
+        raise CheckpointError(
+            f"{stray[0]} is FP8, but is not a linear layer's weight with its 'weight_scale' beside it"
+        )
     # Stand-ins that take no memory, so that transformers loads and checks all the rest as usual.
     stand_ins = {name: torch.zeros((), dtype=dtype).expand(weight.shape) for name, weight in weights.items()}
     tensors |= {f"{name}.weight": stand_in for name, stand_in in stand_ins.items()}
@@ -87,7 +91,7 @@ def read_configs(folder: Path, recipe: str | Scheme | None) -> tuple[Any, dict[s
 def _take_weights(tensors: dict[str, Tensor], stored_as: formats.Format) -> dict[str, QuantWeight]:
     """Decodes every quantized layer, and removes its tensors."""
     weights = {}
-    suffix = f".{stored_as.codes_name}"
+    suffix = f".{stored_as.marker_name}"
     for module in [key.removesuffix(suffix) for key in tensors if key.endswith(suffix)]:
         names = [stored.name for stored in stored_as.stored_tensors() if f"{module}.{stored.name}" in tensors]
         with blaming(module):

@@ -1,17 +1,22 @@
 """Kernels: each multiplies by a `QuantWeight`, and knows nothing of checkpoints."""
 
 from quantplug.kernels.base import Kernel, Prepared, Spec
+from quantplug.kernels.mixture import ACTIVATIONS, experts, grouped_matmul
 from quantplug.kernels.op import lookup, matmul, reassemble
-from quantplug.kernels.selection import KERNELS, prepare, requested_kernel, restore
+from quantplug.kernels.selection import KERNELS, prepare, prepare_stack, requested_kernel, restore
 
 __all__ = [
+    "ACTIVATIONS",
     "KERNELS",
     "Kernel",
     "Prepared",
     "Spec",
+    "experts",
+    "grouped_matmul",
     "lookup",
     "matmul",
     "prepare",
+    "prepare_stack",
     "reassemble",
     "requested_kernel",
     "restore",

@@ -2,14 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme
+from quantplug import settings
+from quantplug.weight import FLOAT_DTYPES, FP8, FP8_LARGEST, QuantWeight, Scheme
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, torch.float64, torch.uint8)}
 
@@ -27,6 +28,11 @@ class Spec:
     scale_dtype: torch.dtype
     zero_dtype: torch.dtype | None
     granule: int | None = None  # columns that share a stored scale, where a kernel regroups them
+    quantizes_from: int | None = None  # the fewest tokens that are quantized to FP8
+    experts: int | None = None  # for a stack; the features are those of one expert
+
+    def quantizes(self, tokens: int) -> bool:
+        return self.quantizes_from is not None and tokens >= self.quantizes_from
 
     def serialize(self) -> str:
         return json.dumps(asdict(self), default=str)
@@ -72,11 +78,49 @@ class Kernel(ABC):
         """`[tokens]` row numbers -> contiguous `[tokens, in]`. There is at least one."""
         return self.restore(prepared).take_rows(ids).dequantize(prepared.spec.activation_dtype)
 
+    def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
+        """As `rejects`, for like weights. A kernel that takes them has the three methods below."""
+        return "it has no grouped matmul"
+
+    def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
+        raise NotImplementedError
+
+    def restore_expert(self, prepared: Prepared, expert: int) -> QuantWeight:
+        raise NotImplementedError
+
+    def grouped_matmul(self, x: Tensor, prepared: Prepared, expert_ids: Tensor) -> Tensor:
+        """`[tokens, in]` and `[tokens, slots]` -> `[tokens, slots, out]`. An id that names no expert gives zeros."""
+        raise NotImplementedError
+
+    def fused_experts(
+        self, x: Tensor, stacks: Sequence[Prepared], expert_ids: Tensor, weights: Tensor | None, activation: str
+    ) -> Tensor | None:
+        """`kernels.experts`, if this kernel has a faster way than by `grouped_matmul`."""
+        return None
+
     def _prepared(
-        self, weight: QuantWeight, dtype: torch.dtype, tensors: Mapping[str, Tensor], granule: int | None = None
+        self,
+        weight: QuantWeight,
+        dtype: torch.dtype,
+        tensors: Mapping[str, Tensor],
+        granule: int | None = None,
+        quantizes_from: int | None = None,
+        experts: int | None = None,
     ) -> Prepared:
-        zero_dtype = None if weight.zeros is None else weight.zeros.dtype
-        spec = Spec(
-            self.name, weight.scheme, *weight.shape, tuple(tensors), dtype, weight.scales.dtype, zero_dtype, granule
-        )
+        if weight.scheme.activation_limit is None:
+            quantizes_from = None
+        elif settings.always_quantizes_activations():
+            quantizes_from = 1
+        dtypes = dtype, weight.scales.dtype, None if weight.zeros is None else weight.zeros.dtype
+        rows, columns = weight.shape
+        spec = Spec(self.name, weight.scheme, rows, columns, tuple(tensors), *dtypes, granule, quantizes_from, experts)
         return Prepared(spec, tensors)
+
+
+def rounded_to_fp8(x: Tensor, spec: Spec) -> Tensor:
+    """float32 `x`, as FBGEMM's quantizer leaves it if the spec asks for that. For devices with no FP8 units."""
+    if not spec.quantizes(len(x)):
+        return x.float()
+    peaks = x.abs().amax(-1, keepdim=True).float().clamp(max=spec.scheme.activation_limit)
+    scales = (peaks / FP8_LARGEST).clamp(min=1 / (FP8_LARGEST * 512))
+    return (x * scales.reciprocal()).clamp(-FP8_LARGEST, FP8_LARGEST).to(FP8).float() * scales

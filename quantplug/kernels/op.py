@@ -11,9 +11,9 @@ from torch import Tensor
 from quantplug.kernels.base import Prepared, Spec
 from quantplug.kernels.selection import KERNELS, restore
 
-_library = torch.library.Library("quantplug", "DEF")
-_library.define("matmul(Tensor x, Tensor[] tensors, Tensor? bias, str spec) -> Tensor")
-_library.define("lookup(Tensor ids, Tensor[] tensors, str spec) -> Tensor")
+library = torch.library.Library("quantplug", "DEF")
+library.define("matmul(Tensor x, Tensor[] tensors, Tensor? bias, str spec) -> Tensor")
+library.define("lookup(Tensor ids, Tensor[] tensors, str spec) -> Tensor")
 
 
 def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
@@ -33,13 +33,13 @@ def reassemble(tensors: list[Tensor], spec: str) -> Prepared:
 
 def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     prepared = reassemble(tensors, spec)
-    _check(x, prepared, bias)
+    check_input(x, prepared, bias)
     if x.shape[0] == 0:
         return _empty_result(x, tensors, bias, spec)
     return KERNELS[prepared.spec.kernel].matmul(x, prepared, bias)
 
 
-def _check(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
+def check_input(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
     """The kernels take raw addresses, so nothing later would catch these."""
     spec, device = prepared.spec, x.device
     if x.dim() != 2 or x.shape[1] != spec.in_features:
@@ -90,8 +90,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return gradient @ dense, [None] * len(tensors), gradient.sum(0) if ctx.has_bias else None, None
 
 
-_library.impl("matmul", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("quantplug::matmul", _empty_result, lib=_library)
-_library.impl("lookup", _look_up, "CompositeExplicitAutograd")
-torch.library.register_fake("quantplug::lookup", _empty_rows, lib=_library)
-torch.library.register_autograd("quantplug::matmul", _backward, setup_context=_remember, lib=_library)
+library.impl("matmul", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("quantplug::matmul", _empty_result, lib=library)
+library.impl("lookup", _look_up, "CompositeExplicitAutograd")
+torch.library.register_fake("quantplug::lookup", _empty_rows, lib=library)
+torch.library.register_autograd("quantplug::matmul", _backward, setup_context=_remember, lib=library)

@@ -1,6 +1,7 @@
 """Picks the first kernel of an ordered list that can serve a weight, and says why."""
 
 import logging
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import torch
@@ -31,28 +32,65 @@ def prepare(
     weight: QuantWeight, dtype: torch.dtype, kernel: str | None = None, *, for_lookups: bool = False
 ) -> Prepared:
     """Prepares `weight`, on its own device, for activations of `dtype`. An embedding is prepared `for_lookups`."""
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"activations are float16, bfloat16 or float32, not {dtype}")
-    forced = requested_kernel(kernel)
-    candidates = [each for each in KERNELS.values() if each.looks_up or not for_lookups]
+    forced, candidates = requested_kernel(kernel), [k for k in KERNELS.values() if k.looks_up or not for_lookups]
     if forced and not kernel and KERNELS[forced] not in candidates:
         forced = None  # QUANTPLUG_KERNEL is meant for the linear layers
+    return _select(weight, dtype, forced, candidates, lambda k: k.rejects(weight, dtype) or k.prepare(weight, dtype))
+
+
+def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: str | None = None) -> Prepared:
+    """As `prepare`, for experts that differ only in their values and their order of columns."""
+
+    def kind(weight: QuantWeight) -> tuple[object, ...]:
+        zero_dtype = None if weight.zeros is None else weight.zeros.dtype
+        return weight.scheme, weight.shape, weight.device, len(weight.scales), weight.scales.dtype, zero_dtype
+
+    if not experts:
+        raise ValueError("a stack needs at least one expert")
+    for index, expert in enumerate(experts):
+        if kind(expert) != kind(experts[0]):
+            raise CheckpointError(
+                f"experts must be alike, but the first is {experts[0]} and number {index} is {expert}"
+            )
+
+    def attempt(candidate: Kernel) -> Prepared | str:
+        return candidate.rejects_stack(experts, dtype) or candidate.prepare_stack(experts, dtype)
+
+    return _select(experts[0], dtype, requested_kernel(kernel), KERNELS.values(), attempt)
+
+
+def _select(
+    weight: QuantWeight,
+    dtype: torch.dtype,
+    forced: str | None,
+    candidates: Iterable[Kernel],
+    attempt: Callable[[Kernel], Prepared | str],
+) -> Prepared:
+    """`attempt` gives a kernel's result, or its reason for refusing."""
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"activations are float16, bfloat16 or float32, not {dtype}")
     refusals: dict[str, str] = {}
     level = logging.INFO
     for candidate in [KERNELS[forced]] if forced else candidates:
-        if reason := candidate.rejects(weight, dtype):
-            refusals[candidate.name] = reason
-            continue
         try:
-            prepared = candidate.prepare(weight, dtype)
+            prepared = attempt(candidate)
         except KernelError as error:
-            refusals[candidate.name], level = str(error), logging.WARNING
+            prepared, level = str(error), logging.WARNING
+        if isinstance(prepared, str):
+            refusals[candidate.name] = prepared
             continue
-        if refusals and weight.device.type == "cuda" and candidate.name == TorchKernel.name:
+        spec = prepared.spec
+        is_slow = isinstance(candidate, TorchKernel) if spec.experts else candidate.name == TorchKernel.name
+        if refusals and weight.device.type == "cuda" and is_slow:
             level = logging.WARNING
         why = "; ".join(f"not {name}: {reason}" for name, reason in refusals.items())
         why = why or ("as requested" if forced else "the fastest for this GPU")
-        _log_once(level, f"Kernel {candidate.name} serves {weight.description} in {dtype} on {weight.device} ({why})")
+        what = weight.description + " experts" * bool(spec.experts)
+        message = f"Kernel {candidate.name} serves {what} in {dtype} on {weight.device} ({why})"
+        if weight.scheme.activation_limit:
+            batches = f"batches of {spec.quantizes_from} tokens or more" if spec.quantizes_from else "no batch"
+            message += f", with FP8 activations in {batches}"
+        _log_once(level, message)
         return prepared
     raise KernelError(f"kernel {forced} cannot serve {weight}: {'; '.join(refusals.values())}")
 

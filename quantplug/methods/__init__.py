@@ -2,15 +2,18 @@
 
 import logging
 
-from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization import DEPRECATED_QUANTIZATION_METHODS, register_quantization_config
 
 from quantplug.methods.bitblas import BitBLASConfig, BitBLASLinearMethod, GPTQBitBLASConfig
+from quantplug.methods.fbgemm import FbgemmFp8Config, FbgemmFp8LinearMethod
 from quantplug.methods.gptq import GPTQTorchConfig, GPTQTorchLinearMethod
 from quantplug.methods.hqq import HQQConfig, HQQLinearMethod
 
 __all__ = [
     "BitBLASConfig",
     "BitBLASLinearMethod",
+    "FbgemmFp8Config",
+    "FbgemmFp8LinearMethod",
     "GPTQBitBLASConfig",
     "GPTQTorchConfig",
     "GPTQTorchLinearMethod",
@@ -22,7 +25,9 @@ __all__ = [
 
 def register() -> None:
     """vLLM calls this in every process, through the entry point. It is safe to repeat, and starts no CUDA."""
-    for config in (BitBLASConfig, GPTQBitBLASConfig, GPTQTorchConfig, HQQConfig):
+    for config in (BitBLASConfig, GPTQBitBLASConfig, GPTQTorchConfig, HQQConfig, FbgemmFp8Config):
         register_quantization_config(config.get_name())(config)
+    if FbgemmFp8Config.get_name() in DEPRECATED_QUANTIZATION_METHODS:
+        DEPRECATED_QUANTIZATION_METHODS.remove(FbgemmFp8Config.get_name())
     # Our messages then share the engine's log, at the engine's level.
     logging.getLogger("quantplug").parent = logging.getLogger("vllm")

@@ -20,7 +20,7 @@ from quantplug.weight import QuantWeight
 
 
 class BitBLASConfig(QuantplugConfig):
-    """Serves BitBLAS, GPTQ and HQQ files, and dense models, which it quantizes as these arguments say."""
+    """Serves files of all our formats, and dense models, which it quantizes as these arguments say."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class GPTQBitBLASConfig(BitBLASConfig):
 
     @classmethod
     def reason_to_claim(cls, layout: str, config: Mapping[str, Any], flag: str | None, hf_config: Any) -> None:
-        return None
+        return None  # bitblas does
 
 
 class BitBLASLinearMethod(FillableLinearMethod):

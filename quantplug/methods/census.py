@@ -1,6 +1,7 @@
 """Which modules of a checkpoint are quantized, read from its safetensors headers."""
 
 from collections.abc import Callable, Iterable
+from itertools import starmap
 from pathlib import Path
 from typing import Self
 
@@ -9,10 +10,10 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS
-from quantplug.formats.files import read_tensor_names
+from quantplug.formats.files import read_dtypes
 from quantplug.formats.gptq import EMBEDDING
 
-_CODES = tuple({f".{stored_as.codes_name}" for stored_as in FORMATS.values()})
+_MARKERS = tuple({f".{stored_as.marker_name}" for stored_as in FORMATS.values()})
 
 
 class Census:
@@ -20,14 +21,15 @@ class Census:
 
     def __init__(self, tensor_names: Iterable[str] = ()) -> None:
         # vLLM's name for each tensor -> the checkpoint's.
-        self._names = {name: name for name in tensor_names if name.endswith((".weight", ".bias", *_CODES))}
+        self._names = {name: name for name in tensor_names if name.endswith((".weight", ".bias", *_MARKERS))}
 
     @classmethod
     def of_model(cls, model: str, revision: str | None) -> Self:
         if Path(model).is_dir():
-            return cls(read_tensor_names(Path(model)))
+            return cls(starmap(_usual_name, read_dtypes(Path(model)).items()))
         try:
-            return cls(get_safetensors_params_metadata(model, revision=revision))
+            headers = get_safetensors_params_metadata(model, revision=revision)
+            return cls(_usual_name(name, header.get("dtype")) for name, header in headers.items())
         except (OSError, ValueError, MemoryError, SafetensorError) as error:
             raise CheckpointError(f"cannot read the safetensors headers of {model}: {error!r}") from error
 
@@ -40,28 +42,36 @@ class Census:
 
     def is_quantized(self, module: str) -> bool | None:
         """None if no such module is known."""
-        if self._stored_codes(module):
+        if self._stored_marker(module):
             return True
         return False if f"{module}.weight" in self._names else None
 
     def lacks_bias(self, module: str) -> bool:
         return self.is_quantized(module) is not None and f"{module}.bias" not in self._names
 
-    def has_quantized_experts(self) -> bool | None:
-        if self.is_empty():
-            return None
-        return any(".experts." in name and name.endswith(_CODES) for name in self._names)
+    def has_quantized_experts(self, prefix: str) -> bool | None:
+        """None if there are no headers. If vLLM renamed the layer, the other layers answer for it."""
+        own = prefix.partition(".experts")[0] + ".experts."
+        names = [name for name in self._names if name.startswith(own)] or [n for n in self._names if ".experts." in n]
+        return None if self.is_empty() else any(name.endswith(_MARKERS) for name in names)
 
     def checkpoint_name(self, module: str) -> str | None:
         """The name that `dynamic` rules match. None if vLLM renamed the module in a way we were not told."""
         if self.is_empty():
             return module
-        stored = self._stored_codes(module)
+        stored = self._stored_marker(module)
         return stored and stored.rpartition(".")[0]
 
     def quantized_embedding(self) -> str | None:
-        modules = (name.rpartition(".")[0] for name in self._names if name.endswith(_CODES))
+        modules = (name.rpartition(".")[0] for name in self._names if name.endswith(_MARKERS))
         return next(filter(EMBEDDING.search, modules), None)
 
-    def _stored_codes(self, module: str) -> str | None:
-        return next((self._names[module + codes] for codes in _CODES if module + codes in self._names), None)
+    def _stored_marker(self, module: str) -> str | None:
+        return next((self._names[module + mark] for mark in _MARKERS if module + mark in self._names), None)
+
+
+def _usual_name(name: str, dtype: str | None) -> str:
+    """An FP8 weight counts as quantized even if its scale is lost. Fused experts count as a module."""
+    if dtype == "F8_E4M3":
+        return name.removesuffix(".weight") + ".weight_scale"
+    return name + ".weight" if name.endswith((".experts.gate_up_proj", ".experts.down_proj")) else name

@@ -9,23 +9,25 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
-from quantplug import formats, kernels
+from quantplug import formats, kernels, settings
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import PER_CHANNEL, scheme_keys
 from quantplug.formats.files import merge_side_file
 from quantplug.formats.keys import Keys
 from quantplug.methods.census import Census
+from quantplug.methods.quirks import check_attention_order, model_config, unsupported_in_experts
 from quantplug.methods.summary import Summary
 from quantplug.quantizer import parse_recipe
 from quantplug.weight import FLOAT_DTYPES, Scheme, ZeroPoint
 
 logger = logging.getLogger(__name__)
+
+_ROUTERS = (".gate", ".router", ".shared_expert_gate")  # small, and a small error changes their choice
 
 
 class QuantplugConfig(QuantizationConfig):
@@ -62,13 +64,18 @@ class QuantplugConfig(QuantizationConfig):
             return None
         asked = user_quant == cls.get_name()
         if reason := "it was asked for" if asked else cls.reason_to_claim(layout, hf_quant_cfg, user_quant, hf_config):
-            _log_once(f"quantplug claims this {layout} checkpoint for {cls.get_name()}: {reason}")
+            cls._log_claim(layout, reason)
         return cls.get_name() if reason else None
 
     @classmethod
-    @abstractmethod
+    @cache
+    def _log_claim(cls, layout: str, reason: str) -> None:
+        logger.info("quantplug claims this %s checkpoint for %s: %s", layout, cls.get_name(), reason)
+
+    @classmethod
     def reason_to_claim(cls, layout: str, config: Mapping[str, Any], flag: str | None, hf_config: Any) -> str | None:
         """Why this method should serve a checkpoint of one of our layouts, though `flag` does not name it."""
+        return None
 
     def check_dense_model(self, model_name: str) -> None:
         """Raises if this method cannot quantize a model as it loads."""
@@ -130,7 +137,8 @@ class QuantplugConfig(QuantizationConfig):
         return WeightsMapper()  # the default drops g_idx, which turns an act-order model into noise
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        kernels.requested_kernel()  # a wrong name should fail before any weight loads
+        kernels.requested_kernel()  # a wrong setting should fail before any weight loads
+        settings.always_quantizes_activations()
         self.in_engine = True
         embedded = self.stored_config if self.recipe is None else None
         stored_config = merge_side_file(embedded, lambda file: get_hf_file_bytes(file, model_name, revision))
@@ -163,8 +171,8 @@ class QuantplugConfig(QuantizationConfig):
             if not any(self._may_be_quantized(name) for name in self.unfused_names(prefix)):
                 self.summary.add_dense(prefix)
                 return UnquantizedLinearMethod()
-            if self.recipe is None and prefix.endswith("query_key_value"):
-                _check_qkv_order(prefix, self.format)
+            if self.recipe is None:
+                check_attention_order(prefix, self.format)
             return self.linear_method()
         if isinstance(layer, VocabParallelEmbedding):
             name = prefix or self.unnamed_layer(layer)
@@ -172,20 +180,33 @@ class QuantplugConfig(QuantizationConfig):
                 layer.prefix = name  # vLLM 0.26 does not keep it
                 return self.linear_method()
             self.summary.add_dense(name)
-        if any(kind.__name__ in ("RoutedExperts", "FusedMoE") for kind in type(layer).__mro__):
-            if self.recipe is None and self.census.has_quantized_experts() is not False:
-                raise CheckpointError(f"{prefix}: quantplug cannot serve quantized experts")
-            logger.warning("%s: experts stay dense", prefix)
+        if any(kind.__name__ == "RoutedExperts" for kind in type(layer).__mro__):
+            return self._moe_method(layer, prefix)
+        return None
+
+    def _moe_method(self, layer: Any, prefix: str) -> Any:
+        from quantplug.methods.experts import QuantplugMoEMethod  # vLLM's MoE modules are slow to import
+
+        quantized = self.census.has_quantized_experts(prefix)
+        if quantized is None:
+            quantized = self.format.scheme_for(f"{prefix}.0.{layer.ckpt_down_proj_name}") is not None
+        if quantized and (feature := unsupported_in_experts(layer)):
+            if self.recipe is None:
+                raise CheckpointError(f"{prefix}: quantplug cannot serve quantized experts with {feature}")
+            logger.warning("%s: the experts stay dense, since they have %s", prefix, feature)
+        elif quantized:
+            return QuantplugMoEMethod(self, layer.moe_config)
+        self.summary.add_dense(prefix)
         return None
 
     def _may_be_quantized(self, name: str) -> bool:
         # The tensors outrank the config. A layer given our method can still turn out dense as it loads.
         if self.census.is_empty():
-            return self.format.scheme_for(name) is not None
+            return self.format.scheme_for(name) is not None and not name.endswith(_ROUTERS)
         return self.census.is_quantized(name) is not False
 
     def _head_is_quantized(self, prefix: str) -> bool:
-        stored, model = self.census.is_quantized(prefix), _model_config()
+        stored, model = self.census.is_quantized(prefix), model_config()
         quantized = self.format.config.quantized_head if stored is None else stored
         if not (model and getattr(model.hf_text_config, "tie_word_embeddings", False)):
             return quantized
@@ -194,22 +215,3 @@ class QuantplugConfig(QuantizationConfig):
         if quantized:
             logger.warning("%s shares the embedding's weight, so it stays dense", prefix)
         return False
-
-
-@cache
-def _log_once(message: str) -> None:
-    logger.info(message)
-
-
-def _model_config() -> Any:
-    engine = get_current_vllm_config_or_none()
-    return engine and engine.model_config
-
-
-def _check_qkv_order(prefix: str, stored_as: formats.Format) -> None:
-    """vLLM's own classes for these models reorder the rows of each such tensor, where they expect to find them."""
-    has_rows = any(tensor.output_axis is not None for tensor in stored_as.stored_tensors())
-    scrambling = ("bloom", "gpt_neox", *(() if has_rows else ("falcon", "RefinedWeb", "RefinedWebModel")))
-    model = _model_config()
-    if model and model.hf_text_config.model_type in scrambling and not model.using_transformers_backend():
-        raise CheckpointError(f"{prefix}: vLLM's own class would scramble this layer; try --model-impl transformers")

@@ -14,10 +14,10 @@ from quantplug.errors import CheckpointError, blaming
 from quantplug.formats import Format
 from quantplug.formats.config import LayerSettings
 from quantplug.methods.dummy import dummy_weight
-from quantplug.methods.linear import QuantplugLinearMethod
-from quantplug.methods.placeholders import drop_placeholders, placeholders, receiver, register_placeholder
+from quantplug.methods.linear import QuantplugLinearMethod, receiver
+from quantplug.methods.placeholders import drop_placeholders, placeholders, register_placeholder
 from quantplug.parts import Weight
-from quantplug.weight import QuantWeight
+from quantplug.weight import FP8, QuantWeight
 
 _UNFILLED_MARK = list(b"not filled yet")
 
@@ -73,7 +73,7 @@ class FillableLinearMethod(QuantplugLinearMethod):
             drop_placeholders(layer)
         for name in self._names_to_fill(stored_as.config.default):
             mark = _UNFILLED_MARK[: blanks[name].numel()]
-            blanks[name].zero_().view(-1)[: len(mark)] = torch.tensor(mark, device="cpu")
+            _markable(blanks[name]).zero_().view(-1)[: len(mark)] = torch.tensor(mark, device="cpu")
         layer.quantplug_fillable, layer.quantplug_source_dtypes = stored_as, {}
         for stored in stored_as.stored_tensors():
             if stored.name in blanks:
@@ -90,7 +90,11 @@ class FillableLinearMethod(QuantplugLinearMethod):
 
 def is_unfilled(tensor: Tensor) -> bool:
     """A blank starts with a pattern that no real tensor has."""
-    return tensor.flatten()[: len(_UNFILLED_MARK)].tolist() == _UNFILLED_MARK[: tensor.numel()]
+    return _markable(tensor).flatten()[: len(_UNFILLED_MARK)].tolist() == _UNFILLED_MARK[: tensor.numel()]
+
+
+def _markable(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 def _in_place_loader(layer: Any, name: str) -> Callable[..., None]:

@@ -43,7 +43,7 @@ class GPTQTorchConfig(QuantplugConfig):
 
     @classmethod
     def reason_to_claim(cls, layout: str, config: Mapping[str, Any], flag: str | None, hf_config: Any) -> str | None:
-        if layout in ("bitblas", "hqq") or flag not in STOCK_GPTQ_FLAGS:
+        if layout in ("bitblas", "hqq", "fbgemm_fp8") or flag not in STOCK_GPTQ_FLAGS:
             return None
         return stock_gptq_fault(config, hf_config)
 

@@ -1,24 +1,30 @@
 """The parameters that stand in for a checkpoint's tensors until a layer is prepared, on first load and on reload."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from fractions import Fraction
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantplug.formats import Format, StoredTensor
-from quantplug.methods.shares import ShardId
 
 _PROGRESS = "quantplug_progress"
 
 
-def register_placeholders(layer: nn.Module, stored_as: Format, dtype: torch.dtype) -> None:
+def register_placeholders(
+    layer: Any, receiver: Callable[[nn.Module, str], Callable[..., Any]], prefixes: Sequence[str] = ("",)
+) -> None:
     """An empty one for each tensor that may come, a dense weight included."""
-    for stored in (*stored_as.stored_tensors(), StoredTensor("weight", dtype, 0)):
-        data = torch.empty(0, dtype=stored.usual_dtype)
-        register_placeholder(layer, stored, data, receiver(layer, stored.name), stored_as)
+    stored_as, dense = layer.quantplug_loader.config.format, StoredTensor("weight", layer.quantplug_loader.dtype, 0)
+    for prefix, stored in product(
+        prefixes, {each.name: each for each in (*stored_as.stored_tensors(), dense)}.values()
+    ):
+        data, named = torch.empty(0, dtype=stored.usual_dtype), replace(stored, name=prefix + stored.name)
+        register_placeholder(layer, named, data, receiver(layer, stored.name), stored_as)
     # vLLM's reload gives a layer its placeholders back, on the meta device, and tries each loader once to count the
     # elements that it copies. When the count reaches the layer's size, it loads the layer for real. Ours copy
     # nothing, so this gives the layer two elements, "begun" and "complete", and we do the counting.
@@ -51,30 +57,30 @@ def drop_placeholders(layer: nn.Module) -> None:
             delattr(layer, name)
 
 
-def receiver(layer: nn.Module, name: str) -> Callable[..., None]:
-    """A `weight_loader` that hands its tensor on whole."""
-    owner = weakref.ref(layer)  # vLLM keeps the loader for as long as the layer lives
+class Delivery:
+    """Takes the tensors of one name to a layer's loader."""
 
-    def weight_loader(param: Tensor, loaded_weight: Tensor, loaded_shard_id: ShardId = None) -> None:
-        layer: Any = owner()
+    def __init__(self, layer: nn.Module, name: str) -> None:
+        self._layer: Any = weakref.ref(layer)  # vLLM keeps a weight_loader for as long as its layer lives
+        self._name = name
+
+    @property
+    def loader(self) -> Any:
+        return self._layer().quantplug_loader
+
+    def __call__(self, param: Tensor, tensor: Tensor, shard: Hashable) -> None:
+        layer = self._layer()
         if not placeholders(layer):
             refuse_plain_reload()
-        if param.is_meta:
-            _count_for_reload(layer, name, loaded_shard_id)
-        else:
-            layer.quantplug_loader.receive(layer, name, loaded_weight, loaded_shard_id, param.device)
+        if not param.is_meta:
+            self.loader.receive(layer, self._name, tensor, shard, param.device)
+            return
+        from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-    return weight_loader
+        progress = get_layerwise_info(layer)
+        # vLLM makes this list anew for each reload.
+        progress.load_numel += self.loader.announce(self._name, tensor, shard, reload=progress.loaded_weights)
 
 
 def refuse_plain_reload(*_: Any, **__: Any) -> None:
     raise NotImplementedError("this layer is already prepared; load new weights through vLLM's reload_weights")
-
-
-def _count_for_reload(layer: Any, name: str, shard_id: ShardId) -> None:
-    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-
-    progress = get_layerwise_info(layer)
-    # This call is among those that it has noted.
-    begins = all(noted == "bias" for noted, _ in progress.loaded_weights[:-1])
-    progress.load_numel += begins + layer.quantplug_loader.completes_layer(name, shard_id, begins)

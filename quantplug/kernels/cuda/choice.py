@@ -28,6 +28,31 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
     return _mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None
 
 
+def largest_weight_only_batch(gpu: Gpu) -> int:
+    """For FP8: past it, quantizing the activations for a library GEMM is faster."""
+    return 128 if gpu.uses_hopper else 16
+
+
+def stack_block_tokens(pairs: int, experts: int, gpu: Gpu) -> int:
+    """The tokens of a block, such that most experts need only one."""
+    sizes, mean = stack_block_sizes(gpu), pairs / experts
+    return next((size for size in sizes if size >= min(mean + 2 * mean**0.5, pairs)), sizes[-1])
+
+
+def stack_block_sizes(gpu: Gpu) -> tuple[int, ...]:
+    return (8, 16, 32, 64, 128) if gpu.uses_hopper else (8, 16, 32)
+
+
+def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
+    """For blocks of that many tokens. The experts supply the parallelism, so no block shares its columns."""
+    if gpu.uses_hopper and tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA:
+        options = (WgmmaTile(tokens, *rows, 1, 1, depth, False) for rows in ((2, 2), (2, 1)) for depth in (4, 3))
+        return next(tile for tile in options if tile.fits(shape.encoding, gpu))
+    warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
+    tiles = min(_mma_heights(shape, tokens)[-1], 4)
+    return _sized_mma_tile(shape, tokens, gpu, tiles, warps, _resident_warps(tokens) // warps)
+
+
 def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
     """What tuning searches: `choose_tile`'s own answer first, and no tile that is estimated to be far behind."""
     unlikely = _wgmma_tiles(shape, tokens, gpu)[12 if tokens > 8 else 3 :]
@@ -63,7 +88,9 @@ def _mma_heights(shape: Shape, tokens: int, registers: int = 49) -> range:
 def _sized_mma_tile(shape: Shape, tokens: int, gpu: Gpu, tiles: int, warps: int, blocks_per_sm: int) -> MmaTile:
     # Every block would gather every token anew, which beats a launch of its own only for one token.
     gathers = shape.gathers and tokens == 1 and shape.steps * STEP_COLUMNS * 2 <= gpu.shared_bytes // 4
-    return MmaTile(min(tokens, 32), tiles, warps, blocks_per_sm, gpu.uses_hopper, shape.steps if gathers else 0)
+    bulk = gpu.uses_hopper and not shape.encoding.fp8  # FP8's rows are too short a step for bulk copies
+    gathered_steps = shape.steps if gathers and not shape.encoding.stacked else 0
+    return MmaTile(min(tokens, 32), tiles, warps, blocks_per_sm, bulk, gathered_steps)
 
 
 def _mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> MmaTile:

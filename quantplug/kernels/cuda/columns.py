@@ -10,6 +10,7 @@ from itertools import accumulate, count
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from quantplug.packing import ceil_div, round_up
 from quantplug.weight import QuantWeight
@@ -38,6 +39,13 @@ class ColumnPlan:
         positions = torch.arange(len(self.sources), device=self.sources.device)
         return not bool(((self.sources == positions) | (self.sources == PADDING)).all())
 
+    def padded_to(self, positions: int) -> "ColumnPlan":
+        added = positions - len(self.sources)
+        granules = added // STEP_COLUMNS * len(GRANULE_WIDTHS[self.granule])
+        return ColumnPlan(
+            self.granule, pad(self.sources, (0, added), value=PADDING), pad(self.granule_group, (0, granules))
+        )
+
     def position_granule(self) -> Tensor:
         widths = torch.tensor(GRANULE_WIDTHS[self.granule], device=self.sources.device)
         return torch.repeat_interleave(widths.repeat(len(self.sources) // STEP_COLUMNS))
@@ -48,16 +56,18 @@ def granule_starts(granule: int) -> list[int]:
     return [0, *accumulate(GRANULE_WIDTHS[granule][:-1])]
 
 
-def plan_columns(weight: QuantWeight) -> ColumnPlan:
-    """The plan under which the kernels read the fewest bytes."""
+def plan_columns(weight: QuantWeight, granule: int | None = None) -> ColumnPlan:
+    """With no `granule`, the plan under which the kernels read the fewest bytes."""
     groups = weight.column_groups().cpu().long()
+    if granule is not None:
+        return _mixed_plan(groups) if granule == _MIXED else _even_plan(groups, granule)
     bits_per_granule = 8 * sum(table.element_size() for table in (weight.scales, weight.zeros) if table is not None)
 
     def cost(plan: ColumnPlan) -> float:
         bits = len(plan.sources) * weight.scheme.bits + len(plan.granule_group) * bits_per_granule
         return bits * (_GATHER_COST if plan.needs_gather else 1)
 
-    plans = [_even_plan(groups, granule) for granule in _EVEN]
+    plans = [_even_plan(groups, width) for width in _EVEN]
     if weight.column_group is not None and len(groups) >= 16 * weight.scales.shape[1]:
         plans.append(_mixed_plan(groups))
     return min(plans, key=cost)

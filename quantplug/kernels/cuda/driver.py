@@ -90,6 +90,17 @@ def _launch_attributes(cluster: int, overlap: bool) -> list[Any]:
     return attributes
 
 
+def addresses(*tensors: Tensor | None) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def structure(pointers: str, longs: str = "", ints: str = "", floats: str = "") -> type[ctypes.Structure]:
+    """A kernel's argument: a struct with these fields, by kind and in this order."""
+    kinds = (pointers, ctypes.c_void_p), (longs, ctypes.c_int64), (ints, ctypes.c_int), (floats, ctypes.c_float)
+    fields = [(name, kind) for names, kind in kinds for name in names.split()]
+    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+
+
 def tensor_map(matrix: Tensor, box_rows: int, box_columns: int) -> Any:
     """Describes a matrix of 16-bit values to the copy engine, for boxes with a 128-byte swizzle."""
     rows, columns = matrix.shape

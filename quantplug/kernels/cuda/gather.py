@@ -12,15 +12,7 @@ from quantplug.packing import ceil_div
 _THREADS = 512
 _VECTORS = 4  # of 8 columns, a thread
 
-
-class _Arguments(ctypes.Structure):
-    """Mirrors `Gather` in csrc/gather.cu."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("x", "sources", "out")),
-        ("x_stride", ctypes.c_int64),
-        *((name, ctypes.c_int) for name in ("x_width", "out_width")),
-    )
+_Arguments = driver.structure("x sources out", "x_stride", "x_width out_width")  # `Gather` in csrc/gather.cu
 
 
 def gather(x: Tensor, sources: Tensor, gpu: Gpu, gemm_shared_bytes: int) -> Tensor:

@@ -1,23 +1,27 @@
 """The tuned CUDA kernels as selection sees them: what they refuse, and how they prepare and restore a weight."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import Kernel, Prepared, Spec
-from quantplug.kernels.cuda import layout
-from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, PADDING, STEP_COLUMNS, ColumnPlan, plan_columns
+from quantplug.kernels.base import Kernel, Prepared, Spec, rounded_to_fp8
+from quantplug.kernels.cuda.choice import largest_weight_only_batch
+from quantplug.kernels.cuda.columns import STEP_COLUMNS, plan_columns
+from quantplug.kernels.cuda.storage import pack_weights, shape_of, unpack_weight
 from quantplug.kernels.cuda.support import gpu_of, needing_cuda_bindings, rejects_device, rejects_numbers
-from quantplug.kernels.cuda.tiles import Gpu, Shape, widest_gather
-from quantplug.packing import ceil_div, round_up
-from quantplug.weight import QuantWeight, unless_consecutive
+from quantplug.kernels.cuda.tiles import Gpu, widest_gather
+from quantplug.packing import round_up
+from quantplug.weight import QuantWeight
 
 if TYPE_CHECKING:
+    from quantplug.kernels.cuda.grouped import GroupedGemm
     from quantplug.kernels.cuda.launch import Gemm
 
 _MOST_PADDING = 3  # as a multiple of the real columns
+_MOST_EXPERTS = 1024  # the sort gives each a thread
 
 
 class CudaKernel(Kernel):
@@ -30,64 +34,93 @@ class CudaKernel(Kernel):
         return rejects_device(weight.device, self.uses_hopper) or rejects_weight(weight, dtype, gpu_of(weight.device))
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
-        prepared = self.pack(weight, dtype)
+        gpu = gpu_of(weight.device, self.uses_hopper)
+        prepared = self.pack(weight, dtype, largest_weight_only_batch(gpu) + 1 if gpu.has_fp8 else None)
         self.gemm(prepared)
-        # The kernels read weights before they wait for earlier work on the stream.
-        torch.cuda.current_stream(weight.device).synchronize()
-        return prepared
+        if prepared.spec.quantizes_from and gpu.has_fp8:
+            from quantplug.kernels.cuda.fp8 import check_library
 
-    def pack(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
+            check_library(prepared, gpu)
+        return _settled(prepared)
+
+    def pack(self, weight: QuantWeight, dtype: torch.dtype, quantizes_from: int | None = None) -> Prepared:
         """The part of `prepare` that needs no GPU."""
-        weight, plan = weight.with_scales_by_row(), plan_columns(weight)
-        tensors = {
-            "qweight": layout.pack_codes(weight, plan).view(-1),
-            "scales": layout.pack_groups(weight, plan).view(-1),
-            "granule_group": plan.granule_group.to(weight.device, torch.int32),
-        }
-        if plan.needs_gather:
-            past_x = round_up(weight.in_features, 8)
-            sources = plan.sources.masked_fill(plan.sources == PADDING, past_x)
-            tensors["gather"] = sources.to(torch.int16).to(weight.device)  # read as unsigned
-        return self._prepared(weight, dtype, tensors, plan.granule)
+        tensors, granule = pack_weights([weight])
+        flat = {name: tensor.view(-1) for name, tensor in tensors.items()}
+        return self._prepared(weight, dtype, flat, granule, quantizes_from)
 
     def restore(self, prepared: Prepared) -> QuantWeight:
-        spec, tensors, plan = prepared.spec, prepared.tensors, _stored_plan(prepared)
-        encoding, rows = _encoding(spec), spec.out_features
-        row_tiles = ceil_div(rows, layout.TILE_ROWS)
-        tiled_codes = tensors["qweight"].view(-1, row_tiles, encoding.code_tile_bytes)
-        tiled_groups = tensors["scales"].view(-1, row_tiles, encoding.group_tile_bytes)
-        scales, zeros = layout.unpack_groups(tiled_groups, encoding, rows)
-
-        column_granule = plan.position_granule()[layout.positions_of_columns(plan.sources)]
-        used, column_group = plan.granule_group[column_granule].unique(return_inverse=True)
-        first_granule = (plan.granule_group == used[:, None]).byte().argmax(1)
-        return QuantWeight(
-            spec.scheme,
-            spec.in_features,
-            layout.unpack_codes(tiled_codes, encoding.bits, rows, plan.sources),
-            scales[:, first_granule],
-            None if zeros is None else zeros[:, first_granule],
-            column_group=unless_consecutive(column_group, spec.scheme),
-        )
+        return unpack_weight(prepared)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        tensors = prepared.tensors
-        return self.gemm(prepared)(x, tensors["qweight"], tensors["scales"], tensors.get("gather"), bias)
+        tensors, gemm = prepared.tensors, self.gemm(prepared)
+        if prepared.spec.quantizes(len(x)):
+            if gemm.gpu.has_fp8:
+                from quantplug.kernels.cuda.fp8 import quantized_matmul
+
+                return quantized_matmul(x, prepared, bias, gemm.gpu)
+            x = rounded_to_fp8(x, prepared.spec).to(x.dtype)
+        return gemm(x, tensors["qweight"], tensors["scales"], tensors.get("gather"), bias)
+
+    def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
+        if reason := self.rejects(experts[0], dtype):
+            return reason
+        if len(experts) > _MOST_EXPERTS or any(size % 8 for size in experts[0].shape):
+            return f"it takes up to {_MOST_EXPERTS} experts, whose sizes are multiples of 8"
+        return next(filter(None, (_rejects_values(expert, dtype) for expert in experts)), None)
+
+    def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
+        prepared = self.pack_stack(experts, dtype)
+        self.grouped_gemm(prepared)
+        return _settled(prepared)
+
+    def pack_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
+        return self._prepared(experts[0], dtype, *pack_weights(experts), experts=len(experts))
+
+    def restore_expert(self, prepared: Prepared, expert: int) -> QuantWeight:
+        return unpack_weight(prepared, expert)
+
+    def grouped_matmul(self, x: Tensor, prepared: Prepared, expert_ids: Tensor) -> Tensor:
+        if prepared.spec.quantizes(len(x)):
+            x = rounded_to_fp8(x, prepared.spec).to(x.dtype)
+        gemm = self.grouped_gemm(prepared)
+        routing = gemm.route(expert_ids)
+        return routing.combine(gemm(x, prepared, routing), None, 1).view(*expert_ids.shape, -1)
+
+    def fused_experts(
+        self, x: Tensor, stacks: Sequence[Prepared], expert_ids: Tensor, weights: Tensor | None, activation: str
+    ) -> Tensor | None:
+        *inputs, down = stacks
+        if any(stack.spec.quantizes(len(x)) for stack in stacks):
+            return None
+        routing = self.grouped_gemm(down).route(expert_ids)
+        results = [self.grouped_gemm(stack)(x, stack, routing) for stack in inputs]
+        gate, up = results if len(results) == 2 else results[0].chunk(2, 1)
+        outputs = self.grouped_gemm(down)(routing.gate(gate, up, activation), down, routing, is_sorted=True)
+        return routing.combine(outputs, weights, expert_ids.shape[1])
 
     def gemm(self, prepared: Prepared) -> "Gemm":
         """Built on first use, and shared by all layers of one shape."""
         codes = prepared.tensors["qweight"]
         return self._build_gemm(prepared.spec, codes.numel(), codes.device)
 
+    def grouped_gemm(self, prepared: Prepared) -> "GroupedGemm":
+        codes = prepared.tensors["qweight"]
+        return self._build_grouped_gemm(prepared.spec, codes.numel(), codes.device)
+
     @cache  # noqa: B019 (kernels are singletons)
     def _build_gemm(self, spec: Spec, code_bytes: int, device: torch.device) -> "Gemm":
         gpu = gpu_of(device, self.uses_hopper)
         with needing_cuda_bindings():
             from quantplug.kernels.cuda.launch import Gemm
-        encoding = _encoding(spec)
-        steps = code_bytes // encoding.code_tile_bytes // ceil_div(spec.out_features, layout.TILE_ROWS)
-        gathers = "gather" in spec.tensor_names
-        return Gemm(Shape(encoding, spec.out_features, steps, gathers), gpu, device.index)
+        return Gemm(shape_of(spec, code_bytes), gpu, device.index, spec.quantizes_from if gpu.has_fp8 else None)
+
+    @cache  # noqa: B019
+    def _build_grouped_gemm(self, spec: Spec, code_bytes: int, device: torch.device) -> "GroupedGemm":
+        gpu = gpu_of(device, self.uses_hopper)
+        with needing_cuda_bindings():
+            from quantplug.kernels.cuda.grouped import GroupedGemm
+        return GroupedGemm(shape_of(spec, code_bytes), spec.experts or 1, gpu, device.index)
 
 
 class HopperKernel(CudaKernel):
@@ -98,10 +131,8 @@ class HopperKernel(CudaKernel):
 
 
 def rejects_weight(weight: QuantWeight, dtype: torch.dtype, gpu: Gpu) -> str | None:
-    if reason := rejects_numbers(weight, dtype):
+    if reason := _rejects_values(weight, dtype):
         return reason
-    if weight.zeros is not None and weight.zeros.abs().max().item() > torch.finfo(dtype).max / 2:
-        return f"its zero-points are too large for {dtype}"
     plan = plan_columns(weight)
     if len(plan.sources) > round_up(_MOST_PADDING * weight.in_features, STEP_COLUMNS):
         return "its groups are much smaller than 16 columns"
@@ -110,16 +141,17 @@ def rejects_weight(weight: QuantWeight, dtype: torch.dtype, gpu: Gpu) -> str | N
     return None
 
 
-def _encoding(spec: Spec) -> layout.Encoding:
-    assert spec.granule is not None
-    return layout.Encoding(spec.scheme.bits, spec.granule, spec.scale_dtype, spec.zero_dtype, spec.activation_dtype)
+def _rejects_values(weight: QuantWeight, dtype: torch.dtype) -> str | None:
+    if reason := rejects_numbers(weight, dtype):
+        return reason
+    if weight.scheme.fp8 and weight.scales.dtype != torch.float32:
+        return "it takes FP8 with float32 scales"
+    if weight.zeros is not None and weight.zeros.abs().max().item() > torch.finfo(dtype).max / 2:
+        return f"its zero-points are too large for {dtype}"
+    return None
 
 
-def _stored_plan(prepared: Prepared) -> ColumnPlan:
-    granule, granule_group = _encoding(prepared.spec).granule, prepared.tensors["granule_group"]
-    if "gather" in prepared.tensors:
-        sources = prepared.tensors["gather"].long() & 0xFFFF
-    else:
-        steps = len(granule_group) // len(GRANULE_WIDTHS[granule])
-        sources = torch.arange(steps * STEP_COLUMNS, device=granule_group.device)
-    return ColumnPlan(granule, sources.masked_fill(sources >= prepared.spec.in_features, PADDING), granule_group)
+def _settled(prepared: Prepared) -> Prepared:
+    """The kernels read weights before they wait for earlier work on the stream."""
+    torch.cuda.current_stream(prepared.tensors["qweight"].device).synchronize()
+    return prepared

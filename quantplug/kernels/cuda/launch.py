@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
+import torch
 from torch import Tensor
 
 from quantplug.kernels.cuda import driver, jit
@@ -21,23 +22,21 @@ from quantplug.packing import ceil_div, round_up
 _UNPACK_WARPS = 4
 _BOX_COLUMNS = 64
 
-
-class _Problem(ctypes.Structure):
-    """Mirrors `Problem` in csrc/layout.cuh."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("codes", "groups", "x", "bias", "y", "sources")),
-        ("x_stride", ctypes.c_int64),
-        *((name, ctypes.c_int) for name in ("tokens", "rows", "columns", "steps", "row_tiles", "group_stride")),
-    )
+# Mirrors `Problem` in csrc/layout.cuh.
+_Problem = driver.structure(
+    "codes groups x bias y sources blocks", "x_stride", "tokens rows columns steps row_tiles stored_tiles group_stride"
+)
 
 
 class Gemm:
     """Holds no weights, so all layers of one shape share one."""
 
-    def __init__(self, shape: Shape, gpu: Gpu, device_index: int) -> None:
+    def __init__(self, shape: Shape, gpu: Gpu, device_index: int, most_tokens: int | None = None) -> None:
         self.shape, self.gpu, self.device_index = shape, gpu, device_index
-        self.bounds, tuned = BATCH_BOUNDS, tuned_tiles(shape, gpu)
+        self.bounds, tuned = (
+            [bound for bound in BATCH_BOUNDS if bound <= (most_tokens or bound)],
+            tuned_tiles(shape, gpu),
+        )
         self.tiles = [tuned[tokens] if tokens in tuned else choose_tile(shape, tokens, gpu) for tokens in self.bounds]
         self._functions: dict[Tile | None, driver.Function] = {}
         self.load(self.tiles)
@@ -48,7 +47,7 @@ class Gemm:
         distinct = list(dict.fromkeys(tiles))
         with ThreadPoolExecutor() as pool:
             functions = pool.map(
-                lambda tile: _gemm_function(tile, self.shape.encoding, self.gpu, self.device_index), distinct
+                lambda tile: gemm_function(tile, self.shape.encoding, self.gpu, self.device_index), distinct
             )
             self._functions.update(zip(distinct, functions, strict=True))
 
@@ -61,36 +60,57 @@ class Gemm:
     ) -> Tensor:
         """On a tile that is loaded."""
         shape, function = self.shape, self._functions[tile]
-        x, bias = _aligned(x), None if bias is None else bias.contiguous()
-        shared_bytes = tile.shared_bytes(shape.encoding) if tile else 0
+        x, bias = aligned(x), None if bias is None else bias.contiguous()
         if sources is not None and not (isinstance(tile, MmaTile) and tile.gathered_steps):
-            x = gather(x, sources, self.gpu, shared_bytes)
-        tokens, columns = x.shape
-        y = x.new_empty(tokens, shape.rows)
-        shares_scales = groups.numel() == shape.row_tiles * shape.encoding.group_tile_bytes
-        problem = _Problem(
-            *(None if tensor is None else tensor.data_ptr() for tensor in (codes, groups, x, bias, y, sources)),
-            *(x.stride(0), tokens, shape.rows, columns, shape.steps, shape.row_tiles),
-            0 if shares_scales else shape.row_tiles,
-        )
+            x = gather(x, sources, self.gpu, tile.shared_bytes(shape.encoding) if tile else 0)
+        y = x.new_empty(len(x), shape.rows)
+        problem = problem_of(shape, x, codes, groups, y, bias=bias, sources=sources)
         if tile is None:
             multiply_unpacked(x, bias, y, shape.steps * STEP_COLUMNS, partial(self._unpack, function, problem))
-            return y
-        arguments = [ctypes.addressof(problem)]
-        if isinstance(tile, WgmmaTile):
-            x_map = driver.tensor_map(x, min(tile.tokens, tokens), _BOX_COLUMNS)
-            arguments.append(x_map.getPtr())
-        grid = tile.grid(tokens, shape.row_tiles, self.gpu)
-        function.launch(grid, tile.threads, shared_bytes, *arguments)
+        else:
+            launch_gemm(function, tile, shape, tile.grid(len(x), shape.row_tiles, self.gpu), problem, x, codes)
         return y
 
-    def _unpack(self, function: driver.Function, problem: _Problem, rows: slice, scratch: Tensor) -> None:
+    def _unpack(self, function: driver.Function, problem: ctypes.Structure, rows: slice, scratch: Tensor) -> None:
         """Leaves `problem` at the rows that follow."""
         tiles, problem.y = ceil_div(rows.stop - rows.start, TILE_ROWS), scratch.data_ptr()
         grid = tiles, ceil_div(self.shape.steps, _UNPACK_WARPS)
         function.launch(grid, 32 * _UNPACK_WARPS, 0, ctypes.addressof(problem))
-        problem.codes += tiles * self.shape.encoding.code_tile_bytes
-        problem.groups += tiles * self.shape.encoding.group_tile_bytes
+        encoding = self.shape.encoding
+        problem.codes += tiles * encoding.code_tile_bytes * (self.shape.steps if encoding.fp8 else 1)
+        problem.groups += tiles * encoding.group_tile_bytes
+
+
+def problem_of(
+    shape: Shape, x: Tensor, codes: Tensor, groups: Tensor, y: Tensor, **optional: Tensor | None
+) -> ctypes.Structure:
+    """`optional` may give `bias`, `sources` and `blocks`."""
+    stored_tiles = codes.numel() // (shape.steps * shape.encoding.code_tile_bytes)
+    shares_scales = groups.numel() == stored_tiles * shape.encoding.group_tile_bytes
+    return _Problem(
+        *driver.addresses(codes, groups, x, optional.get("bias"), y, optional.get("sources"), optional.get("blocks")),
+        *(x.stride(0), len(x), shape.rows, x.shape[1], shape.steps, shape.row_tiles),
+        *(stored_tiles, 0 if shares_scales else stored_tiles),
+    )
+
+
+def launch_gemm(
+    function: driver.Function,
+    tile: Tile,
+    shape: Shape,
+    grid: tuple[int, int],
+    problem: ctypes.Structure,
+    x: Tensor,
+    codes: Tensor,
+) -> None:
+    maps = []
+    if isinstance(tile, WgmmaTile):
+        maps = [driver.tensor_map(x, min(tile.tokens, len(x)), _BOX_COLUMNS)] * 2  # only FP8 reads the second
+        if shape.encoding.fp8:
+            pairs = codes.view(torch.int16).view(-1, shape.steps * _BOX_COLUMNS)
+            maps[1] = driver.tensor_map(pairs, tile.block_tiles * TILE_ROWS, _BOX_COLUMNS)
+    arguments = ctypes.addressof(problem), *(each.getPtr() for each in maps)
+    function.launch(grid, tile.threads, tile.shared_bytes(shape.encoding), *arguments)
 
 
 def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
@@ -100,7 +120,7 @@ def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
 
 
 @cache
-def _gemm_function(tile: Tile | None, encoding: Encoding, gpu: Gpu, device_index: int) -> driver.Function:
+def gemm_function(tile: Tile | None, encoding: Encoding, gpu: Gpu, device_index: int) -> driver.Function:
     cubin = build_gemm(tile, encoding, gpu)
     if tile is None:
         return driver.Function(cubin, "unpack", device_index)
@@ -110,7 +130,7 @@ def _gemm_function(tile: Tile | None, encoding: Encoding, gpu: Gpu, device_index
     )
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """`x` in whole 16-byte vectors, as the kernels read it. Copies only if it must."""
     (tokens, columns), (row_stride, column_stride) = x.shape, x.stride()
     if column_stride == 1 and row_stride >= columns and not (columns % 8 or row_stride % 8 or x.data_ptr() % 16):

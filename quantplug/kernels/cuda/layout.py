@@ -16,6 +16,11 @@ the high halves, so one shift and one mask bring out a register's two codes. No 
 
 Scales are stored in the same tile order. Each granule has a record of 16 scales, then 16 zero-points if there
 are any, with rows `g` and `g + 8` side by side.
+
+FP8 differs, because large batches go to a library GEMM. Its codes stay in rows, padded to whole tiles, and its scales
+are a plain vector. Only each 16 columns are reordered, so that a lane's four codes are one word: 0 1 8 9 2 3 10 11...
+
+A stack of experts is stored as one tall matrix.
 """
 
 from dataclasses import dataclass
@@ -44,6 +49,8 @@ class Encoding:
     scale_dtype: torch.dtype
     zero_dtype: torch.dtype | None
     activation_dtype: torch.dtype
+    fp8: bool = False
+    stacked: bool = False
 
     @property
     def step_granules(self) -> int:
@@ -65,6 +72,8 @@ class Encoding:
     def defines(self) -> dict[str, int | str]:
         return {
             "BITS": self.bits,
+            "FP8": int(self.fp8),
+            "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
             "GROUP_STARTS": sum(1 << start // 8 for start in granule_starts(self.granule)),
             "ZERO_POINT": ZeroPoint.stored_as(self.zero_dtype).name,
@@ -80,7 +89,10 @@ def _vector_words(bits: int) -> int:
 
 
 def pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
-    """uint8 `[steps, row tiles, 256 * bits]`."""
+    """uint8 `[steps, row tiles, 256 * bits]`, or for FP8 `[1, row tiles, bytes]`."""
+    if weight.scheme.fp8:
+        padded = pad(weight.codes, (0, len(plan.sources) - weight.in_features, 0, -weight.out_features % TILE_ROWS))
+        return padded.reshape(-1, 2, 4, 2).transpose(1, 2).reshape(1, len(padded) // TILE_ROWS, -1)
     bits, steps = weight.scheme.bits, len(plan.sources) // STEP_COLUMNS
     sources = plan.sources.clamp(min=0).to(weight.device)  # x is 0 at the padding, so any code will do
     packed = weight.codes.new_empty(steps, ceil_div(weight.out_features, TILE_ROWS), 256 * bits)
@@ -96,9 +108,11 @@ def pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     return packed
 
 
-def unpack_codes(packed: Tensor, bits: int, rows: int, sources: Tensor) -> Tensor:
+def unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor) -> Tensor:
     """The inverse of `pack_codes`: the `codes` of a `QuantWeight`."""
-    positions = positions_of_columns(sources).to(packed.device)
+    bits, positions = encoding.bits, positions_of_columns(sources).to(packed.device)
+    if encoding.fp8:
+        return packed.reshape(-1, 4, 2, 2).transpose(1, 2).reshape(-1, len(sources))[:rows, : len(positions)]
     chunks = []
     for tiles in row_chunks(packed.shape[1], TILE_ROWS * len(sources)):
         halves = packed[:, tiles].unflatten(-1, (-1, 32, _vector_words(bits), 2, 2)).permute(0, 1, 3, 5, 2, 4, 6)
@@ -115,6 +129,8 @@ def positions_of_columns(sources: Tensor) -> Tensor:
 
 def pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     """uint8 `[steps, row tiles, bytes]`. With one scale a row, a single step serves them all."""
+    if weight.scheme.fp8:
+        return as_bytes(pad(weight.scales, (0, 0, 0, -weight.out_features % TILE_ROWS)).reshape(1, -1, TILE_ROWS))
     per_step = len(GRANULE_WIDTHS[plan.granule])
     groups = plan.granule_group[:per_step] if weight.scales.shape[1] == 1 else plan.granule_group
     records = []
@@ -129,6 +145,8 @@ def pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
 
 def unpack_groups(packed: Tensor, encoding: Encoding, rows: int) -> tuple[Tensor, Tensor | None]:
     """The inverse of `pack_groups`: scales and zero-points, as `[rows, granules]`."""
+    if encoding.fp8:
+        return as_words(packed, torch.float32).view(-1, 1)[:rows], None
     records = packed.unflatten(-1, (encoding.step_granules, -1))
     scale_bytes = TILE_ROWS * encoding.scale_dtype.itemsize
 

@@ -16,14 +16,10 @@ _THREADS = 128
 
 Defines = tuple[tuple[str, int | str], ...]
 
-
-class _Rows(ctypes.Structure):
-    """Mirrors `Rows` in csrc/unpack_rows.cu."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("codes", "scales", "zeros", "row_group", "column_group", "ids", "out")),
-        *((name, ctypes.c_int) for name in ("first_row", "rows", "columns", "group_size", "groups")),
-    )
+# Mirrors `Rows` in csrc/unpack_rows.cu.
+_Rows = driver.structure(
+    "codes scales zeros row_group column_group ids out", ints="first_row rows columns group_size groups"
+)
 
 
 def unpack_rows(weight: QuantWeight, rows: slice | Tensor, out: Tensor, gpu: Gpu) -> None:
@@ -31,7 +27,7 @@ def unpack_rows(weight: QuantWeight, rows: slice | Tensor, out: Tensor, gpu: Gpu
     ids, first, count = (rows, 0, len(rows)) if isinstance(rows, Tensor) else (None, rows.start, rows.stop - rows.start)
     tensors = weight.codes, weight.scales, weight.zeros, weight.row_group, weight.column_group, ids, out
     arguments = _Rows(
-        *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *driver.addresses(*tensors),
         *(first, *weight.shape, weight.scheme.group_size or weight.in_features, weight.scales.shape[1]),
     )
     function = load_unpack_rows(defines_for(weight, out.dtype), gpu, out.device.index)

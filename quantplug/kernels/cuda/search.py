@@ -41,7 +41,7 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
         # In an engine, an ordinary kernel makes each input; that changes which tile wins.
         return gemm.run(tile, x * 1, codes, groups, prepared.tensors.get("gather"), None)
 
-    for tokens in batch_bounds:
+    for tokens in (bound for bound in batch_bounds if not prepared.spec.quantizes(bound)):
         x = torch.randn(tokens, weight.in_features, dtype=dtype, device=weight.device)
         reference, tiles, times = x.float() @ dense.T, tiles_to_try(gemm.shape, tokens, gemm.gpu), {}
         gemm.load(tiles)

@@ -9,7 +9,7 @@ import torch
 from quantplug.errors import KernelError
 from quantplug.kernels.cuda.layout import CUDA_TYPES, PTX_TYPES
 from quantplug.kernels.cuda.tiles import Gpu
-from quantplug.weight import QuantWeight
+from quantplug.weight import FP8_LARGEST, QuantWeight
 
 
 @cache
@@ -42,7 +42,7 @@ def rejects_numbers(weight: QuantWeight, dtype: torch.dtype) -> str | None:
             return f"it cannot read scales or zero-points of {table.dtype}"
     zeros = torch.tensor(weight.scheme.middle_code) if weight.zeros is None else weight.zeros.float()
     reach = torch.maximum(zeros, weight.scheme.largest_code - zeros).to(weight.device)
-    if (reach * weight.scales.float().abs()).max() > torch.finfo(dtype).max:
+    if ((FP8_LARGEST if weight.scheme.fp8 else reach) * weight.scales.float().abs()).max() > torch.finfo(dtype).max:
         return f"its weights may be too large for {dtype}"
     return None
 

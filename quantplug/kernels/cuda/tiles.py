@@ -31,6 +31,10 @@ class Gpu:
     def overlaps_launches(self) -> bool:
         return self.capability >= (9, 0)
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
     def shared_bytes_of_block(self) -> int:
         return self.shared_bytes - _SHARED_BYTES_OF_SYSTEM
 

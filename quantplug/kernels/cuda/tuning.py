@@ -78,6 +78,7 @@ def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
         "granule": encoding.granule,
         "scale_bytes": encoding.scale_dtype.itemsize,
         "zero_bytes": encoding.zero_dtype.itemsize if encoding.zero_dtype else 0,
+        **({"fp8": True} if encoding.fp8 else {}),
     }
 
 

@@ -19,6 +19,8 @@ class UnpackingKernel(TorchKernel):
     name = "cuda_unpack"
 
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
+        if weight.scheme.fp8:
+            return "it unpacks integer codes only"
         return rejects_device(weight.device) or rejects_numbers(weight, dtype)
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:

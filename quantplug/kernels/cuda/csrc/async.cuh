@@ -35,6 +35,11 @@ inline void copy_16_or_zeros(u32 to, const void* from, bool in_bounds) {
 }
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+inline void load_matrices(u32* four, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(row) : "memory");
+}
+
 // The rest needs SM90, where it is used.
 struct Barrier {
   u64 state;

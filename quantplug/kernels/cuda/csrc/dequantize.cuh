@@ -3,6 +3,13 @@
 #pragma once
 #include "layout.cuh"
 
+#if FP8
+// With one scale a row, the sums are scaled instead, and the weights stay exact.
+struct Dequantizer {
+  void set(const LaneGroup&) {}
+  u32 weights_x2(const LaneCodes& codes, int index) const { return codes_x2(codes, index); }
+};
+#else
 // Each member holds the upper row's value in its low half, and the lower row's in its high half.
 struct Dequantizer {
   u32 centerings, scales, rests;
@@ -52,3 +59,4 @@ struct Dequantizer {
     rests = Activation::fma_x2(Activation::fma_x2(zeros, minus_one, wholes), scales, SIGN_X2);
   }
 };
+#endif

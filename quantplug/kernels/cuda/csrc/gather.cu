@@ -21,10 +21,8 @@ extern "C" __global__ void __maxnreg__(32) gather(const __grid_constant__ Gather
   wait_for_previous_kernel();
   stage_token(staged, g.x + blockIdx.x * g.x_stride, g.x_width);
 
-  auto two = [&](u32 pair) { return gather_x2(staged, pair); };
   uint4* out = g.out + i64(blockIdx.x) * g.out_width + first;
 #pragma unroll
   for (int v = 0; v < VECTORS; v++)
-    if (first + v * stride < g.out_width)
-      out[v * stride] = {two(sources[v].x), two(sources[v].y), two(sources[v].z), two(sources[v].w)};
+    if (first + v * stride < g.out_width) out[v * stride] = gather_x8(staged, sources[v]);
 }

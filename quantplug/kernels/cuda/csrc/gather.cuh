@@ -16,3 +16,8 @@ inline u32 gather_x2(const uint4* staged, u32 two_sources) {
   const u16* values = (const u16*)staged;
   return values[two_sources & 0xffff] | u32(values[two_sources >> 16]) << 16;
 }
+
+inline uint4 gather_x8(const uint4* staged, uint4 sources) {
+  auto two = [&](u32 pair) { return gather_x2(staged, pair); };
+  return {two(sources.x), two(sources.y), two(sources.z), two(sources.w)};
+}

@@ -12,6 +12,12 @@ struct alignas(64) TensorMap {
                  "[%0], [%1, {%2, %3}], [%4];"
                  ::"r"(shared_address(to)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
   }
+  void copy(void* to, int column, int row, Barrier& done, u64 policy) const {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(shared_address(to)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)), "l"(policy)
+                 : "memory");
+  }
 };
 
 // A B operand with rows of 128 bytes, swizzled in blocks of 8 rows. The address counts 16-byte units.

@@ -1,5 +1,5 @@
-// The weight as layout.py packs it, and how it is unpacked. Shared by every kernel.
-// Compile-time: BITS, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
+// The weight as layout.py packs it. Shared by every kernel.
+// Compile-time: BITS, FP8, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
 #pragma once
 #include "numbers.cuh"
 
@@ -19,25 +19,6 @@ struct LaneCodes {
   u32 words[2 * BITS];
 };
 
-// 16 x 128 codes, interleaved by lane in the widest vector that divides a lane's share.
-struct alignas(16) CodeTile {
-  static constexpr int WIDTH = BITS % 2 ? 2 : 4, VECTORS = 2 * BITS / WIDTH;
-  struct alignas(4 * WIDTH) Vector {
-    u32 words[WIDTH];
-  } vectors[VECTORS][32];
-
-  LaneCodes of_lane(int lane) const {
-    LaneCodes codes;
-#pragma unroll
-    for (int v = 0; v < VECTORS; v++) {
-      const Vector vector = vectors[v][lane];
-#pragma unroll
-      for (int i = 0; i < WIDTH; i++) codes.words[v * WIDTH + i] = vector.words[i];
-    }
-    return codes;
-  }
-};
-
 // A lane works on two rows of a tile: lane / 4, and 8 rows below it.
 template <typename T>
 struct alignas(2 * sizeof(T)) RowPair {
@@ -52,80 +33,49 @@ struct LaneGroup {
   float zero(int row) const { return to_float(zeros.row[row]); }
 };
 
-template <bool STORES_ZEROS>
-struct GroupRecord {
-  RowPair<SCALE_TYPE> scales[8];
-  RowPair<ZERO_TYPE> zeros[8];
-
-  LaneGroup of_lane(int lane) const { return {scales[lane / 4], zeros[lane / 4]}; }
-};
-
-template <>
-struct GroupRecord<false> {
-  RowPair<SCALE_TYPE> scales[8];
-
-  LaneGroup of_lane(int lane) const { return {scales[lane / 4], {{MIDDLE_CODE, MIDDLE_CODE}}}; }
-};
+#if FP8
+#include "fp8_codes.cuh"
+#else
+#include "integer_codes.cuh"
+#endif
 
 struct alignas(16) GroupTile {
-  GroupRecord<ZERO_POINT != SYMMETRIC> groups[STEP_GROUPS];
+  GroupRecord groups[STEP_GROUPS];
+};
+
+// A run of tokens that go to one expert of a stack.
+struct alignas(16) TokenBlock {
+  int expert, first_token, tokens;
+  int blocks;  // in all; only the first entry has it
 };
 
 // y[tokens, rows] = x[tokens, columns] @ weight.T + bias. launch.py mirrors this struct.
 struct Problem {
-  const CodeTile* codes;    // [steps, row_tiles]
+  const CodeTile* codes;    // [steps, stored_tiles]
   const GroupTile* groups;  // [steps, group_stride]
   const Activation* x;      // rows start on 16 bytes
   const Activation* bias;   // may be null
   Activation* y;
   const u16* sources;       // for a kernel that gathers x itself; see gather.cuh
+  const TokenBlock* blocks;  // if STACKED; complete before the kernel starts
   i64 x_stride;
   int tokens, rows;
   int columns;  // a multiple of 8
   int steps, row_tiles;
-  int group_stride;  // row_tiles, or 0 when all steps share their scales
-};
+  int stored_tiles;  // row_tiles, times the experts of a stack
+  int group_stride;  // stored_tiles, or 0 when all steps share their scales
 
-// Unpacking. A code masked into the mantissa of a power of two reads as the float `code + bias`, so one
-// instruction turns two codes into two floats. Where the mantissa has room, the lower row's code stays just
-// above the upper row's, under a smaller power of two, and the two rows share one shift.
-constexpr bool FITS_MANTISSA = BITS <= Activation::MANTISSA;
-constexpr int code_position(int row) { return 2 * BITS <= Activation::MANTISSA ? row * BITS : 0; }
-constexpr float code_bias(int row) {
-  return FITS_MANTISSA ? 1 << (Activation::MANTISSA - code_position(row)) : -MIDDLE_CODE;
-}
-
-constexpr u32 minus_code_bias_x2(int row) {
-  if (!FITS_MANTISSA) return power_of_two_x2(BITS - 1);
-  return SIGN_X2 | power_of_two_x2(Activation::MANTISSA - code_position(row));
-}
-
-// (word & mask) ^ base. The compiler spends two instructions on this when both are constants.
-inline u32 mask_into(u32 word, u32 mask, u32 base) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(base));
-  return word;
-}
-
-// Register `index % 4` of the A operand of 16-column fragment `index / 4`, as `code + code_bias(index % 2)`.
-// `index` must be known at compile time.
-inline u32 biased_x2(const LaneCodes& codes, int index) {
-  const int word = index * BITS / 16, offset = index * BITS % 16, position = code_position(index % 2);
-  const u32 base = power_of_two_x2(Activation::MANTISSA - position);
-  const u32 aligned =
-      offset >= position ? codes.words[word] >> (offset - position) : codes.words[word] << (position - offset);
-  if (!FITS_MANTISSA) {
-    // 8 bits in bfloat16: 128 + the low 7 bits, less 256 or 128 as the top bit flips the exponent.
-    const u32 top = mask_into(aligned, 0x80 * BOTH_HALVES, SIGN_X2 | power_of_two_x2(8));
-    return add_x2(mask_into(aligned, 0x7f * BOTH_HALVES, base), top);
+  // For FP8, the tile's first row; the others follow at `row_bytes()`.
+  const CodeTile* tile_at(int step, int tile) const {
+    if (FP8) return (const CodeTile*)((const u8*)codes + tile * TILE_ROWS * row_bytes() + step * STEP_COLUMNS);
+    return codes + i64(step) * stored_tiles + tile;
   }
-  const int here = offset + BITS <= 16 ? BITS : 16 - offset;
-  const u32 mask = (LARGEST_CODE << position) * BOTH_HALVES, mask_here = (((1 << here) - 1) << position) * BOTH_HALVES;
-  const u32 pair = mask_into(aligned, mask_here, base);
-  return here == BITS ? pair : mask_into(codes.words[word + 1] << (here + position), mask ^ mask_here, pair);
-}
-
-// What to add to `biased_x2` to get exactly `code - zero`, for a whole zero-point in the range of the codes.
-inline u32 centering_x2(u8 zero, int row) {
-  if (!FITS_MANTISSA) return splat_x2(-code_bias(row) - to_float(zero));
-  return zero * (BOTH_HALVES << code_position(row)) + minus_code_bias_x2(row);
-}
+  // Past the L1, which may hold an earlier layer's blocks until this kernel has waited.
+  TokenBlock block_at(int index) const {
+    TokenBlock b;
+    asm volatile("ld.global.cg.v4.s32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(b.expert), "=r"(b.first_token), "=r"(b.tokens), "=r"(b.blocks) : "l"(blocks + index));
+    return b;
+  }
+  i64 row_bytes() const { return i64(steps) * STEP_COLUMNS; }
+};

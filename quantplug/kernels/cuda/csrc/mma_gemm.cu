@@ -15,7 +15,7 @@ constexpr int ROWS = TILES * TILE_ROWS, TOKEN_TILES = (TOKENS + 7) / 8;
 // A code's bias comes off either each weight, or each sum by way of the group's sum of x. The latter is
 // cheaper, but float16's bias is so large that the sums would lose bits.
 constexpr bool CENTER = Activation::MANTISSA > 7;
-constexpr bool NEEDS_X_SUMS = !CENTER || ZERO_POINT == FLOAT;
+constexpr bool NEEDS_X_SUMS = !FP8 && (!CENTER || ZERO_POINT == FLOAT);
 
 struct Stage {
   // Vector v of a token sits at v ^ token % 8, against bank conflicts. Padding the rows instead would put them
@@ -32,7 +32,7 @@ struct alignas(128) WarpMemory {
   };
   Barrier filled;
 };
-static_assert(!GATHERED_STEPS || TOKENS == 1);
+static_assert((!GATHERED_STEPS || TOKENS == 1) && !(FP8 && BULK));
 static_assert(WARPS * sizeof(WarpMemory) + (GATHERED_STEPS ? 256 * GATHERED_STEPS + 16 : 0) <= SHARED_BYTES,
               "tiles.py reserves too little shared memory");
 
@@ -61,11 +61,11 @@ struct Fetcher {
   const Activation* x;
   int columns_left;
   u32 parity = 0;
-  const u64 policy = cache_policy(gridDim.y == 1);
+  const u64 policy = cache_policy(STACKED || gridDim.y == 1);
 
   Fetcher(const Problem& p, WarpMemory& memory, int lane, int step, int first_tile, int first_token, int tokens)
       : p(p), memory(memory), lane(lane), tokens(tokens),
-        codes(p.codes + i64(step) * p.row_tiles + first_tile),
+        codes(p.tile_at(step, first_tile)),
         groups(p.groups + i64(step) * p.group_stride + first_tile),
         x(GATHERED_STEPS ? (const Activation*)p.sources : p.x + (first_token + lane / 16) * p.x_stride),
         columns_left(GATHERED_STEPS ? GATHERED_STEPS * STEP_COLUMNS : p.columns) {
@@ -90,10 +90,18 @@ struct Fetcher {
       copy_bulk(stage.groups, groups, sizeof(stage.groups), memory.filled, policy);
     }
 #else
+#if FP8
+    const u8* from = (const u8*)codes + lane / 8 * p.row_bytes() + lane % 8 * 16;
+#pragma unroll
+    for (int row = 0; row < ROWS; row += 4)
+      copy_16(shared_address(stage.codes) + (row + lane / 8) * STEP_COLUMNS + (lane % 8 ^ (row + lane / 8) % 8) * 16,
+              from + row * p.row_bytes());
+#else
     copy_by_warp<sizeof(stage.codes)>(stage.codes, codes, lane);
+#endif
     copy_by_warp<sizeof(stage.groups)>(stage.groups, groups, lane);
 #endif
-    codes += WARPS * p.row_tiles;
+    codes = FP8 ? (const CodeTile*)((const u8*)codes + WARPS * STEP_COLUMNS) : codes + WARPS * p.stored_tiles;
     groups += WARPS * p.group_stride;
   }
 
@@ -139,10 +147,7 @@ struct XFragments {
       const int token = min(m * 8 + lane % 8, tokens - 1);
       const u32 address = shared_address(&stage.x[token][lane / 8 ^ token % 8]);
 #pragma unroll
-      for (int i = 0; i < 2 * STEP_FRAGMENTS; i += 4)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(b[m][i]), "=r"(b[m][i + 1]), "=r"(b[m][i + 2]), "=r"(b[m][i + 3])
-                     : "r"((address ^ i % 8 * 16) + i / 8 * 128) : "memory");
+      for (int i = 0; i < 2 * STEP_FRAGMENTS; i += 4) load_matrices(&b[m][i], (address ^ i % 8 * 16) + i / 8 * 128);
     }
   }
 
@@ -169,13 +174,15 @@ inline u8 whole_zero(Float) {
 
 inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& codes, const LaneGroup& scaling,
                              const XFragments& x, int group) {
+  float excess[2] = {};  // of the A operand over `code - zero`
+#if !FP8
   u32 centering[2];
-  float excess[2];  // of the A operand over `code - zero`
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     centering[row] = centering_x2(whole_zero(scaling.zeros.row[row]), row);
     excess[row] = scaling.zero(row) + (CENTER ? -MIDDLE_CODE : code_bias(row));
   }
+#endif
   float sum[TOKEN_TILES][4] = {};
 #pragma unroll
   for (int f = 0; f < STEP_FRAGMENTS; f++) {
@@ -183,8 +190,12 @@ inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& co
     u32 a[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
+#if FP8
+      a[i] = codes_x2(codes, f * 4 + i);
+#else
       a[i] = biased_x2(codes, f * 4 + i);
       if (CENTER) a[i] = add_x2(a[i], centering[i % 2]);
+#endif
       if (group_of(f * 4 + i) != group) a[i] = 0;
     }
 #pragma unroll
@@ -204,8 +215,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) mma_gemm
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   // The last block steps back over its neighbour's rows, so that no copy needs a bound.
   const int first_tile = min(int(blockIdx.x) * TILES, p.row_tiles - TILES);
-  const int first_token = blockIdx.y * TOKENS, tokens = TOKENS == 1 ? 1 : min(TOKENS, p.tokens - first_token);
-  Fetcher fetcher(p, warps[warp], lane, warp, first_tile, first_token, tokens);
+  const int start = blockIdx.y * TOKENS;
+  const TokenBlock block = STACKED ? p.block_at(blockIdx.y) : TokenBlock{0, start, min(TOKENS, p.tokens - start)};
+  if (STACKED && block.tokens == 0) return wait_for_previous_kernel();  // the next one relies on that
+  const int first_token = block.first_token, tokens = TOKENS == 1 ? 1 : block.tokens;
+  Fetcher fetcher(p, warps[warp], lane, warp, block.expert * p.row_tiles + first_tile, first_token, tokens);
   if (warp < p.steps) fetcher.next_weights();
   if (!GATHERED_STEPS) wait_for_previous_kernel();
   if (warp < p.steps) fetcher.next_x();

@@ -56,6 +56,19 @@ constexpr u32 power_of_two_x2(int exponent) {
 }
 constexpr u32 ONE_X2 = power_of_two_x2(0), SIGN_X2 = 0x8000 * BOTH_HALVES;
 
+// Eight activations, as one vector.
+struct alignas(16) Octet {
+  Activation values[8];
+
+  float operator[](int i) const { return to_float(values[i]); }
+  template <typename Value>
+  static Octet of(Value value) {
+    auto two = [&](int i) { return Activation::x2(value(i), value(i + 1)); };
+    const uint4 pairs = {two(0), two(2), two(4), two(6)};
+    return *(const Octet*)&pairs;
+  }
+};
+
 // By fma, since bfloat16 has no add before SM90.
 inline u32 add_x2(u32 a, u32 b) { return Activation::fma_x2(a, ONE_X2, b); }
 inline u32 splat_x2(float value) { return Activation::x2(value, value); }

@@ -8,14 +8,23 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(const __grid_con
   const int tile = blockIdx.x, step = blockIdx.y * WARPS + warp;
   if (step >= p.steps) return;
 
-  const LaneCodes codes = p.codes[i64(step) * p.row_tiles + tile].of_lane(lane);
+#if FP8
+  LaneCodes codes;
+#pragma unroll
+  for (int word = 0; word < 2 * STEP_FRAGMENTS; word++) {
+    const u8* row = (const u8*)p.tile_at(step, tile) + (word % 2 * 8 + lane / 4) * p.row_bytes();
+    codes.words[word] = ((const u32*)row)[word / 2 * 4 + lane % 4];
+  }
+#else
+  const LaneCodes codes = p.tile_at(step, tile)->of_lane(lane);
+#endif
   const GroupTile& groups = p.groups[i64(step) * p.group_stride + tile];
   LaneGroup scaling;
 #pragma unroll
   for (int index = 0; index < STEP_FRAGMENTS * 4; index++) {
     if (starts_group(index)) scaling = groups.groups[group_of(index)].of_lane(lane);
     const int row = index % 2;
-    const u32 pair = add_x2(biased_x2(codes, index), centering_x2(u8(0), row));
+    const u32 pair = codes_x2(codes, index);
     auto weight = [&](u16 code) { return (to_float(Activation{code}) - scaling.zero(row)) * scaling.scale(row); };
     staging[warp][row * 8 + lane / 4][index / 2 * 4 + lane % 4] = Activation::x2(weight(pair), weight(pair >> 16));
   }

@@ -10,7 +10,7 @@ struct Rows {
   const int* row_group;
   const int* column_group;
   const i64* ids;  // the rows to write; without them, those from `first_row` on
-  uint4* out;      // rows are padded to whole vectors
+  Octet* out;      // rows are padded to whole vectors
   int first_row, rows, columns, group_size, groups;
 };
 
@@ -53,6 +53,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack_rows(const __grid_c
     const float zero = w.zeros ? to_float(zeros.values[i]) : 1 << (BITS - 1);
     return (to_float(u8(codes >> i * BITS & ((1 << BITS) - 1))) - zero) * to_float(scales.values[i]);
   };
-  auto two = [&](int i) { return Activation::x2(weight(i), weight(i + 1)); };
-  w.out[i64(blockIdx.x) * vectors + vector] = {two(0), two(2), two(4), two(6)};
+  w.out[i64(blockIdx.x) * vectors + vector] = Octet::of(weight);
 }

@@ -4,15 +4,13 @@
 // and of x into the team's ring of DEPTH stages. The consumers unpack the weights in registers, TILES row tiles a
 // warp, and feed them to `wgmma` as A; B is x, read from shared memory.
 //
-// The output is cut into patches of a team's rows by TOKENS. Where there are many, each block has one team and
-// loops over them. Where there are few, TEAMS teams in each of a cluster's SPLIT blocks share the steps of one
-// patch, and add their sums through shared memory.
+// Teams that share a patch of the output (see schedule.cuh) add their sums through shared memory.
 #include "dequantize.cuh"
 #include "hopper.cuh"
+#include "schedule.cuh"
 
 constexpr int WARPS = 4 * WARPGROUPS, CONSUMER_WARPS = TEAMS * WARPS;
-constexpr int WAYS = SPLIT * TEAMS;
-constexpr int BLOCK_TILES = WARPS * TILES, WARP_ROWS = TILES * TILE_ROWS;
+constexpr int WARP_ROWS = TILES * TILE_ROWS;
 constexpr int BOX_COLUMNS = 64;  // the span of the 128-byte swizzle
 constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
 constexpr int BATCH = 2;         // fragments unpacked while the last ones multiply
@@ -58,47 +56,10 @@ struct RingCursor {
   }
 };
 
-struct Patch {
-  int first_tile, first_token;
-};
-
-// One team's share of the work.
-struct Schedule {
-  static constexpr int BAND = 1024 / TOKENS;
-  int row_blocks, token_blocks, last_token_start, rank, way, first_step, end_step;
-
-  Schedule(const Problem& p, int team)
-      : row_blocks((p.row_tiles + BLOCK_TILES - 1) / BLOCK_TILES),
-        token_blocks((p.tokens + TOKENS - 1) / TOKENS),
-        last_token_start(p.tokens - TOKENS),
-        rank(blockIdx.x % SPLIT),
-        way(rank * TEAMS + team),
-        first_step(p.steps * way / WAYS),
-        end_step(p.steps * (way + 1) / WAYS) {}
-
-  // Patches go down bands of 1024 tokens, so that the blocks that run together share x and weights in the L2.
-  Patch patch(int index) const {
-    if (token_blocks == 1) return {index * BLOCK_TILES, 0};
-    const int band = index / (BAND * row_blocks), within = index % (BAND * row_blocks);
-    const int width = min(BAND, token_blocks - band * BAND);
-    // The copy engine is slow on rows past the end of x, so the last patch steps back, and writes some of its
-    // neighbour's outputs again with the same bits. Where there is only one, its box is as short as x.
-    return {within / width * BLOCK_TILES, min((band * BAND + within % width) * TOKENS, last_token_start)};
-  }
-
-  template <typename Work>
-  void for_each_patch(Work work) const {
-    int index = blockIdx.x / SPLIT;
-#pragma unroll 1
-    do work(patch(index));
-    while (WAYS == 1 && (index += gridDim.x) < row_blocks * token_blocks);
-  }
-};
-
-inline void produce(const Problem& p, const TensorMap& x, Shared& shared, int team) {
+inline void produce(const Problem& p, const TensorMap& x, const TensorMap& fp8_codes, Shared& shared, int team) {
   const Schedule schedule(p, team);
   const int first_slot = team * DEPTH;
-  const u64 policy = cache_policy(schedule.token_blocks == 1);
+  const u64 policy = cache_policy(STACKED ? TOKENS <= 32 : schedule.token_blocks == 1);
   const u32 x_bytes = min(TOKENS, p.tokens) * STEP_COLUMNS * sizeof(Activation);
   RingCursor at;
   bool started = false;
@@ -107,10 +68,14 @@ inline void produce(const Problem& p, const TensorMap& x, Shared& shared, int te
     const int tiles = min(BLOCK_TILES, p.row_tiles - patch.first_tile);
     auto fetch_weights = [&](int slot, int step) {
       Barrier& filled = shared.filled[slot];
+      if (FP8) {
+        filled.arrive_expecting(sizeof(Ring::codes[0]) + x_bytes);
+        fp8_codes.copy(shared.ring.codes[slot], step * BOX_COLUMNS, patch.stored_tile * TILE_ROWS, filled, policy);
+        return;
+      }
       filled.arrive_expecting(tiles * (sizeof(CodeTile) + sizeof(GroupTile)) + x_bytes);
-      copy_bulk(shared.ring.codes[slot], p.codes + i64(step) * p.row_tiles + patch.first_tile,
-                tiles * sizeof(CodeTile), filled, policy);
-      copy_bulk(shared.ring.groups[slot], p.groups + i64(step) * p.group_stride + patch.first_tile,
+      copy_bulk(shared.ring.codes[slot], p.tile_at(step, patch.stored_tile), tiles * sizeof(CodeTile), filled, policy);
+      copy_bulk(shared.ring.groups[slot], p.groups + i64(step) * p.group_stride + patch.stored_tile,
                 tiles * sizeof(GroupTile), filled, policy);
     };
     int prefetched_end = schedule.first_step;
@@ -142,6 +107,7 @@ struct Consumer {
   const int lane, team, warp;  // the warp counts within its team
   RingCursor at;
   float total[TILES][TOKENS / 2];
+  float row_scales[TILES][2];  // for FP8
 
   void pin_totals() {
 #pragma unroll
@@ -154,17 +120,38 @@ struct Consumer {
     if (slot >= 0) shared.emptied[slot].arrive();
   }
 
+  int row_of(Patch patch, int tile, int half) const {
+    return (patch.first_tile + warp * TILES + tile) * TILE_ROWS + half * 8 + lane / 4;
+  }
+
   void start_from(const Activation* bias, Patch patch) {
+    const float* scales = (const float*)(p.groups + patch.stored_tile - patch.first_tile);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
       for (int half = 0; half < 2; half++) {
-        const int row = (patch.first_tile + warp * TILES + tile) * TILE_ROWS + half * 8 + lane / 4;
+        const int row = row_of(patch, tile, half);
         const float start = bias && row < p.rows ? to_float(bias[row]) : 0;
+        if (FP8) row_scales[tile][half] = row < p.rows ? scales[row] : 0;
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) total[tile][i / 2 * 4 + half * 2 + i % 2] = start;
       }
     pin_totals();
+  }
+
+  void scale_and_add(const Activation* bias, Patch patch) {
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const int row = row_of(patch, tile, half);
+        const float addend = bias && row < p.rows ? to_float(bias[row]) : 0;
+#pragma unroll
+        for (int i = 0; i < TOKENS / 4; i++) {
+          float& sum = total[tile][i / 2 * 4 + half * 2 + i % 2];
+          sum = sum * row_scales[tile][half] + addend;
+        }
+      }
   }
 
   void multiply(int steps) {
@@ -211,7 +198,7 @@ struct Consumer {
   }
 
   // The accumulators hold y transposed, so a piece turns over in shared memory on its way out.
-  void store_piece(const float (&sums)[TILES][8], int first_row, int first_token) {
+  void store_piece(const float (&sums)[TILES][8], int first_row, int first_token, int end_token) {
     Staging& staging = shared.staging[team * WARPS + warp];
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
@@ -225,7 +212,7 @@ struct Consumer {
     for (int pass = 0; pass < TILES; pass++) {
       const int token = (pass * 32 + lane) / (WARP_ROWS / 8), row = (pass * 32 + lane) % (WARP_ROWS / 8) * 8;
       const uint4 values = *(const uint4*)&staging.y[token][row];
-      if (first_token + token < p.tokens && first_row + row < p.rows)
+      if (first_token + token < end_token && first_row + row < p.rows)
         *(uint4*)(p.y + i64(first_token + token) * p.rows + first_row + row) = values;
     }
     __syncwarp();
@@ -239,7 +226,7 @@ struct Consumer {
       for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
         for (int i = 0; i < 8; i++) sums[tile][i] = total[tile][piece * 8 + i];
-      store_piece(sums, patch.first_tile * TILE_ROWS + warp * WARP_ROWS, patch.first_token + piece * 16);
+      store_piece(sums, patch.first_tile * TILE_ROWS + warp * WARP_ROWS, patch.first_token + piece * 16, patch.end_token);
     }
   }
 
@@ -290,13 +277,14 @@ struct Consumer {
             sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
           }
       const int first_row = patch.first_tile * TILE_ROWS + index % WARPS * WARP_ROWS;
-      store_piece(sums, first_row, patch.first_token + index / WARPS * 16);
+      store_piece(sums, first_row, patch.first_token + index / WARPS * 16, patch.end_token);
     }
   }
 };
 
 extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
-    wgmma_gemm(const __grid_constant__ Problem p, const __grid_constant__ TensorMap x) {
+    wgmma_gemm(const __grid_constant__ Problem p, const __grid_constant__ TensorMap x,
+               const __grid_constant__ TensorMap fp8_codes) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
   let_next_kernel_start();
@@ -316,7 +304,7 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<PRODUCER_REGISTERS>();
     const int team = warp - CONSUMER_WARPS;
-    if (team < TEAMS && elect_one()) produce(p, x, shared, team);
+    if (team < TEAMS && elect_one()) produce(p, x, fp8_codes, shared, team);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     const int team = TEAMS == 1 ? 0 : warp / WARPS;
@@ -324,8 +312,10 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
     Consumer consumer{p, shared, int(threadIdx.x % 32), team, warp - team * WARPS};
     wait_for_previous_kernel();
     schedule.for_each_patch([&](Patch patch) {
-      consumer.start_from(schedule.way == 0 ? p.bias : nullptr, patch);
+      const Activation* bias = schedule.way == 0 ? p.bias : nullptr;
+      consumer.start_from(FP8 ? nullptr : bias, patch);
       consumer.multiply(schedule.end_step - schedule.first_step);
+      if (FP8) consumer.scale_and_add(bias, patch);
       if (WAYS == 1) consumer.store(patch);
       else consumer.reduce_and_store(patch, schedule);
     });

@@ -1,0 +1,95 @@
+"""FBGEMM FP8 files, as transformers writes them: E4M3 weights with one scale a row."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantplug.errors import CheckpointError
+from quantplug.formats.base import Format, StoredTensor, require, require_present
+from quantplug.formats.config import CheckpointConfig, LayerSettings
+from quantplug.formats.keys import Keys, check_limits
+from quantplug.packing import row_chunks
+from quantplug.weight import FLOAT_DTYPES, FP8, USUAL_ACTIVATION_LIMIT, QuantWeight, Scheme
+
+METHOD = "fbgemm_fp8"
+
+
+class FbgemmFp8Format(Format):
+    marker_name = "weight_scale"
+
+    def stored_tensors(self) -> tuple[StoredTensor, ...]:
+        return StoredTensor("weight", FP8, output_axis=0), StoredTensor("weight_scale", torch.float32, output_axis=0)
+
+    def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
+        weight = require_present(tensors, "weight")
+        if weight.dtype != FP8 or weight.dim() != 2 or not weight.numel():
+            raise CheckpointError(
+                f"'weight' is {weight.dtype} {list(weight.shape)}; beside a scale it must be 2-D {FP8}"
+            )
+        scales = require(
+            tensors, "weight_scale", FLOAT_DTYPES, 1 if require_present(tensors, "weight_scale").dim() == 1 else 2
+        )
+        if scales.shape not in ((len(weight), 1), (len(weight),)):
+            raise CheckpointError(
+                f"'weight_scale' is {list(scales.shape)}, which contradicts one scale for each of {len(weight)} rows"
+            )
+        codes = weight.view(torch.uint8).contiguous()
+        if any((codes[rows] & 0x7F).max() == 0x7F for rows in row_chunks(*codes.shape)):
+            raise CheckpointError("'weight' holds NaN values; the checkpoint is damaged")
+        return QuantWeight(self.config.default.scheme, codes.shape[1], codes, scales.float().reshape(-1, 1))
+
+    def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
+        """Llama 4's tensors are `[experts, in, out]`. Both scales are by output, though stored on different axes."""
+        tensors = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items()}
+        decoded = {}
+        for name in ("gate_up_proj", "down_proj"):
+            weights, scales = require_present(tensors, name), require(tensors, f"{name}_scale", FLOAT_DTYPES, axes=3)
+            if weights.dim() != 3 or len(weights) != len(scales) or 1 not in scales.shape[1:]:
+                raise CheckpointError(f"{name!r} {list(weights.shape)} contradicts its scale {list(scales.shape)}")
+            pairs = zip(weights, scales, strict=True)
+            decoded[name] = [self.decode({"weight": w.T, "weight_scale": s.flatten()}) for w, s in pairs]
+        return decoded
+
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        if not weight.scheme.fp8:
+            raise CheckpointError(f"an FBGEMM FP8 file cannot hold {weight.scheme}; quantize with the recipe fp8")
+        return {"weight": weight.codes.contiguous().view(FP8), "weight_scale": weight.scales.float().contiguous()}
+
+    @classmethod
+    def layout_for(cls, schemes: Collection[Scheme]) -> str:
+        return METHOD
+
+    @classmethod
+    def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
+        limit, *others = {weight.scheme.activation_limit for weight in weights.values()}
+        if others:
+            raise CheckpointError("an FBGEMM FP8 file has one activation limit, but these layers have several")
+        has_head = any(module.endswith("lm_head") for module in weights)
+        return describe_fp8(limit, [*dense, *(() if has_head else ("lm_head",))])
+
+
+def describe_fp8(activation_limit: float | None, skipped: Iterable[str]) -> dict[str, Any]:
+    return {
+        "quant_method": METHOD,
+        "activation_scale_ub": USUAL_ACTIVATION_LIMIT if activation_limit is None else activation_limit,
+        "modules_to_not_convert": list(skipped),
+        **({"weight_only": True} if activation_limit is None else {}),
+    }
+
+
+def parse_fp8_config(raw: Mapping[str, Any]) -> CheckpointConfig:
+    check_limits(raw, "quantization_config")
+    keys = Keys(raw, "quantization_config")
+    stated = keys.text("activation_scale_ub") or USUAL_ACTIVATION_LIMIT
+    try:
+        limit = float(stated)
+    except ValueError:
+        limit = math.nan
+    if not limit > 0:
+        raise keys.invalid("activation_scale_ub", stated, "a positive number")
+    settings = LayerSettings(8, symmetric=True, fp8=Scheme.of_fp8(None if keys.flag("weight_only") else limit))
+    skipped = keys.names("modules_to_not_convert") or ()
+    return CheckpointConfig(METHOD, METHOD, settings, quantized_head=bool(keys.flag("lm_head")), skipped=skipped)

@@ -1,0 +1,33 @@
+// E4M3 codes and their scales: how a tile holds them, and how they are unpacked. A part of layout.cuh.
+#pragma once
+#include "async.cuh"
+
+// In shared memory. Fragment f of a row sits at f ^ row % 8, as the copy engine's swizzle puts it.
+struct alignas(16) CodeTile {
+  uint4 fragments[TILE_ROWS][STEP_FRAGMENTS];
+
+  // Word 2f holds the upper row's four codes of fragment f, and the next word the lower row's.
+  LaneCodes of_lane(int lane) const {
+    LaneCodes codes;
+#pragma unroll
+    for (int f = 0; f < STEP_FRAGMENTS; f += 2)
+      load_matrices(&codes.words[2 * f], shared_address(&fragments[lane % 16][(f + lane / 16) ^ lane % 8]));
+    return codes;
+  }
+};
+
+struct GroupRecord {
+  float scales[TILE_ROWS];
+
+  LaneGroup of_lane(int lane) const { return {{{scales[lane / 4], scales[lane / 4 + 8]}}, {{0, 0}}}; }
+};
+
+// Exact. The bits move into a 16-bit float's fields, and a multiplication makes up for its larger exponent bias.
+inline u32 codes_x2(const LaneCodes& codes, int index) {
+  constexpr int SHIFT = Activation::MANTISSA - 3;
+  u32 sign_extended;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended)
+      : "r"(codes.words[index / 4 * 2 + index % 2]), "r"(index / 2 % 2 ? 0xb3a2 : 0x9180));
+  const u32 pair = sign_extended << SHIFT & (SIGN_X2 | (0x7f << SHIFT) * BOTH_HALVES);
+  return Activation::fma_x2(pair, power_of_two_x2(Activation::EXPONENT_BIAS - 7), SIGN_X2);
+}

@@ -1,0 +1,130 @@
+// What surrounds the GEMMs of a stack of experts. A pair is a token and one of its slots. The GEMMs see the pairs
+// sorted by expert; the order within an expert varies, which changes no result.
+//
+// A GEMM reads the blocks before it waits. So the kernels that come just before one let it start only once they have
+// waited themselves. routing.py mirrors the structs, whose widths and strides count vectors of 8 values.
+#include "gather.cuh"
+
+struct Sorting {
+  const int* expert_ids;  // by pair; one that names no expert is left out
+  int* positions;         // by pair; -1 if left out
+  int4* blocks;           // as TokenBlock in layout.cuh
+  int pairs, experts, block_tokens, most_blocks;
+};
+
+// One block, with at least a thread an expert.
+extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_constant__ Sorting s) {
+  __shared__ int counts[1024];
+  __shared__ u64 warp_totals[32];
+  const int expert = threadIdx.x, lane = threadIdx.x % 32;
+  let_next_kernel_start();
+  counts[expert] = 0;
+  __syncthreads();
+  wait_for_previous_kernel();
+  for (int pair = threadIdx.x; pair < s.pairs; pair += blockDim.x)
+    if (const u32 id = s.expert_ids[pair]; id < s.experts) s.positions[pair] = atomicAdd(&counts[id], 1);
+  __syncthreads();
+
+  // One scan sums the pairs in the low half, and the blocks in the high half.
+  const int count = counts[expert], blocks = (count + s.block_tokens - 1) / s.block_tokens;
+  const u64 own = u64(blocks) << 32 | count;
+  u64 through = own, all = 0;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u64 earlier = __shfl_up_sync(~0u, through, distance);
+    if (lane >= distance) through += earlier;
+  }
+  if (lane == 31) warp_totals[expert / 32] = through;
+  __syncthreads();
+  for (int warp = 0; warp < blockDim.x / 32; warp++) {
+    all += warp_totals[warp];
+    if (warp < expert / 32) through += warp_totals[warp];
+  }
+  const int first_pair = u32(through - own), first_block = (through - own) >> 32, all_blocks = all >> 32;
+  counts[expert] = first_pair;
+  for (int block = 0, done = 0; block < blocks; block++, done += s.block_tokens)
+    s.blocks[first_block + block] = {expert, first_pair + done, min(s.block_tokens, count - done), all_blocks};
+  for (int block = all_blocks + threadIdx.x; block < s.most_blocks; block += blockDim.x) s.blocks[block] = {};
+  __syncthreads();
+  for (int pair = threadIdx.x; pair < s.pairs; pair += blockDim.x) {
+    const u32 id = s.expert_ids[pair];
+    s.positions[pair] = id < s.experts ? counts[id] + s.positions[pair] : -1;
+  }
+}
+
+struct Dispatch {
+  const uint4* x;
+  const int* expert_ids;
+  const int* positions;
+  const uint4* sources;  // [experts, out_width], as in gather.cuh; may be null
+  uint4* out;
+  i64 x_stride;
+  int x_width, out_width;
+  int slots;  // the pairs of a row of x, or 0 if x is sorted already
+};
+
+// A block copies one pair's input to its sorted place, in its expert's order of columns.
+extern "C" __global__ void dispatch(const __grid_constant__ Dispatch d) {
+  extern __shared__ __align__(128) uint4 staged[];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int pair = blockIdx.x, position = d.positions[pair];
+  if (position < 0) return;
+  const uint4* x = d.x + (d.slots ? pair / d.slots : position) * d.x_stride;
+  uint4* out = d.out + i64(position) * d.out_width;
+  if (!d.sources) {
+    for (int i = threadIdx.x; i < d.out_width; i += blockDim.x) out[i] = x[i];
+    return;
+  }
+  stage_token(staged, x, d.x_width);
+  for (int i = threadIdx.x; i < d.out_width; i += blockDim.x)
+    out[i] = gather_x8(staged, d.sources[i64(d.expert_ids[pair]) * d.out_width + i]);
+}
+
+struct Gating {
+  const Octet *gate, *up;
+  Octet* out;
+  int stride, width, vectors, activation;
+};
+
+// In the order of ACTIVATIONS in kernels/mixture.py.
+inline float activated(float x, int activation) {
+  if (activation == 0) return x / (1 + __expf(-x));
+  if (activation == 1) return x / 2 * (1 + erff(x * 0.70710678f));
+  return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+}
+
+extern "C" __global__ void gate(const __grid_constant__ Gating g) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= g.vectors) return;
+  const i64 from = i64(index / g.width) * g.stride + index % g.width;
+  const Octet gate = g.gate[from], up = g.up[from];
+  g.out[index] = Octet::of([&](int i) { return activated(gate[i], g.activation) * up[i]; });
+}
+
+struct Combining {
+  const Octet* sorted;
+  const int* positions;
+  const float* weights;  // by pair; may be null
+  Octet* y;
+  int slots, width;
+};
+
+// Each token's sum over its slots, in fp32 and in their order.
+extern "C" __global__ void combine(const __grid_constant__ Combining c) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int token = blockIdx.x, index = blockIdx.y * blockDim.x + threadIdx.x;
+  if (index >= c.width) return;
+  float sums[8] = {};
+#pragma unroll 8
+  for (int slot = 0; slot < c.slots; slot++) {
+    const int pair = token * c.slots + slot, position = c.positions[pair];
+    const float weight = position < 0 ? 0 : c.weights ? c.weights[pair] : 1;
+    const Octet values = position < 0 ? Octet{} : c.sorted[i64(position) * c.width + index];
+#pragma unroll
+    for (int i = 0; i < 8; i++) sums[i] += weight * values[i];
+  }
+  c.y[i64(token) * c.width + index] = Octet::of([&](int i) { return sums[i]; });
+}

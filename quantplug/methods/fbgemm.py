@@ -1,0 +1,57 @@
+"""`--quantization fbgemm_fp8`: FBGEMM FP8 files, and dense models, which it quantizes as they load."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from quantplug.formats.config import LayerSettings
+from quantplug.formats.fbgemm import METHOD, FbgemmFp8Format, describe_fp8
+from quantplug.methods.config import QuantplugConfig
+from quantplug.methods.fillable import FillableLinearMethod
+from quantplug.weight import USUAL_ACTIVATION_LIMIT, Scheme
+
+
+class FbgemmFp8Config(QuantplugConfig):
+    """Takes the arguments of vLLM's own class, whose place it takes."""
+
+    formats_served = (FbgemmFp8Format,)
+
+    def __init__(
+        self, ignore_list: Sequence[str] | None = None, input_scale_ub: float = USUAL_ACTIVATION_LIMIT
+    ) -> None:
+        super().__init__(describe_fp8(input_scale_ub, ignore_list or ()))
+
+    @property
+    def ignore_list(self) -> list[str]:
+        return list(self.format.config.skipped)
+
+    @property
+    def input_scale_ub(self) -> float | None:
+        return self.format.config.default.scheme.activation_limit
+
+    def __repr__(self) -> str:
+        return f"FbgemmFp8Config(ignore_list={self.ignore_list}, input_scale_ub={self.input_scale_ub})"
+
+    @classmethod
+    def get_name(cls) -> str:
+        return METHOD
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Mapping[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> None:
+        """The config's own `quant_method` leads here, and vLLM lets no class under a built-in name override."""
+        if hf_quant_cfg.get("quant_method") == METHOD and user_quant in (None, METHOD):
+            cls._log_claim(METHOD, "stock vLLM has deprecated it")
+
+    def _config_of_recipe(self, recipe: Scheme, quantized_head: bool) -> dict[str, Any]:
+        return describe_fp8(recipe.activation_limit, ()) | {"lm_head": quantized_head}
+
+    def linear_method(self) -> "FbgemmFp8LinearMethod":
+        return FbgemmFp8LinearMethod(self)
+
+
+class FbgemmFp8LinearMethod(FillableLinearMethod):
+    """Outside an engine, `weight` and `weight_scale` have a checkpoint's shapes and may be filled in place."""
+
+    def _names_to_fill(self, settings: LayerSettings) -> list[str]:
+        return ["weight", "weight_scale"]
