@@ -28,8 +28,9 @@ lint: .venv/installed
 sanitize: .venv/installed
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --report-api-errors no --kernel-name 'regex=mma_gemm|^gather|^unpack' \
-	    $(BIN)/python -m pytest tests/test_cuda_kernels.py --no-half-cublas -k 'odd_shapes or cut_groups or mixed_widths' || exit; \
+	    --report-api-errors no \
+	    --kernel-name 'regex=mma_gemm|^(gather|unpack|quantize_tokens|sort_pairs|dispatch|gate|combine)' \
+	    $(BIN)/python -m pytest -m gpu --cublas-in-float64 -k 'odd_shapes or cut_groups or mixed_widths' || exit; \
 	done
 
 .venv/installed: pyproject.toml dev/cpu-standins/pyproject.toml

@@ -9,7 +9,9 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-half-cublas", action="store_true", help="for racecheck, which aborts in those kernels")
+    parser.addoption(
+        "--cublas-in-float64", action="store_true", help="for racecheck, which aborts in its other kernels"
+    )
 
 
 def pytest_collection_modifyitems(items):
@@ -25,3 +27,14 @@ def isolated(monkeypatch):
     torch.manual_seed(0)
     # register() hands our log to vLLM, where caplog would not see it.
     monkeypatch.setattr(logging.getLogger("quantplug"), "parent", logging.root)
+
+
+@pytest.fixture(autouse=True)
+def cublas(request, monkeypatch):
+    def scaled_mm(x, weight, x_scales, scales, out_dtype, use_fast_accum):
+        return (x.double() @ weight.double() * x_scales * scales).to(out_dtype)
+
+    if request.config.getoption("--cublas-in-float64"):
+        monkeypatch.setattr(torch, "mm", lambda x, dense, out: out.copy_(x.double() @ dense.double()))
+        monkeypatch.setattr(torch, "addmm", lambda bias, x, dense, out: out.copy_(bias + x.double() @ dense.double()))
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)

@@ -28,6 +28,9 @@ class Engines:
             print(self.log[-12000:])
             self.close()  # a start that failed leaves vLLM's globals in any state
             raise
+        finally:
+            if HAS_GPU:  # vLLM keeps one pool for graphs a process, which dies with the first engine
+                self.close()
 
     @property
     def log(self):

@@ -26,13 +26,6 @@ def kernel(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def cublas(request, monkeypatch):
-    if request.config.getoption("--no-half-cublas"):
-        monkeypatch.setattr(torch, "mm", lambda x, dense, out: out.copy_(x.double() @ dense.double()))
-        monkeypatch.setattr(torch, "addmm", lambda bias, x, dense, out: out.copy_(bias + x.double() @ dense.double()))
-
-
 @pytest.fixture
 def few_tiles(monkeypatch):
     """For the tests of many encodings, which would spend minutes compiling tiles that they never run."""

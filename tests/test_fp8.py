@@ -175,8 +175,22 @@ def test_extreme_rows_keep_their_precision(kernel):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4096, 14336), (1000, 28672), (128, 128)])
+def test_library_takes_every_batch_size_in_a_graph(shape, monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
+    weight = fp8_weight(*shape)
+    layer = QuantLinear.from_weight(weight, dtype=torch.bfloat16, kernel="cuda")
+    x, graph = torch.randn(600, shape[1], dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [layer(x[:tokens]) for tokens in range(1, 600, 3)]
+    graph.replay()
+    check(layer, x, weight)
+    assert all(relative_error(y, layer(x)[: len(y)]) <= 1e-2 for y in results)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 300])
-def test_agrees_with_fbgemm_itself(tokens, monkeypatch):
+def test_agrees_with_fbgemm_itself(tokens, monkeypatch, record_property):
     pytest.importorskip("fbgemm_gpu.experimental.gen_ai", reason="needs the fbgemm extra")
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
     weight, x = fp8_weight(4096, 4096, limit=3), torch.randn(tokens, 4096, dtype=torch.bfloat16, device="cuda")
@@ -184,6 +198,6 @@ def test_agrees_with_fbgemm_itself(tokens, monkeypatch):
     theirs = torch.ops.fbgemm.f8f8bf16_rowwise(
         codes, weight.codes.view(FP8), scales, weight.scales, use_fast_accum=True
     )
-    error = relative_error(QuantLinear.from_weight(weight, dtype=x.dtype)(x), theirs)
-    print(f"relative difference from FBGEMM: {error:.2g}")
+    error = relative_error(QuantLinear.from_weight(weight, dtype=x.dtype, kernel="cuda")(x), theirs)
+    record_property("relative difference", error)
     assert error <= 1e-2  # quantizing the activations at all makes 3e-2

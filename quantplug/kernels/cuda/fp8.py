@@ -5,7 +5,6 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from quantplug.errors import KernelError
 from quantplug.kernels.base import Prepared
@@ -28,21 +27,17 @@ def quantized_matmul(x: Tensor, prepared: Prepared, bias: Tensor | None, gpu: Gp
     weight = prepared.tensors["qweight"].view(FP8).view(len(scales), -1)
     assert spec.scheme.activation_limit is not None
     codes, token_scales = quantize_tokens(x, weight.shape[1], spec.scheme.activation_limit, gpu)
-    padding = len(scales) - spec.out_features
-    bias = None if bias is None else pad(bias, (0, padding)) if padding else bias.contiguous()
-    y = torch._scaled_mm(codes, weight.T, token_scales, scales[None], bias, out_dtype=x.dtype, use_fast_accum=True)
-    return y[:, : spec.out_features].contiguous()
+    y = torch._scaled_mm(codes, weight.T, token_scales, scales[None], out_dtype=x.dtype, use_fast_accum=True)
+    y = y[:, : spec.out_features].contiguous()
+    return y if bias is None else y.add_(bias)  # cuBLAS refuses a bias for some shapes, such as one long token
 
 
 def check_library(prepared: Prepared, gpu: Gpu) -> None:
     """Which GPUs and dtypes torch's GEMM takes varies with its build. This also compiles the quantizer."""
     spec = prepared.spec
-    x, bias = (
-        prepared.tensors["qweight"].new_zeros(shape, dtype=spec.activation_dtype)
-        for shape in ((1, spec.in_features), (spec.out_features,))
-    )
+    x = prepared.tensors["qweight"].new_zeros(spec.quantizes_from or 1, spec.in_features, dtype=spec.activation_dtype)
     try:
-        quantized_matmul(x, prepared, bias, gpu)
+        quantized_matmul(x, prepared, None, gpu)
     except (RuntimeError, ValueError) as error:
         raise KernelError(f"torch's FP8 GEMM fails here ({error}); the recipe fp8-weight-only needs none") from error
 
