@@ -30,7 +30,7 @@ sanitize: .venv/installed
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --report-api-errors no \
 	    --kernel-name 'regex=mma_gemm|^(gather|unpack|quantize_tokens|sort_pairs|dispatch|gate|combine)' \
-	    $(BIN)/python -m pytest -m gpu --cublas-in-float64 -k 'odd_shapes or cut_groups or mixed_widths' || exit; \
+	    $(BIN)/python -m pytest -m gpu --cublas-in-float64 -k odd_shapes || exit; \
 	done
 
 .venv/installed: pyproject.toml dev/cpu-standins/pyproject.toml

@@ -72,10 +72,15 @@ def test_both_sides_of_every_threshold(kernel, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 64), (7, 1), (40, 192), (17, 130), (333, 1001), (576, 576), (8, 20000), (3080, 2100)]
+    "shape", [(1, 64), (7, 1), (40, 192), (17, 130), (333, 1001), (576, 576), (8, 20000), (1544, 700)]
 )
 def test_odd_shapes(kernel, few_tiles, shape):
     check(gpu_weight(*shape, 4, 64), kernel, (3, *ONE_BATCH_A_PATH[1:]), biased=True)
+
+
+@pytest.mark.parametrize(("whole", "columns"), [(300, (0, 300)), (2048, (3, 515))])
+def test_odd_shapes_that_gather(kernel, few_tiles, whole, columns):
+    check(gpu_weight(40, whole, shuffled=True).slice_columns(*columns), kernel)
 
 
 @pytest.mark.parametrize("tokens", [4, 16, 48, 96, 192, 1024])

@@ -40,7 +40,7 @@ def stack_block_tokens(pairs: int, experts: int, gpu: Gpu) -> int:
 
 
 def stack_block_sizes(gpu: Gpu) -> tuple[int, ...]:
-    return (8, 16, 32, 64, 128) if gpu.uses_hopper else (8, 16, 32)
+    return (8, 16, 32, 64, 96) if gpu.uses_hopper else (8, 16, 32)
 
 
 def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
