@@ -50,7 +50,8 @@ extern "C" __global__ void __launch_bounds__(512) quantize_tokens(const __grid_c
   float peak = 0;
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i++) peak = fmaxf(peak, kept[i].peak());
-  for (int i = past_kept; i < t.codes_width; i += blockDim.x) peak = fmaxf(peak, Fragment::load(x, i, t.x_width).peak());
+  for (int i = past_kept; i < t.codes_width; i += blockDim.x)
+    peak = fmaxf(peak, Fragment::load(x, i, t.x_width).peak());
 
   // Floats that are not negative order as their bits do.
   auto over_warp = [](float value) { return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(value))); };
@@ -65,5 +66,6 @@ extern "C" __global__ void __launch_bounds__(512) quantize_tokens(const __grid_c
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i++)
     if (const int index = threadIdx.x + i * blockDim.x; index < t.codes_width) codes[index] = kept[i].quantized(factor);
-  for (int i = past_kept; i < t.codes_width; i += blockDim.x) codes[i] = Fragment::load(x, i, t.x_width).quantized(factor);
+  for (int i = past_kept; i < t.codes_width; i += blockDim.x)
+    codes[i] = Fragment::load(x, i, t.x_width).quantized(factor);
 }

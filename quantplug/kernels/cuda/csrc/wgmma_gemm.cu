@@ -226,7 +226,8 @@ struct Consumer {
       for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
         for (int i = 0; i < 8; i++) sums[tile][i] = total[tile][piece * 8 + i];
-      store_piece(sums, patch.first_tile * TILE_ROWS + warp * WARP_ROWS, patch.first_token + piece * 16, patch.end_token);
+      const int first_row = patch.first_tile * TILE_ROWS + warp * WARP_ROWS;
+      store_piece(sums, first_row, patch.first_token + piece * 16, patch.end_token);
     }
   }
 
