@@ -239,6 +239,10 @@ class QuantWeight:
         added = count - self.scales.shape[1]
         return self._with_tables(lambda table: pad(table, (0, added)), column_group=self.column_groups())
 
+    def with_float32_scales(self) -> "QuantWeight":
+        """The same matrix. Float zero-points widen too."""
+        return self._with_tables(lambda table: table.float() if table.is_floating_point() else table)
+
     def with_scales_by_row(self) -> "QuantWeight":
         """The same matrix with no `row_group`."""
         if self.row_group is None:

@@ -25,7 +25,7 @@ def with_act_order(dense, recipe):
     return replace(weight, codes=codes, column_group=weight.column_groups()[order.argsort()])
 
 
-def write_gptq(folder, model, quantizer):
+def write_gptq(folder, model, quantizer, **config_changes):
     """`quantizer(name, dense)` gives a QuantWeight, or None for dense. The model becomes what the file means."""
     tensors, weights, dense = model.half().state_dict(), {}, []
     if model.config.tie_word_embeddings:
@@ -40,7 +40,7 @@ def write_gptq(folder, model, quantizer):
                 del tensors[f"{name}.weight"]
             elif "layers" in name:
                 dense.append(name)
-    config = describe(weights, "gptq", dense)
+    config = describe(weights, "gptq", dense) | config_changes
     for name, weight in weights.items():
         tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in format_of(config).encode(weight).items()}
     return _write(folder, model, tensors, config)

@@ -3,9 +3,10 @@
 import pytest
 import vllm
 from packaging.version import Version
+from transformers import LlamaConfig, Qwen2MoeConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 
-from quantplug.methods import BitBLASConfig, register
+from quantplug.methods import BitBLASConfig, GPTQTorchConfig, register
 from quantplug.methods.summary import Summary
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
@@ -49,6 +50,7 @@ def test_what_stock_serves_is_left_alone(config):
         *({"group_size": size} for size in (16, 256, None)),
         {"sym": False},
         {"sym": None},
+        {"desc_act": None},
         {"quant_method": ""},
         {"pack_dtype": "int16"},
         {"rotation": "hadamard"},
@@ -65,6 +67,12 @@ def test_what_stock_serves_is_left_alone(config):
 def test_what_stock_refuses_or_misreads_is_claimed(changes):
     assert claimants(GPTQ | changes) == claimants(GPTQ | changes, "gptq") == ["gptq_torch"]
     assert claimants(GPTQ | changes, "humming") == []
+
+
+@pytest.mark.parametrize("pattern", [".*down_proj", r".*shared_expert\.(gate|up)_proj"])
+def test_rules_that_only_a_model_with_experts_misreads(pattern):
+    config, override = GPTQ | {"dynamic": {pattern: {"bits": 8}}}, GPTQTorchConfig.override_quantization_method
+    assert (override(config, None, LlamaConfig()), override(config, None, Qwen2MoeConfig())) == (None, "gptq_torch")
 
 
 def test_act_order_goes_by_the_installed_version():

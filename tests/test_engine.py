@@ -117,13 +117,15 @@ def test_lora_on_a_quantized_base(engines, tmp_path):
 
 @pytest.mark.parametrize("format", ["gptq", "hqq"])
 def test_weights_reload_in_place(engines, format, tmp_path):
-    """On a GPU, the prompt is short enough to replay a captured graph."""
+    """On a GPU, the prompt is short enough to replay a captured graph. The GPTQ files differ in layout too."""
     models = [tiny_llama(attention_bias=True) for _ in range(2)]
     first, second = (
         write_by_hqq_package(tmp_path / name, model, 4, 64, axis=1)
         if format == "hqq"
-        else write_gptq(tmp_path / name, model, lambda _, dense: with_act_order(dense, "int4-g16"))
-        for name, model in zip("ab", models, strict=True)
+        else write_gptq(
+            tmp_path / name, model, lambda _, dense: with_act_order(dense, "int4-g16"), checkpoint_format=name
+        )
+        for name, model in zip(("gptq", "gptq_v2"), models, strict=True)
     )
     results = engines.run(first, IDS, [{}, {"reload": second}, {"reload": first}])
     assert_serves(results[1], models[1])

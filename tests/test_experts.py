@@ -121,6 +121,15 @@ def test_packing_a_stack_loses_nothing(kind, rows, columns):
     assert all(torch.equal(cuda.restore_expert(stack, i).dequantize(), w.dequantize()) for i, w in enumerate(experts))
 
 
+def test_expert_with_tiny_weights():
+    projections = make_experts(
+        lambda n, k, dtype, device: quantize(torch.randn(n, k, device=device) / 16, "int4-g64-hqq")
+    )
+    projections[0][2] = quantize(torch.randn(136, 264, device=DEVICE) * 1e-9, "int4-g64-hqq")
+    assert projections[0][2].scales.dtype != projections[0][0].scales.dtype
+    check(QuantExperts(*projections, torch.bfloat16), projections, *inputs(9, 264, 6))
+
+
 def test_gradients_and_compilation():
     projections, (x, ids, weights) = make_experts("3-bit asymmetric"), inputs(9, 264, 6, dtype=torch.float32)
     layer, leaves = QuantExperts(*projections, torch.float32), (x.requires_grad_(), weights.requires_grad_())

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import DATA, grouped_down_columns, make_weight
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor import parameter
@@ -14,6 +15,7 @@ from vllm.model_executor.model_loader import reload
 from quantplug import CheckpointError, encode
 from quantplug.methods import BitBLASConfig, BitBLASLinearMethod, GPTQTorchConfig, HQQConfig
 from quantplug.methods.census import Census
+from quantplug.methods.quirks import check_routers
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 
@@ -234,6 +236,27 @@ def test_bad_shard_is_named_before_any_layer_is_built(damage, tmp_path):
     damage(folder / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"model\.safetensors .*download it again"):
         GPTQTorchConfig.from_config(GPTQ).maybe_update_config(str(folder))
+
+
+def test_fp8_weight_with_no_scale_is_refused(tmp_path):
+    save_file({"mlp.gate.weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"mlp\.gate\.weight_scale is missing"):
+        Census.of_model(str(tmp_path), None)
+
+
+def test_quantized_router_that_vllm_builds_dense_is_refused():
+    census = Census(["mlp.gate.W_q"])
+    with pytest.raises(CheckpointError, match=r"mlp\.gate: .*dense router"):
+        check_routers("mlp.experts", census)
+    census.note_offered("mlp.gate")
+    check_routers("mlp.experts", census)
+
+
+def test_reload_of_another_format_is_refused():
+    config = GPTQTorchConfig.from_config(GPTQ)
+    config.maybe_update_config(str(DATA / "models/gptq_v1_b3_g32_asym_actorder"))
+    with pytest.raises(CheckpointError, match="another format"):
+        config.follow(str(DATA / "models/bitblas_b4_g64_sym"))
 
 
 def test_gptq_torch_refuses_a_dense_model_and_another_format(tmp_path):

@@ -51,6 +51,8 @@ class FbgemmFp8Format(Format):
                 raise CheckpointError(f"{name!r} {list(weights.shape)} contradicts its scale {list(scales.shape)}")
             pairs = zip(weights, scales, strict=True)
             decoded[name] = [self.decode({"weight": w.T, "weight_scale": s.flatten()}) for w, s in pairs]
+        if len(decoded["gate_up_proj"]) != len(decoded["down_proj"]):
+            raise CheckpointError("'gate_up_proj' and 'down_proj' hold different numbers of experts")
         return decoded
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
@@ -88,8 +90,8 @@ def parse_fp8_config(raw: Mapping[str, Any]) -> CheckpointConfig:
         limit = float(stated)
     except ValueError:
         limit = math.nan
-    if not limit > 0:
-        raise keys.invalid("activation_scale_ub", stated, "a positive number")
+    if not 1e-30 <= limit <= 1e30:  # the kernels divide by it in float32
+        raise keys.invalid("activation_scale_ub", stated, "a positive number, from 1e-30 to 1e30")
     settings = LayerSettings(8, symmetric=True, fp8=Scheme.of_fp8(None if keys.flag("weight_only") else limit))
     skipped = keys.names("modules_to_not_convert") or ()
     return CheckpointConfig(METHOD, METHOD, settings, quantized_head=bool(keys.flag("lm_head")), skipped=skipped)

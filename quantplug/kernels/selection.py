@@ -43,10 +43,12 @@ def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: st
 
     def kind(weight: QuantWeight) -> tuple[object, ...]:
         zero_dtype = None if weight.zeros is None else weight.zeros.dtype
-        return weight.scheme, weight.shape, weight.device, len(weight.scales), weight.scales.dtype, zero_dtype
+        return weight.scheme, weight.shape, weight.device, len(weight.scales), zero_dtype
 
     if not experts:
         raise ValueError("a stack needs at least one expert")
+    if len({expert.scales.dtype for expert in experts}) > 1:  # one with tiny weights has scales of a wider range
+        experts = [expert.with_float32_scales() for expert in experts]
     for index, expert in enumerate(experts):
         if kind(expert) != kind(experts[0]):
             raise CheckpointError(

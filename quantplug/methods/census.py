@@ -1,7 +1,6 @@
 """Which modules of a checkpoint are quantized, read from its safetensors headers."""
 
-from collections.abc import Callable, Iterable
-from itertools import starmap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -22,20 +21,28 @@ class Census:
     def __init__(self, tensor_names: Iterable[str] = ()) -> None:
         # vLLM's name for each tensor -> the checkpoint's.
         self._names = {name: name for name in tensor_names if name.endswith((".weight", ".bias", *_MARKERS))}
+        self._offered: set[str] = set()
 
     @classmethod
     def of_model(cls, model: str, revision: str | None) -> Self:
         if Path(model).is_dir():
-            return cls(starmap(_usual_name, read_dtypes(Path(model)).items()))
+            return cls(_usual_names(read_dtypes(Path(model))))
         try:
             headers = get_safetensors_params_metadata(model, revision=revision)
-            return cls(_usual_name(name, header.get("dtype")) for name, header in headers.items())
         except (OSError, ValueError, MemoryError, SafetensorError) as error:
             raise CheckpointError(f"cannot read the safetensors headers of {model}: {error!r}") from error
+        return cls(_usual_names({name: header.get("dtype") for name, header in headers.items()}))
 
     def rename(self, map_keys: Callable[[dict[str, str]], dict[str, str]]) -> None:
         # Old names stay: vLLM may apply a mapper twice, or only to some prefixes.
         self._names |= map_keys(self._names)
+
+    def note_offered(self, module: str) -> None:
+        """vLLM has asked which method should serve it."""
+        self._offered.add(module)
+
+    def was_offered(self, module: str) -> bool:
+        return module in self._offered
 
     def is_empty(self) -> bool:
         return not self._names
@@ -70,8 +77,12 @@ class Census:
         return next((self._names[module + mark] for mark in _MARKERS if module + mark in self._names), None)
 
 
-def _usual_name(name: str, dtype: str | None) -> str:
-    """An FP8 weight counts as quantized even if its scale is lost. Fused experts count as a module."""
-    if dtype == "F8_E4M3":
-        return name.removesuffix(".weight") + ".weight_scale"
-    return name + ".weight" if name.endswith((".experts.gate_up_proj", ".experts.down_proj")) else name
+def _usual_names(dtypes: Mapping[str, str]) -> Iterator[str]:
+    """Fused experts count as a module."""
+    for name, dtype in dtypes.items():
+        if dtype == "F8_E4M3" and f"{name}_scale" not in dtypes:  # a dense layer would take the bare codes
+            raise CheckpointError(f"{name} is FP8, but {name}_scale is missing. Is a shard absent?")
+        if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
+            yield name + (".weight_scale" if dtype == "F8_E4M3" else ".weight")
+        else:
+            yield name

@@ -11,6 +11,7 @@ from vllm.config import get_current_vllm_config_or_none
 from quantplug.errors import blaming
 from quantplug.methods.config import QuantplugConfig
 from quantplug.methods.dummy import dummy_weight
+from quantplug.methods.quirks import model_config
 from quantplug.parts import Weight
 from quantplug.weight import FP8
 
@@ -26,6 +27,7 @@ class Collector(ABC, Generic[Shard]):
         self._announced: dict[Hashable, set[str]] = {}
         self._complete: set[Hashable] = set()
         self._reload: object = None
+        self._model = model_config()  # a reload writes its path there
         self.has_received = False
 
     @property
@@ -48,6 +50,8 @@ class Collector(ABC, Generic[Shard]):
         """Notes a tensor that a reload will bring. Counts 1 for its first, and 1 for the one that completes it."""
         if begins := reload is not self._reload:
             self._announced, self._complete, self._reload = {}, set(), reload
+            if self._model is not None:
+                self.config.follow(self._model.model)
         before = len(self._complete)
         for slot in self._slots(shard):
             self._announced.setdefault(slot, set()).add(name)

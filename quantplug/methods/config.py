@@ -5,7 +5,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,17 +17,15 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 from quantplug import formats, kernels, settings
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import PER_CHANNEL, scheme_keys
-from quantplug.formats.files import merge_side_file
+from quantplug.formats.files import merge_side_file, parse_json
 from quantplug.formats.keys import Keys
 from quantplug.methods.census import Census
-from quantplug.methods.quirks import check_attention_order, model_config, unsupported_in_experts
+from quantplug.methods.quirks import ROUTERS, check_attention_order, model_config, unsupported_in_experts
 from quantplug.methods.summary import Summary
 from quantplug.quantizer import parse_recipe
 from quantplug.weight import FLOAT_DTYPES, Scheme, ZeroPoint
 
 logger = logging.getLogger(__name__)
-
-_ROUTERS = (".gate", ".router", ".shared_expert_gate")  # small, and a small error changes their choice
 
 
 class QuantplugConfig(QuantizationConfig):
@@ -37,6 +35,7 @@ class QuantplugConfig(QuantizationConfig):
         super().__init__()
         self.census, self.summary = Census(), Summary()
         self.in_engine = False
+        self._source: str | None = None  # the checkpoint that `format` and `census` describe
         self._adopt(stored_config)
         scheme = self.format.config.default.scheme
         # What a dense weight is quantized to as it loads. None leaves it dense.
@@ -139,7 +138,7 @@ class QuantplugConfig(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         kernels.requested_kernel()  # a wrong setting should fail before any weight loads
         settings.always_quantizes_activations()
-        self.in_engine = True
+        self.in_engine, self._source = True, model_name
         embedded = self.stored_config if self.recipe is None else None
         stored_config = merge_side_file(embedded, lambda file: get_hf_file_bytes(file, model_name, revision))
         if stored_config is None:
@@ -149,6 +148,21 @@ class QuantplugConfig(QuantizationConfig):
         self._adopt(stored_config)
         self.recipe = None
         self.census = Census.of_model(model_name, revision)
+
+    def follow(self, model_name: str) -> None:
+        """For a reload from another path. Files of the same shapes can differ in what their zero-points mean."""
+        if self._source in (None, model_name):
+            return
+        read = partial(get_hf_file_bytes, model=model_name, revision=None)
+        content = parse_json(read("config.json") or b"{}", f"config.json of {model_name}")
+        embedded = content.get("quantization_config") or (content.get("text_config") or {}).get("quantization_config")
+        stored_config = merge_side_file(embedded, read)
+        old, new = None if self.recipe else self.format, stored_config and formats.format_of(stored_config)
+        if type(old) is not type(new):
+            raise CheckpointError(f"{model_name} is in another format than {self._source}; restart the engine on it")
+        if stored_config:
+            self._adopt(stored_config)
+        self._source = model_name
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.census.rename(hf_to_vllm_mapper.apply_dict)
@@ -167,6 +181,7 @@ class QuantplugConfig(QuantizationConfig):
         return (isinstance(layer, VocabParallelEmbedding) and self.census.quantized_embedding()) or type(layer).__name__
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        self.census.note_offered(prefix)
         if isinstance(layer, LinearBase):
             if not any(self._may_be_quantized(name) for name in self.unfused_names(prefix)):
                 self.summary.add_dense(prefix)
@@ -202,7 +217,8 @@ class QuantplugConfig(QuantizationConfig):
     def _may_be_quantized(self, name: str) -> bool:
         # The tensors outrank the config. A layer given our method can still turn out dense as it loads.
         if self.census.is_empty():
-            return self.format.scheme_for(name) is not None and not name.endswith(_ROUTERS)
+            # Routers are small, and a small error changes their choice.
+            return self.format.scheme_for(name) is not None and not name.endswith(ROUTERS)
         return self.census.is_quantized(name) is not False
 
     def _head_is_quantized(self, prefix: str) -> bool:

@@ -10,7 +10,18 @@ from quantplug.formats.patterns import InvalidPatternError
 # The values of --quantization under which stock vLLM would serve a GPTQ file.
 STOCK_GPTQ_FLAGS = (None, "gptq", "auto_gptq", "gptq_marlin")
 
-_FUSED = {"self_attn": ("qkv_proj", "q_proj", "k_proj", "v_proj"), "mlp": ("gate_up_proj", "gate_proj", "up_proj")}
+# Each of vLLM's fused layers, then its parts.
+_MLP = ("gate_up_proj", "gate_proj", "up_proj")
+_FUSED = [
+    ("self_attn.qkv_proj", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    tuple(f"mlp.{name}" for name in _MLP),
+]
+_FUSED_WITH_EXPERTS = [
+    *(tuple(f"mlp.{block}.{name}" for name in _MLP) for block in ("shared_expert", "shared_experts")),
+    ("mlp.experts", *(f"mlp.experts.0.{name}_proj" for name in ("gate", "up", "down"))),
+    ("block_sparse_moe.experts", *(f"block_sparse_moe.experts.0.w{number}" for number in (1, 2, 3))),
+]
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _STACKS = ("model", "model.language_model", "language_model.model")
 _MOST_LAYERS = 256
 
@@ -47,6 +58,8 @@ def _misreadings(raw: Mapping[str, Any], config: CheckpointConfig, hf_config: An
     for keys in (raw, *filter(None, rules)):
         if any(not isinstance(keys.get(name, 0), int) for name in ("bits", "group_size")):
             yield "stock vLLM needs 'bits' and 'group_size' as plain whole numbers"
+        if not isinstance(keys.get("desc_act", False), int):
+            yield "stock vLLM needs 'desc_act' as true or false"
     for settings in dict.fromkeys((config.default, *(rule.settings for rule in config.rules if rule.settings))):
         stated = {"bits": settings.bits, "sym": settings.symmetric, "desc_act": bool(settings.act_order)}
         if reason := _stock_refusal(stated | {"group_size": settings.group_size}):
@@ -63,13 +76,15 @@ def _misread_rules(config: CheckpointConfig, hf_config: Any) -> Iterator[str]:
     """Stock vLLM matches rules against the names of its fused layers, which no writer knows."""
     if any(rule.settings and "embed" in rule.pattern.text for rule in config.rules):
         yield "stock vLLM has no quantized embeddings"
-    layers = getattr(hf_config and hf_config.get_text_config(), "num_hidden_layers", None) or _MOST_LAYERS
+    model = hf_config and hf_config.get_text_config()
+    layers = getattr(model, "num_hidden_layers", None) or _MOST_LAYERS
+    has_experts = any(getattr(model, name, None) for name in _EXPERT_COUNTS)
     for layer in (f"{stack}.layers.{index}" for index in range(min(layers, _MOST_LAYERS)) for stack in _STACKS):
-        for block, names in _FUSED.items():
-            fused, *parts = (_essentials(config.settings_for(f"{layer}.{block}.{name}")) for name in names)
+        for names in _FUSED + _FUSED_WITH_EXPERTS * has_experts:
+            fused, *parts = (_essentials(config.settings_for(f"{layer}.{name}")) for name in names)
             # It does tell from the tensors when all parts are dense.
             if any(parts) and any(part != fused for part in parts):
-                yield f"stock vLLM would misapply the 'dynamic' rules to the parts of {layer}.{block}.{names[0]}"
+                yield f"stock vLLM would misapply the 'dynamic' rules to the parts of {layer}.{names[0]}"
 
 
 def _essentials(settings: LayerSettings | None) -> tuple[object, ...] | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.methods.collector import Collector
 from quantplug.methods.config import QuantplugConfig
+from quantplug.methods.quirks import check_routers
 from quantplug.parts import Weight
 from quantplug.quantizer import quantize
 from quantplug.weight import QuantWeight
@@ -31,6 +32,8 @@ class ExpertLoader(Collector[Projection]):
         self, name: str, tensor: Tensor, projection: str, expert: int
     ) -> Iterator[tuple[Tensor, Projection]]:
         """What this rank needs of a tensor, which holds one expert or, in Llama 4, all or all of this rank's."""
+        if not self.has_received:
+            check_routers(self.prefix, self.config.census)
         if tensor.dim() < 3:
             by_expert = {expert: tensor}
         elif len(tensor) in (len(self._own), self._moe.num_experts):
@@ -42,7 +45,7 @@ class ExpertLoader(Collector[Projection]):
         for number, own in by_expert.items():
             if number in self._own:
                 # Llama 4 stores the down projection's scales on the other axis.
-                yield own.flatten() if name == "weight_scale" else own, (number, projection)
+                yield own.squeeze(0) if name == "weight_scale" else own, (number, projection)
 
     def finish(self, layer: Any, device: torch.device) -> list[list[QuantWeight]]:
         """This rank's gate, up and down projections."""

@@ -1,4 +1,4 @@
-"""What vLLM's model classes do that a quantized layer cannot follow. Each would be wrong in silence."""
+"""What vLLM's model classes do that a quantized layer cannot follow."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ from vllm.config import get_current_vllm_config_or_none
 from quantplug.errors import CheckpointError
 from quantplug.formats import Format
 from quantplug.kernels import ACTIVATIONS
+from quantplug.methods.census import Census
+
+ROUTERS = (".gate", ".router", ".shared_expert_gate")
 
 
 def model_config() -> Any:
@@ -23,10 +26,18 @@ def check_attention_order(prefix: str, stored_as: Format) -> None:
     scrambling = ["bloom", "gpt_neox"]
     if all(tensor.output_axis is None for tensor in tensors):
         scrambling += ["falcon", "RefinedWeb", "RefinedWebModel"]
-    if any(not tensor.name.startswith("weight") for tensor in tensors) and "vision" not in prefix:
-        scrambling += ["llama4_text"]
+    is_fp8 = all(tensor.name.startswith("weight") for tensor in tensors)
+    if model.hf_text_config.model_type == "llama4_text" and not is_fp8 and "vision" not in prefix:
+        raise CheckpointError(f"{prefix}: vLLM reorders Llama 4's q and k only if they are dense or FP8")
     if model.hf_text_config.model_type in scrambling:
         raise CheckpointError(f"{prefix}: vLLM's own class would scramble this layer; try --model-impl transformers")
+
+
+def check_routers(experts_prefix: str, census: Census) -> None:
+    """Once all layers are built. Mixtral's class and others build their routers dense, and ask no method."""
+    for router in (experts_prefix.rpartition(".")[0] + leaf for leaf in ROUTERS):
+        if census.is_quantized(router) and not census.was_offered(router):
+            raise CheckpointError(f"{router}: vLLM's class takes only a dense router; quantize again, and skip it")
 
 
 def unsupported_in_experts(layer: Any) -> str | None:
