@@ -3,7 +3,7 @@
     python benchmarks/experts.py
 
 A figure covers all that follows the router: sorting, both GEMMs, the activation and the weighted sum.
-On Hopper, the driver first spends a minute or more compiling Marlin.
+On Hopper, the driver first spends about three minutes compiling Marlin.
 """
 
 import copy

@@ -13,7 +13,7 @@ from support import DATA, SMOLLM, tiny_llama
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import quantplug
-from quantplug import quantize
+from quantplug import CheckpointError, quantize
 
 pytestmark = pytest.mark.engine
 
@@ -193,3 +193,8 @@ def test_pipeline_of_two_stages(engines, tmp_path):
     folder = write_gptq(tmp_path / "model", model, lambda _, dense: with_act_order(dense, "int3-g32"))
     assert_serves(*engines.run(folder, IDS, pipeline_parallel_size=2), model)
     assert engines.log.count("Layers, as quantplug serves them") == 2
+
+
+def test_experts_under_an_unsupported_feature_are_refused_by_name(engines):
+    with pytest.raises(CheckpointError, match=r"layers\.0\.mlp\.experts: .* with LoRA"):
+        engines.run(DATA / "models" / QWEN_MOE, IDS, enable_lora=True)

@@ -12,8 +12,8 @@ from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear, vocab_parallel_embedding
 from vllm.model_executor.model_loader import reload
 
-from quantplug import CheckpointError, encode
-from quantplug.methods import BitBLASConfig, BitBLASLinearMethod, GPTQTorchConfig, HQQConfig
+from quantplug import CheckpointError, encode, quantize
+from quantplug.methods import BitBLASConfig, BitBLASLinearMethod, FbgemmFp8Config, GPTQTorchConfig, HQQConfig
 from quantplug.methods.census import Census
 from quantplug.methods.quirks import check_routers
 
@@ -168,6 +168,18 @@ def test_hqq_of_both_axes_is_unpacked_before_it_is_cut(as_rank, rank):
         load(by_columns, weight, format="hqq")
         assert torch.equal(held_matrix(by_columns, 48), weight.dequantize(torch.float32).chunk(2, 1)[rank])
     assert torch.equal(held_matrix(fused, 96), torch.cat([w.dequantize(torch.float32).chunk(2)[rank] for w in parts]))
+
+
+@pytest.mark.parametrize("rank", range(2))
+def test_fp8_fused_and_row_parallel(as_rank, rank):
+    as_rank(rank, 2)
+    config, (gate, up) = FbgemmFp8Config(), (quantize(torch.randn(16, 96), "fp8") for _ in range(2))
+    fused = linear.MergedColumnParallelLinear(96, [16, 16], bias=False, quant_config=config)
+    by_columns = linear.RowParallelLinear(96, 16, bias=False, quant_config=config)
+    for layer, weight, *shard_id in ((fused, gate, 0), (fused, up, 1), (by_columns, gate)):
+        load(layer, weight, *shard_id, format="fbgemm_fp8")
+    assert torch.equal(held_matrix(fused, 96), torch.cat([w.dequantize().chunk(2)[rank] for w in (gate, up)]))
+    assert torch.equal(held_matrix(by_columns, 48), gate.dequantize().chunk(2, 1)[rank])
 
 
 def test_surplus_rows_are_refused_among_several_ranks(as_rank):
