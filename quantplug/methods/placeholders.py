@@ -20,9 +20,8 @@ def register_placeholders(
 ) -> None:
     """An empty one for each tensor that may come, a dense weight included."""
     stored_as, dense = layer.quantplug_loader.config.format, StoredTensor("weight", layer.quantplug_loader.dtype, 0)
-    for prefix, stored in product(
-        prefixes, {each.name: each for each in (*stored_as.stored_tensors(), dense)}.values()
-    ):
+    by_name = {each.name: each for each in (*stored_as.stored_tensors(), dense)}  # FP8's codes are `weight` too
+    for prefix, stored in product(prefixes, by_name.values()):
         data, named = torch.empty(0, dtype=stored.usual_dtype), replace(stored, name=prefix + stored.name)
         register_placeholder(layer, named, data, receiver(layer, stored.name), stored_as)
     # vLLM's reload gives a layer its placeholders back, on the meta device, and tries each loader once to count the
