@@ -117,6 +117,13 @@ def _old_slot_mapping(starts, pos, table, slots, size):
         slots[lo:hi] = table[i, pos[lo:hi] // size] * size + pos[lo:hi] % size
 
 
+def _old_topk_softmax(weights, ids, _positions, logits, renormalize, bias=None, *_):
+    assert bias is None
+    weights[:], ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
+    if renormalize:
+        weights /= weights.sum(-1, keepdim=True)
+
+
 def platform():  # vllm.platform_plugins: old releases ignore VLLM_TARGET_DEVICE
     return "vllm.platforms.cpu.CpuPlatform" if os.environ.get("CPU_STANDINS") == "1" else None
 
@@ -138,6 +145,7 @@ def register():  # vllm.general_plugins
     CpuPlatform.simple_compile_backend = "eager"
     torch.ops._C.silu_and_mul = torch.ops._C.gelu_new = None  # looked up, never called
     torch.ops._C.compute_slot_mapping_kernel_impl = _old_slot_mapping
+    torch.ops._moe_C.topk_softmax = _old_topk_softmax
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _write_cache
     ops.cpu_attention_with_kv_cache = _attend
