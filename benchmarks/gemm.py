@@ -47,7 +47,7 @@ SUITES = {
     "main": [Case(MAIN_MODEL, 4, tuple(sorted(BATCHES + BETWEEN)), thorough=True)],
     "widths": [Case(MAIN_MODEL, bits, BATCHES) for bits in (1, 2, 3, 5, 6, 7, 8)],
     "models": [Case(model, 4, BATCHES[:6]) for model in OTHER_MODELS],
-    "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096))],
+    "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096), thorough=True)],
 }
 
 

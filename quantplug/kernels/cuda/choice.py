@@ -68,6 +68,8 @@ def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
             tile = _sized_mma_tile(shape, tokens, gpu, height, warps, blocks_per_sm)
             if blocks_per_sm and tile.fits(shape.encoding, gpu):
                 tiles.append(tile)
+    if shape.encoding.fp8:  # its steps are short, so plain copies can win
+        tiles += [replace(tile, bulk=False) for tile in tiles if isinstance(tile, MmaTile)]
     if tokens > _LARGEST_MMA_BATCH // 2:
         tiles.append(None)
     return list(dict.fromkeys(tiles))
@@ -88,9 +90,8 @@ def _mma_heights(shape: Shape, tokens: int, registers: int = 49) -> range:
 def _sized_mma_tile(shape: Shape, tokens: int, gpu: Gpu, tiles: int, warps: int, blocks_per_sm: int) -> MmaTile:
     # Every block would gather every token anew, which beats a launch of its own only for one token.
     gathers = shape.gathers and tokens == 1 and shape.steps * STEP_COLUMNS * 2 <= gpu.shared_bytes // 4
-    bulk = gpu.uses_hopper and not shape.encoding.fp8  # FP8's rows are too short a step for bulk copies
     gathered_steps = shape.steps if gathers and not shape.encoding.stacked else 0
-    return MmaTile(min(tokens, 32), tiles, warps, blocks_per_sm, bulk, gathered_steps)
+    return MmaTile(min(tokens, 32), tiles, warps, blocks_per_sm, gpu.uses_hopper, gathered_steps)
 
 
 def _mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> MmaTile:

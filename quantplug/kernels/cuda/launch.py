@@ -106,9 +106,9 @@ def launch_gemm(
     maps = []
     if isinstance(tile, WgmmaTile):
         maps = [driver.tensor_map(x, min(tile.tokens, len(x)), _BOX_COLUMNS)] * 2  # only FP8 reads the second
-        if shape.encoding.fp8:
-            pairs = codes.view(torch.int16).view(-1, shape.steps * _BOX_COLUMNS)
-            maps[1] = driver.tensor_map(pairs, tile.block_tiles * TILE_ROWS, _BOX_COLUMNS)
+    if shape.encoding.fp8 and tile.bulk:
+        pairs = codes.view(torch.int16).view(-1, shape.steps * _BOX_COLUMNS)
+        maps[1:] = [driver.tensor_map(pairs, tile.block_tiles * TILE_ROWS, _BOX_COLUMNS)]
     arguments = ctypes.addressof(problem), *(each.getPtr() for each in maps)
     function.launch(grid, tile.threads, tile.shared_bytes(shape.encoding), *arguments)
 

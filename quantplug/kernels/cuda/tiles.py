@@ -79,6 +79,10 @@ class MmaTile:
     def threads(self) -> int:
         return 32 * self.warps
 
+    @property
+    def block_tiles(self) -> int:
+        return self.tiles
+
     def shared_bytes(self, encoding: Encoding) -> int:
         stage = self.tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2
         sums = self.tokens * (self.tiles * TILE_ROWS + 4) * 4
@@ -100,6 +104,7 @@ class WgmmaTile:
     """See csrc/wgmma_gemm.cu."""
 
     source: ClassVar[str] = "wgmma_gemm"
+    bulk: ClassVar[bool] = True
 
     tokens: int
     warpgroups: int

@@ -2,7 +2,10 @@
 #pragma once
 #include "async.cuh"
 
-// In shared memory. Fragment f of a row sits at f ^ row % 8, as the copy engine's swizzle puts it.
+// Where the copy engine's swizzle puts fragment f of the row at this address.
+inline u32 swizzled(u32 row, int f) { return row + (f ^ row / STEP_COLUMNS % 8) * 16; }
+
+// In shared memory, on 128 bytes.
 struct alignas(16) CodeTile {
   uint4 fragments[TILE_ROWS][STEP_FRAGMENTS];
 
@@ -11,7 +14,7 @@ struct alignas(16) CodeTile {
     LaneCodes codes;
 #pragma unroll
     for (int f = 0; f < STEP_FRAGMENTS; f += 2)
-      load_matrices(&codes.words[2 * f], shared_address(&fragments[lane % 16][(f + lane / 16) ^ lane % 8]));
+      load_matrices(&codes.words[2 * f], swizzled(shared_address(fragments[lane % 16]), lane / 16) ^ f * 16);
     return codes;
   }
 };

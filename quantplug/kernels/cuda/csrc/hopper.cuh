@@ -2,24 +2,6 @@
 #pragma once
 #include "async.cuh"
 
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-
-  void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
-  // Copies one box. What lies outside the tensor arrives as zeros.
-  void copy(void* to, int column, int row, Barrier& done) const {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(shared_address(to)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)) : "memory");
-  }
-  void copy(void* to, int column, int row, Barrier& done, u64 policy) const {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(shared_address(to)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&done)), "l"(policy)
-                 : "memory");
-  }
-};
-
 // A B operand with rows of 128 bytes, swizzled in blocks of 8 rows. The address counts 16-byte units.
 inline u64 operand_descriptor(u32 address) { return 1ull << 62 | u64(1024 / 16) << 32 | address; }
 

@@ -32,7 +32,7 @@ struct alignas(128) WarpMemory {
   };
   Barrier filled;
 };
-static_assert((!GATHERED_STEPS || TOKENS == 1) && !(FP8 && BULK));
+static_assert(!GATHERED_STEPS || TOKENS == 1);
 static_assert(WARPS * sizeof(WarpMemory) + (GATHERED_STEPS ? 256 * GATHERED_STEPS + 16 : 0) <= SHARED_BYTES,
               "tiles.py reserves too little shared memory");
 
@@ -54,8 +54,10 @@ inline void copy_by_warp(void* to, const void* from, int lane) {
 // Fills one warp's stage. With BULK, the weights go by Hopper's copy engine.
 struct Fetcher {
   const Problem& p;
+  const TensorMap* fp8_codes;
   WarpMemory& memory;
-  const int lane, tokens;
+  const int lane, tokens, first_row;
+  int step;
   const CodeTile* codes;
   const GroupTile* groups;
   const Activation* x;
@@ -63,8 +65,10 @@ struct Fetcher {
   u32 parity = 0;
   const u64 policy = cache_policy(STACKED || gridDim.y == 1);
 
-  Fetcher(const Problem& p, WarpMemory& memory, int lane, int step, int first_tile, int first_token, int tokens)
-      : p(p), memory(memory), lane(lane), tokens(tokens),
+  Fetcher(const Problem& p, const TensorMap* fp8_codes, WarpMemory& memory, int lane, int step, int first_tile,
+          int first_token, int tokens)
+      : p(p), fp8_codes(fp8_codes), memory(memory), lane(lane), tokens(tokens),
+        first_row(first_tile * TILE_ROWS), step(step),
         codes(p.tile_at(step, first_tile)),
         groups(p.groups + i64(step) * p.group_stride + first_tile),
         x(GATHERED_STEPS ? (const Activation*)p.sources : p.x + (first_token + lane / 16) * p.x_stride),
@@ -86,7 +90,8 @@ struct Fetcher {
 #if BULK
     if (elect_one()) {
       memory.filled.arrive_expecting(sizeof(stage.codes) + sizeof(stage.groups));
-      copy_bulk(stage.codes, codes, sizeof(stage.codes), memory.filled, policy);
+      if (FP8) fp8_codes->copy(stage.codes, step * STEP_COLUMNS / 2, first_row, memory.filled, policy);
+      else copy_bulk(stage.codes, codes, sizeof(stage.codes), memory.filled, policy);
       copy_bulk(stage.groups, groups, sizeof(stage.groups), memory.filled, policy);
     }
 #else
@@ -94,7 +99,7 @@ struct Fetcher {
     const u8* from = (const u8*)codes + lane / 8 * p.row_bytes() + lane % 8 * 16;
 #pragma unroll
     for (int row = 0; row < ROWS; row += 4)
-      copy_16(shared_address(stage.codes) + (row + lane / 8) * STEP_COLUMNS + (lane % 8 ^ (row + lane / 8) % 8) * 16,
+      copy_16(swizzled(shared_address(stage.codes) + (row + lane / 8) * STEP_COLUMNS, lane % 8),
               from + row * p.row_bytes());
 #else
     copy_by_warp<sizeof(stage.codes)>(stage.codes, codes, lane);
@@ -103,6 +108,7 @@ struct Fetcher {
 #endif
     codes = FP8 ? (const CodeTile*)((const u8*)codes + WARPS * STEP_COLUMNS) : codes + WARPS * p.stored_tiles;
     groups += WARPS * p.group_stride;
+    step += WARPS;
   }
 
   void next_x() {
@@ -210,7 +216,14 @@ inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& co
     }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) mma_gemm(const __grid_constant__ Problem p) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
+#if FP8 && BULK
+mma_gemm(const __grid_constant__ Problem p, const __grid_constant__ TensorMap map) {
+  const TensorMap* fp8_codes = &map;
+#else
+mma_gemm(const __grid_constant__ Problem p) {
+  const TensorMap* fp8_codes = nullptr;
+#endif
   extern __shared__ WarpMemory warps[];
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   // The last block steps back over its neighbour's rows, so that no copy needs a bound.
@@ -219,7 +232,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) mma_gemm
   const TokenBlock block = STACKED ? p.block_at(blockIdx.y) : TokenBlock{0, start, min(TOKENS, p.tokens - start)};
   if (STACKED && block.tokens == 0) return wait_for_previous_kernel();  // the next one relies on that
   const int first_token = block.first_token, tokens = TOKENS == 1 ? 1 : block.tokens;
-  Fetcher fetcher(p, warps[warp], lane, warp, block.expert * p.row_tiles + first_tile, first_token, tokens);
+  const int stored_tile = block.expert * p.row_tiles + first_tile;
+  Fetcher fetcher(p, fp8_codes, warps[warp], lane, warp, stored_tile, first_token, tokens);
   if (warp < p.steps) fetcher.next_weights();
   if (!GATHERED_STEPS) wait_for_previous_kernel();
   if (warp < p.steps) fetcher.next_x();
