@@ -4,7 +4,7 @@ from quantplug.errors import CheckpointError, KernelError
 from quantplug.formats import Format, decode, decode_experts, encode
 from quantplug.hf import dequantize_model, load_model, quantize_model, save_model
 from quantplug.kernels import Kernel
-from quantplug.layers import QuantExperts, QuantLinear
+from quantplug.layers import QuantEmbedding, QuantExperts, QuantLinear
 from quantplug.quantizer import quantize
 from quantplug.version import __version__
 from quantplug.weight import QuantWeight, Scheme, ZeroPoint
@@ -14,6 +14,7 @@ __all__ = [
     "Format",
     "Kernel",
     "KernelError",
+    "QuantEmbedding",
     "QuantExperts",
     "QuantLinear",
     "QuantWeight",

@@ -35,6 +35,9 @@ class Part:
         rows = kernels.lookup(ids.reshape(-1), self.tensors(host), self.spec)
         return rows.view(*ids.shape, rows.shape[1])
 
+    def dequantize(self, host: nn.Module) -> Tensor:
+        return self.tensors(host)[0] if self.spec is None else kernels.dequantize(self.tensors(host), self.spec)
+
     def restore(self, host: nn.Module) -> Weight:
         if self.spec is None:
             return self.tensors(host)[0]

@@ -1,6 +1,8 @@
-"""Recipes, and quantization by them."""
+"""Quantizes dense matrices, with no calibration data."""
 
-import re
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,37 +10,51 @@ from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
 from quantplug.packing import ceil_div, pack, row_chunks, working_values
+from quantplug.recipes import DEFAULT_RECIPE, Recipe
 from quantplug.solver import fit_groups
 from quantplug.weight import FP8, FP8_LARGEST, QuantWeight, Scheme, ZeroPoint
-
-DEFAULT_RECIPE = "int4-g64"  # every format can store it
-DEFAULT_RECIPE_ON_LOAD = "int4-g64-hqq"
-
-_RECIPE = re.compile(r"int(?P<bits>[1-8])(-g(?P<group>[1-9][0-9]{0,8}))?((?P<symmetric>-sym)|(?P<hqq>-hqq))?")
-
-
-def parse_recipe(recipe: str | Scheme) -> Scheme:
-    if isinstance(recipe, Scheme):
-        return recipe
-    if recipe in ("fp8", "fp8-weight-only"):
-        return Scheme.of_fp8() if recipe == "fp8" else Scheme.of_fp8(None)
-    match = _RECIPE.fullmatch(recipe) if isinstance(recipe, str) else None
-    if match is None:
-        raise CheckpointError(
-            f"unknown recipe {recipe!r}. A recipe is int1 to int8, then optionally -gN for groups of N columns, "
-            "then optionally -sym or -hqq: for example int4-g128, int4-g64-hqq or int8-sym. "
-            "Or it is fp8 or fp8-weight-only"
-        )
-    if match["bits"] == "1" and match["symmetric"]:
-        raise CheckpointError(f"recipe {recipe!r} could give only the values -1 and 0; drop -sym")
-    zero_point = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.FLOAT if match["hqq"] else ZeroPoint.INTEGER
-    return Scheme(int(match["bits"]), int(match["group"]) if match["group"] else None, zero_point)
 
 
 @torch.no_grad()
 def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeight:
     """A float `[out, in]` matrix, on its own device. Float zero-points (`-hqq`) are fitted; others, just rounded."""
-    scheme = parse_recipe(recipe)
+    parsed = Recipe.parse(recipe)
+    if parsed.embeddings or parsed.head:
+        raise CheckpointError(f"recipe {recipe!r} names layers of a model; for one matrix, drop the part from the +")
+    if (weights := quantize_alike([dense], parsed)) is None:
+        raise CheckpointError(f"not even 8 bits keep the {parsed.least_decibels:g} dB that recipe {recipe!r} asks for")
+    return weights[0]
+
+
+@torch.no_grad()
+def quantize_alike(
+    matrices: Sequence[Tensor], recipe: Recipe, widths: Iterable[int] = range(1, 9)
+) -> list[QuantWeight] | None:
+    """All in one scheme. `auto` takes the first of `widths` that suits them all; None means that none does."""
+    if (least := recipe.least_decibels) is None:
+        return [_quantize(dense, recipe.scheme) for dense in matrices]
+    for bits in (bits for bits in widths if bits > 1 or recipe.scheme.zero_point is ZeroPoint.FLOAT):
+        weights = []
+        for dense in matrices:
+            weights.append(_quantize(dense, replace(recipe.scheme, bits=bits)))
+            if signal_to_noise(dense, weights[-1]) < least:
+                break
+        else:
+            return weights
+    return None
+
+
+def signal_to_noise(dense: Tensor, weight: QuantWeight) -> float:
+    """In decibels."""
+    signal = noise = 0.0
+    for rows in row_chunks(*dense.shape):
+        exact, rounded = dense[rows].float(), weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)
+        signal += exact.square().sum().item()
+        noise += rounded.sub_(exact).square_().sum().item()
+    return 10 * math.log10(signal / noise) if noise else math.inf
+
+
+def _quantize(dense: Tensor, scheme: Scheme) -> QuantWeight:
     if dense.dim() != 2 or not dense.numel() or not dense.is_floating_point() or dense.element_size() < 2:
         raise CheckpointError(
             f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
@@ -134,7 +150,7 @@ def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _check_finite(scales: Tensor) -> None:
-    if not scales.isfinite().all():
+    if not scales.is_meta and not scales.isfinite().all():
         raise CheckpointError("the weight holds NaN or infinite values, so it cannot be quantized")
 
 

@@ -1,6 +1,7 @@
 """Every environment variable that quantplug reads."""
 
 import os
+import shlex
 from pathlib import Path
 
 from quantplug.errors import CheckpointError
@@ -15,6 +16,12 @@ def always_quantizes_activations() -> bool:
     if value not in ("auto", "always"):
         raise CheckpointError(f"QUANTPLUG_FP8_ACTIVATIONS is {value!r}, but must be auto or always")
     return value == "always"
+
+
+def as_shell_prefix() -> str:
+    """The variables that are set, as they would stand before a command."""
+    own = sorted(name for name in os.environ if name.startswith("QUANTPLUG_"))
+    return "".join(f"{name}={shlex.quote(os.environ[name])} " for name in own)
 
 
 def cache_folder() -> Path:

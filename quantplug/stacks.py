@@ -1,6 +1,7 @@
 """A mixture-of-experts layer as stacks of weights, whose tensors live on a host module."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +11,17 @@ from quantplug.errors import CheckpointError
 from quantplug.parts import Part, register_tensors
 from quantplug.weight import QuantWeight, concat_rows
 
+ROUTERS = (".gate", ".router", ".shared_expert_gate")  # their names, beside a layer's experts
+
 Experts = Sequence[QuantWeight]
+Matrix = TypeVar("Matrix")
 
 
 def install_stacks(
     host: nn.Module, gate: Experts, up: Experts, down: Experts, dtype: torch.dtype, kernel: str | None = None
 ) -> tuple[Part, ...]:
     """Prepares the experts' projections, and registers the results as frozen parameters of `host`."""
-    counts = len(gate), len(up), len(down)
-    if not down or len(set(counts)) != 1 or not gate[0].shape == up[0].shape == down[0].shape[::-1]:
-        shapes = [list(experts[0].shape) for experts in (gate, up, down) if experts]
-        raise CheckpointError(f"gate, up and down have {counts} experts of shapes {shapes}, which do not fit together")
+    check_experts(gate, up, down)
     stacks = {"gate": gate, "up": up, "down": down}
     if gate[0].out_features % 8 == 0 and all(map(QuantWeight.is_like, gate, up)):
         stacks = {"gate_up": [concat_rows(pair) for pair in zip(gate, up, strict=True)], "down": down}
@@ -55,3 +56,16 @@ def halves(gate_up: QuantWeight) -> tuple[QuantWeight, QuantWeight]:
         raise CheckpointError(f"{gate_up} has no two halves for gate and up")
     gate, up = (gate_up.slice_rows(start, start + middle).without_unused_scales() for start in (0, middle))
     return gate, up
+
+
+def check_experts(gate: Experts, up: Experts, down: Experts) -> None:
+    counts = len(gate), len(up), len(down)
+    if not down or len(set(counts)) != 1 or not gate[0].shape == up[0].shape == down[0].shape[::-1]:
+        shapes = [list(experts[0].shape) for experts in (gate, up, down) if experts]
+        raise CheckpointError(f"gate, up and down have {counts} experts of shapes {shapes}, which do not fit together")
+
+
+def projections(matrices: Sequence[Matrix]) -> tuple[Sequence[Matrix], ...]:
+    """Every gate, then every up, then every down projection -> those three runs."""
+    count = len(matrices) // 3
+    return matrices[:count], matrices[count : 2 * count], matrices[2 * count :]

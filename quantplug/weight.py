@@ -239,6 +239,15 @@ class QuantWeight:
         added = count - self.scales.shape[1]
         return self._with_tables(lambda table: pad(table, (0, added)), column_group=self.column_groups())
 
+    def with_plainest_zeros(self) -> "QuantWeight":
+        """The same matrix, with whole zero-points or none if their values allow it."""
+        zeros, scheme = self.zeros, self.scheme
+        if zeros is None or not torch.equal(zeros, zeros.float().round().clamp(0, scheme.largest_code).to(zeros.dtype)):
+            return self
+        if (zeros == scheme.middle_code).all():
+            return replace(self, scheme=replace(scheme, zero_point=ZeroPoint.SYMMETRIC), zeros=None)
+        return replace(self, scheme=replace(scheme, zero_point=ZeroPoint.INTEGER), zeros=zeros.to(torch.uint8))
+
     def with_float32_scales(self) -> "QuantWeight":
         """The same matrix. Float zero-points widen too."""
         return self._with_tables(lambda table: table.float() if table.is_floating_point() else table)
@@ -261,6 +270,8 @@ class QuantWeight:
             tables = weight.scales.dtype, weight.scales.shape[1], zeros_dtype, weight.row_group is None
             return weight.scheme, *tables, weight.device
 
+        if self.codes.is_meta:  # the order of its columns is unknown
+            return False
         return kind(self) == kind(other) and torch.equal(self.column_groups(), other.column_groups())
 
 

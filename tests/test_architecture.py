@@ -14,6 +14,7 @@ LEVELS = [
     {"errors"},
     {"settings", "staging", "version", "packing"},
     {"weight", "solver"},
+    {"recipes"},
     {"quantizer", "formats", "kernels"},
     {"parts"},
     {"stacks"},

@@ -43,7 +43,8 @@ def test_create_fill_apply(name):
         assert_right(method.apply(layer, x, bias).cpu(), x.cpu(), decode(tensors, stored), bias.cpu())
 
 
-def test_float16_file_through_a_custom_loader_into_bfloat16():
+def test_float16_file_through_a_custom_loader_into_bfloat16(monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_KERNEL", "torch")  # the cpu kernel rounds each group's offset too
     tensors, stored, _, expected = read_fixture("bitblas/gen1_b4_g32_asym")
     layer, method = create(BitBLASConfig.from_config(stored), *expected.shape, torch.bfloat16)
     for name in ("qweight", "scales", "zeros"):

@@ -1,14 +1,27 @@
 """The `quantplug` command: one file a subcommand."""
 
+import logging
+import os
+import signal
 import sys
+from typing import Any
 
+import torch
 import typer
 
+from quantplug.cli.evaluate import evaluate
+from quantplug.cli.generate import generate
+from quantplug.cli.inspect import inspect
+from quantplug.cli.quantize import quantize
 from quantplug.cli.tune import tune
 from quantplug.errors import CheckpointError, KernelError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(tune)
+for _command in (inspect, quantize, generate, tune):
+    app.command()(_command)
+app.command("eval")(evaluate)
+
+_UsageError: Any = typer.BadParameter.__base__  # click's, or that of the copy inside later typers
 
 
 @app.callback()
@@ -17,7 +30,22 @@ def _describe() -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app()
-    except (CheckpointError, KernelError, OSError, ImportError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(app(sys.argv[1:] or ["--help"], "quantplug", standalone_mode=False))
+    except typer.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except _UsageError as error:
+        _fail(error.format_message(), status=2)
+    except ModuleNotFoundError as error:
+        _fail(f"{error}; this command needs `pip install quantplug[transformers]`")
+    except (CheckpointError, KernelError, OSError, ImportError, torch.OutOfMemoryError) as error:
+        _fail(str(error))
+
+
+def _fail(message: str, status: int = 1) -> None:
+    print("error:", *message.split(), file=sys.stderr)
+    sys.exit(status)

@@ -1,6 +1,6 @@
 """Formats: each turns a checkpoint's tensors into a `QuantWeight` and back, and knows nothing of kernels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from quantplug.formats.fbgemm import FbgemmFp8Format, parse_fp8_config
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.hqq import HQQFormat
 from quantplug.formats.hqq_config import parse_hqq_config
-from quantplug.weight import QuantWeight
+from quantplug.weight import QuantWeight, Scheme, ZeroPoint
 
 __all__ = [
     "FORMATS",
@@ -25,6 +25,9 @@ __all__ = [
     "describe",
     "encode",
     "format_of",
+    "name_of",
+    "named",
+    "usual_format",
 ]
 
 FORMATS: dict[str, type[Format]] = {
@@ -64,6 +67,21 @@ def encode(weight: QuantWeight, format: str) -> tuple[dict[str, Tensor], dict[st
 
 def describe(weights: Mapping[str, QuantWeight], format: str, dense: Iterable[str] = ()) -> dict[str, Any]:
     """The `quantization_config` of a file with these layers, by module name, beside `dense` linear layers."""
+    return named(format).describe(weights, dense)
+
+
+def named(format: str) -> type[Format]:
     if format not in FORMATS:
         raise CheckpointError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
-    return FORMATS[format].describe(weights, dense)
+    return FORMATS[format]
+
+
+def name_of(stored_as: Format) -> str:
+    return next(name for name, kind in FORMATS.items() if isinstance(stored_as, kind))
+
+
+def usual_format(schemes: Collection[Scheme]) -> str:
+    """The most widely read format that can hold these schemes."""
+    if any(scheme.fp8 for scheme in schemes):
+        return "fbgemm_fp8"
+    return "hqq" if any(scheme.zero_point is ZeroPoint.FLOAT or scheme.bits == 1 for scheme in schemes) else "gptq"

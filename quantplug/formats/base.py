@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -27,10 +27,22 @@ class StoredTensor:
     packed_axis: int | None = None
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What a layer's shapes and the config tell of it."""
+
+    scheme: Scheme
+    shape: tuple[int, int]
+    act_order: bool = False
+    down_columns: bool = False  # the way that groups run
+
+
 class Format(ABC):
     """One way to store weights, under one checkpoint's config. Every quirk of a format ends here."""
 
     marker_name = "qweight"  # a layer is quantized if it has this tensor
+    widths: tuple[int, ...] = ()  # of integer codes, that the format's own tools read
+    header_names: tuple[str, ...] = ()  # tiny tensors whose values `outline` needs
 
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
@@ -52,6 +64,10 @@ class Format(ABC):
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         """On the device of the tensors. `module` is the checkpoint's name for the layer."""
 
+    @abstractmethod
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        """Makes all the checks of `decode` that need no values, so the tensors may be on the meta device."""
+
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
         """For formats that fuse a layer's experts into one tensor."""
         raise CheckpointError(f"{self.config.layout} files store each expert as a layer; decode them one by one")
@@ -59,6 +75,11 @@ class Format(ABC):
     @abstractmethod
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         """Raises CheckpointError rather than lose anything."""
+
+    @classmethod
+    def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:
+        """What to `describe` and `encode`, so that `decode` gives `weight` for this module."""
+        return weight
 
     @classmethod
     @abstractmethod
@@ -82,7 +103,7 @@ def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.d
     if tensor.dtype not in dtypes or tensor.dim() != axes or not tensor.numel():
         kinds = " or ".join(str(dtype) for dtype in dtypes)
         raise CheckpointError(f"{name!r} is {tensor.dtype} {list(tensor.shape)}; expected {axes}-D {kinds}")
-    if tensor.is_floating_point() and not tensor.isfinite().all():
+    if tensor.is_floating_point() and not tensor.is_meta and not tensor.isfinite().all():
         raise CheckpointError(f"{name!r} holds NaN or infinite values; the checkpoint is damaged")
     return tensor
 
@@ -103,6 +124,11 @@ def decoded_scheme(settings: LayerSettings, group_size: int, columns: int, zeros
     kind = ZeroPoint.stored_as(None if zeros is None else zeros.dtype)
     per_channel = group_size == columns and settings.group_size in (None, PER_CHANNEL)
     return Scheme(settings.bits, None if per_channel else group_size, kind)
+
+
+def stated_scheme(settings: LayerSettings, group_size: int, columns: int) -> Scheme:
+    """With the config's word for the zero-points."""
+    return replace(decoded_scheme(settings, group_size, columns, None), zero_point=settings.scheme.zero_point)
 
 
 def refuse_fp8(weight: QuantWeight) -> None:

@@ -8,10 +8,12 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import (
     Format,
+    Outline,
     StoredTensor,
     contradiction,
     decoded_scheme,
     require,
+    stated_scheme,
     stored_group_size,
     warn_once,
     whole_zeros,
@@ -27,6 +29,8 @@ _ZERO_NAMES = ("zeros", "qzeros")  # before GPTQModel 5, and since
 
 
 class BitBLASFormat(Format):
+    widths = (2, 4, 8)
+
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         float_zeros = self.config.zeros_mode in ("original", "rescale")
         return (
@@ -41,28 +45,18 @@ class BitBLASFormat(Format):
     def is_complete(self, names: Collection[str]) -> bool:
         return "qweight" in names and "scales" in names and any(name in names for name in _ZERO_NAMES)
 
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        settings, codes, scales, _ = self._checked(tensors, module)
+        self._is_interleaved(settings.bits, scales.dtype)
+        columns = codes.shape[1] * 8 // settings.bits
+        return Outline(stated_scheme(settings, columns // scales.shape[1], columns), (len(codes), columns))
+
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        if "qweight" in tensors and tensors["qweight"].dim() == 4:
-            raise CheckpointError(
-                "'qweight' is tiled (BitBLAS's propagate_b), and nothing records in which order; "
-                "save the model again without it"
-            )
-        if "g_idx" in tensors:
-            raise CheckpointError("the config says BitBLAS, but 'g_idx' is a GPTQ tensor; correct 'checkpoint_format'")
-        codes, scales = as_bytes(require(tensors, "qweight", _BYTES)), require(tensors, "scales", FLOAT_DTYPES)
-        zeros = self._stored_zeros(tensors)
-        candidates = self.config.candidates_for(module)
-        settings = next((each for each in candidates if _agrees(each, codes, scales, zeros)), None)
-        if settings is None:
-            raise contradiction(tensors, candidates[0])
+        settings, codes, scales, zeros = self._checked(tensors, module)
         bits, columns = settings.bits, codes.shape[1] * 8 // settings.bits
         if self._is_interleaved(bits, scales.dtype):
             codes = _transpose_runs(codes, bits, (2, 4))
 
-        # With no word from the config, an empty tensor shows that the writer meant to store none.
-        symmetric = self.is_complete(tensors) if settings.symmetric is None else settings.symmetric
-        if zeros is None and not symmetric:
-            raise CheckpointError("tensor 'zeros' is missing, and the config does not say that the layer is symmetric")
         if zeros is not None and not zeros.is_floating_point():
             zeros = unpack(as_bytes(zeros), bits, len(codes)).T
         elif zeros is not None and self.config.zeros_mode == "rescale":
@@ -100,6 +94,29 @@ class BitBLASFormat(Format):
     @classmethod
     def layout_for(cls, schemes: Collection[Scheme]) -> str:
         return "bitblas"
+
+    def _checked(
+        self, tensors: Mapping[str, Tensor], module: str | None
+    ) -> tuple[LayerSettings, Tensor, Tensor, Tensor | None]:
+        """The settings that fit the tensors, and the codes, scales and zero-points as they are stored."""
+        if "qweight" in tensors and tensors["qweight"].dim() == 4:
+            raise CheckpointError(
+                "'qweight' is tiled (BitBLAS's propagate_b), and nothing records in which order; "
+                "save the model again without it"
+            )
+        if "g_idx" in tensors:
+            raise CheckpointError("the config says BitBLAS, but 'g_idx' is a GPTQ tensor; correct 'checkpoint_format'")
+        codes, scales = as_bytes(require(tensors, "qweight", _BYTES)), require(tensors, "scales", FLOAT_DTYPES)
+        zeros = self._stored_zeros(tensors)
+        candidates = self.config.candidates_for(module)
+        settings = next((each for each in candidates if _agrees(each, codes, scales, zeros)), None)
+        if settings is None:
+            raise contradiction(tensors, candidates[0])
+        # With no word from the config, an empty tensor shows that the writer meant to store none.
+        symmetric = self.is_complete(tensors) if settings.symmetric is None else settings.symmetric
+        if zeros is None and not symmetric:
+            raise CheckpointError("tensor 'zeros' is missing, and the config does not say that the layer is symmetric")
+        return settings, codes, scales, zeros
 
     def _is_interleaved(self, bits: int, scale_dtype: torch.dtype) -> bool:
         """Only the float16 operator interleaves, and only the scales tell which operator wrote the file."""

@@ -13,6 +13,7 @@ from quantplug.version import __version__
 from quantplug.weight import QuantWeight, Scheme, ZeroPoint
 
 LAYOUTS = ("gptq", "gptq_v2", "gptq_p", "bitblas")
+SELF_NAMED_LAYOUTS = ("hqq", "fbgemm_fp8")  # told by `quant_method`, with configs of their own
 ZEROS_MODES = ("quantized", "original", "rescale")
 PER_CHANNEL = -1
 MOST_RULES = 20_000
@@ -149,7 +150,7 @@ def claimed_layout(raw: Mapping[str, Any]) -> str | None:
         method, layout = _method_and_layout(keys)
     except CheckpointError:
         return None
-    if method in ("hqq", "fbgemm_fp8"):
+    if method in SELF_NAMED_LAYOUTS:
         return method
     if layout != "bitblas" and keys.first("quant_method", "method", "bits", "wbits", "w_bit") is None:
         return None

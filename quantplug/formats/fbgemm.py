@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, StoredTensor, require, require_present
+from quantplug.formats.base import Format, Outline, StoredTensor, require, require_present
 from quantplug.formats.config import CheckpointConfig, LayerSettings
 from quantplug.formats.keys import Keys, check_limits
 from quantplug.packing import row_chunks
 from quantplug.weight import FLOAT_DTYPES, FP8, USUAL_ACTIVATION_LIMIT, QuantWeight, Scheme
 
 METHOD = "fbgemm_fp8"
+FUSED_WEIGHTS = ("gate_up_proj", "down_proj")
+FUSED_TENSORS = (*FUSED_WEIGHTS, *(f"{name}_scale" for name in FUSED_WEIGHTS))
 
 
 class FbgemmFp8Format(Format):
@@ -22,6 +24,10 @@ class FbgemmFp8Format(Format):
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return StoredTensor("weight", FP8, output_axis=0), StoredTensor("weight_scale", torch.float32, output_axis=0)
+
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        weight = self.decode(tensors)
+        return Outline(weight.scheme, weight.shape)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         weight = require_present(tensors, "weight")
@@ -37,7 +43,7 @@ class FbgemmFp8Format(Format):
                 f"'weight_scale' is {list(scales.shape)}, which contradicts one scale for each of {len(weight)} rows"
             )
         codes = weight.view(torch.uint8).contiguous()
-        if any((codes[rows] & 0x7F).max() == 0x7F for rows in row_chunks(*codes.shape)):
+        if not codes.is_meta and any((codes[rows] & 0x7F).max() == 0x7F for rows in row_chunks(*codes.shape)):
             raise CheckpointError("'weight' holds NaN values; the checkpoint is damaged")
         return QuantWeight(self.config.default.scheme, codes.shape[1], codes, scales.float().reshape(-1, 1))
 
@@ -45,7 +51,7 @@ class FbgemmFp8Format(Format):
         """Llama 4's tensors are `[experts, in, out]`. Both scales are by output, though stored on different axes."""
         tensors = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items()}
         decoded = {}
-        for name in ("gate_up_proj", "down_proj"):
+        for name in FUSED_WEIGHTS:
             weights, scales = require_present(tensors, name), require(tensors, f"{name}_scale", FLOAT_DTYPES, axes=3)
             if weights.dim() != 3 or len(weights) != len(scales) or 1 not in scales.shape[1:]:
                 raise CheckpointError(f"{name!r} {list(weights.shape)} contradicts its scale {list(scales.shape)}")
@@ -59,6 +65,15 @@ class FbgemmFp8Format(Format):
         if not weight.scheme.fp8:
             raise CheckpointError(f"an FBGEMM FP8 file cannot hold {weight.scheme}; quantize with the recipe fp8")
         return {"weight": weight.codes.contiguous().view(FP8), "weight_scale": weight.scales.float().contiguous()}
+
+    def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
+        """The inverse of `decode_experts`."""
+        tensors = {}
+        for name, experts in zip(FUSED_WEIGHTS, (gate_up, down), strict=True):
+            encoded = [self.encode(expert) for expert in experts]
+            tensors[name] = torch.stack([each["weight"].T for each in encoded]).contiguous()
+            tensors[f"{name}_scale"] = torch.stack([each["weight_scale"] for each in encoded])
+        return tensors | {"gate_up_proj_scale": tensors["gate_up_proj_scale"].mT.contiguous()}
 
     @classmethod
     def layout_for(cls, schemes: Collection[Scheme]) -> str:

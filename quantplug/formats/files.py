@@ -1,20 +1,22 @@
 """A checkpoint's folder: its config files and its shards."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.config import claimed_layout, stated_layout
+from quantplug.formats.config import SELF_NAMED_LAYOUTS, claimed_layout, stated_layout
 from quantplug.formats.keys import MOST_BYTES, check_limits, too_large
-from quantplug.staging import staged
+from quantplug.staging import remove_abandoned_drafts, staged
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json")
+INDEX_FILE = "model.safetensors.index.json"
 
 
 def parse_json(content: bytes, source: object) -> dict[str, Any]:
@@ -46,7 +48,7 @@ def read_config_bytes(path: Path) -> bytes:
 def merge_side_file(embedded: Mapping[str, Any] | None, read: Callable[[str], bytes | None]) -> dict[str, Any] | None:
     """`config.json`'s quantization_config, completed from the file beside it. `read` gives None for no file."""
     name, content = next(((name, content) for name in SIDE_FILES if (content := read(name)) is not None), ("", None))
-    if content is None or claimed_layout(embedded or {}) in ("hqq", "fbgemm_fp8"):
+    if content is None or claimed_layout(embedded or {}) in SELF_NAMED_LAYOUTS:
         return None if embedded is None else dict(embedded)
     side = parse_json(content, name)
     own = {key: value for key, value in (embedded or {}).items() if value not in (None, "")}
@@ -65,7 +67,7 @@ def read_quantization_config(folder: Path, embedded: Mapping[str, Any] | None) -
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX_FILE
     if not index.exists():
         return sorted(folder.glob("*.safetensors"))
     try:  # not held to a config's limit: it lists every tensor
@@ -75,35 +77,14 @@ def shard_paths(folder: Path) -> list[Path]:
         raise CheckpointError(f"cannot read {index} ({error!r}); download it again") from error
 
 
-@contextmanager
-def open_shard(shard: Path) -> Iterator[Any]:
-    try:
-        with safe_open(shard, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"cannot read {shard} ({error}); download it again") from error
-
-
-def read_dtypes(folder: Path) -> dict[str, str]:
-    """Each tensor's, as safetensors spells it. From the headers alone, which also show a shard that is cut short."""
-    dtypes: dict[str, str] = {}
-    for shard in shard_paths(folder):
-        with open_shard(shard) as file:
-            dtypes |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-    return dtypes
-
-
-def read_tensors(folder: Path) -> dict[str, Tensor]:
+def map_tensors(shards: Iterable[Path]) -> dict[str, Tensor]:
     """Mapped from the files, not copied."""
-    if not (shards := shard_paths(folder)):
-        raise CheckpointError(f"{folder} holds no safetensors file")
     tensors: dict[str, Tensor] = {}
     for shard in shards:
-        with open_shard(shard) as file:
-            loaded = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if repeated := sorted(tensors.keys() & loaded.keys()):
-            raise CheckpointError(f"{shard} repeats tensor {repeated[0]!r}; keep one model in {folder}")
-        tensors |= loaded
+        try:
+            tensors |= load_file(shard)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot read {shard} ({error}); download it again") from error
     return tensors
 
 
@@ -113,6 +94,9 @@ def new_folder(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} already exists; choose a new or empty folder")
+    remove_abandoned_drafts(folder)
     with staged(folder) as draft:
         draft.mkdir()
         yield draft
+        for shard in draft.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
+            shard.chmod(draft.stat().st_mode & 0o666)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 from packaging.version import InvalidVersion, Version
@@ -10,10 +11,12 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import (
     Format,
+    Outline,
     StoredTensor,
     contradiction,
     decoded_scheme,
     require,
+    stated_scheme,
     stored_group_size,
     warn_once,
     whole_zeros,
@@ -31,6 +34,8 @@ _WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (
 
 
 class GPTQFormat(Format):
+    widths = tuple(_WORD_OFFSETS)
+
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return (
             StoredTensor("qweight", torch.int32, output_axis=1, packed_axis=0),
@@ -39,28 +44,20 @@ class GPTQFormat(Format):
             StoredTensor("g_idx", torch.int32, output_axis=None),
         )
 
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        settings, rows, columns, group_size = self._measure(tensors, module)
+        scheme = stated_scheme(settings, group_size, columns)
+        if EMBEDDING.search(module):
+            return Outline(scheme, (columns, rows), down_columns=True)
+        return Outline(scheme, (rows, columns), act_order=bool(settings.act_order) and columns > group_size)
+
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
-        scales = require(tensors, "scales", FLOAT_DTYPES)
-        g_idx = require(tensors, "g_idx", (torch.int32, torch.int64), axes=1) if "g_idx" in tensors else None
-        if g_idx is not None and not 0 <= g_idx.min() <= g_idx.max() < len(scales):
-            raise CheckpointError(
-                f"'g_idx' runs from {int(g_idx.min())} to {int(g_idx.max())}, but there are {len(scales)} groups"
-            )
-        candidates = self.config.candidates_for(module)
-        for settings in candidates:
-            if geometry := _geometry(settings, qweight, qzeros, scales, g_idx):
-                break
-        else:
-            raise contradiction(tensors, candidates[0])
-        columns, group_size = geometry
-        if g_idx is None and settings.act_order and len(scales) > 1:
-            raise CheckpointError("tensor 'g_idx' is missing, and the config sets desc_act: the column order is lost")
+        settings, rows, columns, group_size = self._measure(tensors, module)
+        qweight, qzeros, scales, g_idx = tensors["qweight"], tensors["qzeros"], tensors["scales"], tensors.get("g_idx")
         if g_idx is None and settings.act_order is None and len(scales) > 1:
             warn_once("This GPTQ checkpoint has neither 'g_idx' nor desc_act. Taking it to have no act-order.")
 
-        bits, rows = settings.bits, scales.shape[1]
-        self._check_width(bits, rows, columns)
+        bits = settings.bits
         codes = as_bytes(qweight.T)[:, : ceil_div(columns * bits, 8)]
         if self._is_planar(bits):
             codes = torch.cat([pack(_unpack_planes(codes[chunk], bits), bits) for chunk in row_chunks(rows, columns)])
@@ -68,7 +65,9 @@ class GPTQFormat(Format):
         scheme = decoded_scheme(settings, group_size, columns, zeros)
         column_group = None if g_idx is None else unless_consecutive(g_idx, scheme)
         weight = QuantWeight(scheme, columns, codes, scales.T, None if zeros is None else zeros.T, None, column_group)
-        return _transposed(weight) if module and EMBEDDING.search(module) else weight
+        if module and EMBEDDING.search(module):
+            return _transposed(weight, replace(scheme, group_size=1), row_group=weight.column_groups())
+        return weight
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()
@@ -102,6 +101,35 @@ class GPTQFormat(Format):
             return "gptq_p"
         # Readers agree on v1 only while no zero-point is 0.
         return "gptq" if all(scheme.symmetric for scheme in schemes) else "gptq_v2"
+
+    @classmethod
+    def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:
+        if not EMBEDDING.search(module):
+            return weight
+        if weight.row_group is None or weight.scheme.group_size != 1:
+            raise CheckpointError("a GPTQ file groups an embedding across tokens, not within; save as bitblas or hqq")
+        scheme = replace(weight.scheme, group_size=int(weight.row_group.bincount().max()))
+        return _transposed(weight, scheme, column_group=unless_consecutive(weight.row_group, scheme))
+
+    def _measure(self, tensors: Mapping[str, Tensor], module: str | None) -> tuple[LayerSettings, int, int, int]:
+        """The settings that fit the tensors, the rows, the columns and the group size."""
+        qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
+        scales = require(tensors, "scales", FLOAT_DTYPES)
+        g_idx = require(tensors, "g_idx", (torch.int32, torch.int64), axes=1) if "g_idx" in tensors else None
+        if g_idx is not None and not g_idx.is_meta and not 0 <= g_idx.min() <= g_idx.max() < len(scales):
+            raise CheckpointError(
+                f"'g_idx' runs from {int(g_idx.min())} to {int(g_idx.max())}, but there are {len(scales)} groups"
+            )
+        candidates = self.config.candidates_for(module)
+        for settings in candidates:
+            if geometry := _geometry(settings, qweight, qzeros, scales, g_idx):
+                break
+        else:
+            raise contradiction(tensors, candidates[0])
+        if g_idx is None and settings.act_order and len(scales) > 1:
+            raise CheckpointError("tensor 'g_idx' is missing, and the config sets desc_act: the column order is lost")
+        self._check_width(settings.bits, scales.shape[1], geometry[0])
+        return settings, scales.shape[1], *geometry
 
     def _is_planar(self, bits: int) -> bool:
         return self.config.layout == "gptq_p" and bits in _PLANES
@@ -167,7 +195,7 @@ def _geometry(
     """The number of columns and the group size, if the shapes agree with these settings."""
     groups, rows = scales.shape
     columns = len(qweight) * 8 * qweight.element_size() // settings.bits if g_idx is None else len(g_idx)
-    largest_group = ceil_div(columns, groups) if g_idx is None else int(g_idx.bincount().max())
+    largest_group = ceil_div(columns, groups) if g_idx is None or g_idx.is_meta else int(g_idx.bincount().max())
     group_size = stored_group_size(settings, largest_group, columns)
     agrees = (
         qweight.shape == (ceil_div(columns * settings.bits, 8 * qweight.element_size()), rows)
@@ -197,10 +225,9 @@ def _pack_planes(values: Tensor, bits: int) -> Tensor:
     return torch.cat(planes, -1).flatten(-2)
 
 
-def _transposed(weight: QuantWeight) -> QuantWeight:
+def _transposed(weight: QuantWeight, scheme: Scheme, **groups: Tensor | None) -> QuantWeight:
     """An embedding is stored as `[hidden, vocabulary]`, with groups that run across tokens."""
-    scheme = Scheme(weight.scheme.bits, 1, weight.scheme.zero_point)
     strips = row_chunks(*weight.shape, multiple=8)  # 8 codes fill whole bytes
     codes = torch.cat([pack(weight.unpack_codes(rows).T, scheme.bits) for rows in strips], dim=1)
     zeros = None if weight.zeros is None else weight.zeros.T
-    return QuantWeight(scheme, weight.out_features, codes, weight.scales.T, zeros, row_group=weight.column_groups())
+    return QuantWeight(scheme, weight.out_features, codes, weight.scales.T, zeros, **groups)

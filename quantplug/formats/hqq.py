@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, StoredTensor, refuse_fp8, require, require_present, warn_once
+from quantplug.formats.base import Format, Outline, StoredTensor, refuse_fp8, require, require_present, warn_once
 from quantplug.formats.hqq_config import CODE_BITS, describe_hqq
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks
 from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme, ZeroPoint
@@ -44,6 +44,8 @@ _FALSE_FLAGS = ("view_as_float", "round_zero", "quant_scale", "quant_zero", "off
 
 class HQQFormat(Format):
     marker_name = "W_q"
+    widths = (1, 2, 3, 4, 5, 6, 8)
+    header_names = ("shape", *_NUMBERS, "packing", "channel_wise", "view_as_float", "quant_scale", "quant_zero")
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         dtypes = {"scale": torch.float16, "zero": torch.float16, "shape": torch.int64}
@@ -51,28 +53,22 @@ class HQQFormat(Format):
         dtypes |= dict.fromkeys(("W_q", *_TEXTS, *_TRUE_FLAGS, *_FALSE_FLAGS), torch.uint8)
         return tuple(StoredTensor(name, dtype, output_axis=None) for name, dtype in dtypes.items())
 
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        rows, columns, bits, group_size, axis = header = _read_header(tensors)
+        _checked(tensors, *header)
+        piece = math.gcd(columns, group_size) if axis else group_size
+        scheme = Scheme(bits, None if axis and piece == columns else piece, ZeroPoint.FLOAT)
+        return Outline(scheme, (rows, columns), down_columns=not axis)
+
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         rows, columns, bits, group_size, axis = _read_header(tensors)
         if module and (stated := self.config.settings_for(module)) and stated.bits != bits:
             warn_once(f"The config says {stated.bits} bits of an HQQ layer that says {bits}. Going by the layer.")
-        groups = rows * columns // group_size
-        by_tensor = "channel_wise" in tensors and not _number(tensors, "channel_wise")
-        scale, zero = (require(tensors, name, FLOAT_DTYPES, 0 if by_tensor else 2) for name in ("scale", "zero"))
-        matrix = (rows, columns) if by_tensor else (groups, group_size) if axis else (group_size, groups)
-        words, packing = _words(tensors, bits), _PACKINGS[bits]
-        expected: dict[str, tuple[int, ...]] = {"W_q": (ceil_div(matrix[0], packing.slabs), matrix[1])}
-        expected |= dict.fromkeys(("scale", "zero"), () if by_tensor else (groups, 1) if axis else (1, groups))
-        for name, tensor in (("W_q", words), ("scale", scale), ("zero", zero)):
-            if tensor.shape != expected[name]:
-                raise CheckpointError(
-                    f"{name!r} is {list(tensor.shape)}, which contradicts the layer's own 'shape' ({rows} x {columns}),"
-                    f" {bits} bits, group size {group_size} and axis {axis}; the checkpoint is damaged"
-                )
-
+        words, scale, zero = _checked(tensors, rows, columns, bits, group_size, axis)
         flat = words.flatten()
         chunks = (_read_codes(flat, bits, c.start * columns, c.stop * columns) for c in row_chunks(rows, columns))
         codes = torch.cat([pack(chunk.view(-1, columns), bits) for chunk in chunks])
-        if by_tensor:
+        if scale.dim() == 0:  # one for the whole tensor
             tables = (table.expand(rows, 1) for table in (scale, zero))
             return QuantWeight(Scheme(bits, None, ZeroPoint.FLOAT), columns, codes, *tables)
         return (_along_rows if axis else _down_columns)(codes, bits, columns, scale, zero)
@@ -139,6 +135,26 @@ def _read_header(tensors: Mapping[str, Tensor]) -> tuple[int, int, int, int, int
     if not group_size >= 1 or group_size % 1 or math.prod(shape) % group_size:
         raise CheckpointError(f"'group_size' {group_size} does not divide a layer of 'shape' {shape}")
     return shape[0], shape[1], CODE_BITS[nbits], int(group_size), int(axis)
+
+
+def _checked(
+    tensors: Mapping[str, Tensor], rows: int, columns: int, bits: int, group_size: int, axis: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The words of the codes, the scales and the zero-points."""
+    groups = rows * columns // group_size
+    by_tensor = "channel_wise" in tensors and not _number(tensors, "channel_wise")
+    scale, zero = (require(tensors, name, FLOAT_DTYPES, 0 if by_tensor else 2) for name in ("scale", "zero"))
+    matrix = (rows, columns) if by_tensor else (groups, group_size) if axis else (group_size, groups)
+    words, packing = _words(tensors, bits), _PACKINGS[bits]
+    expected: dict[str, tuple[int, ...]] = {"W_q": (ceil_div(matrix[0], packing.slabs), matrix[1])}
+    expected |= dict.fromkeys(("scale", "zero"), () if by_tensor else (groups, 1) if axis else (1, groups))
+    for name, tensor in (("W_q", words), ("scale", scale), ("zero", zero)):
+        if tensor.shape != expected[name]:
+            raise CheckpointError(
+                f"{name!r} is {list(tensor.shape)}, which contradicts the layer's own 'shape' ({rows} x {columns}),"
+                f" {bits} bits, group size {group_size} and axis {axis}; the checkpoint is damaged"
+            )
+    return words, scale, zero
 
 
 def _words(tensors: Mapping[str, Tensor], bits: int) -> Tensor:

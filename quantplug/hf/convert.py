@@ -1,76 +1,105 @@
-"""Swaps a model's linear layers for quantized ones, and back."""
+"""Swaps a model's layers for quantized ones, and back."""
 
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from quantplug.errors import CheckpointError, blaming
-from quantplug.layers import QuantLinear
-from quantplug.quantizer import DEFAULT_RECIPE, parse_recipe, quantize
-from quantplug.weight import QuantWeight, Scheme
+from quantplug.errors import blaming
+from quantplug.hf.modules import choose_modules, dense_twin, matrices_of, packed_twin, tied_pair
+from quantplug.layers import PackedModule
+from quantplug.quantizer import quantize_alike
+from quantplug.recipes import DEFAULT_RECIPE, Recipe
+from quantplug.weight import Scheme
 
 logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def quantize_model(model: Model, recipe: str | Scheme = DEFAULT_RECIPE, skip: Sequence[str] | None = None) -> Model:
+def quantize_model(
+    model: Model,
+    recipe: str | Scheme = DEFAULT_RECIPE,
+    skip: Sequence[str] | None = None,
+    *,
+    device: torch.device | str | None = None,
+    kernel: str | None = None,
+) -> Model:
     """In place. Each entry of `skip` is a run of whole name parts, such as `mlp` or `layers.0`.
 
-    By default the output head is skipped. On any error, the model is left as it was.
+    By default the output head is skipped. With a `device`, each layer is quantized there and the model follows, so
+    the dense model never has to fit. On any error in a layer, the model is left as it was.
     """
-    scheme, head = parse_recipe(recipe), output_head(model)
-    # Not subclasses: their owners may read `.weight` themselves.
-    linears = {name: module for name, module in model.named_modules() if name and type(module) is nn.Linear}
-    skipped = {name for name, module in linears.items() if skip is None and module is head}
-    for entry in [skip] if isinstance(skip, str) else skip or ():
-        matches = {name for name in linears if f".{entry}." in f".{name}."}
-        if not matches:
-            raise CheckpointError(f"skip entry {entry!r} matches no linear layer, such as {list(linears)[-3:]}")
-        skipped |= matches
-    if skipped == linears.keys():
-        raise CheckpointError("the model has no nn.Linear layer left to quantize")
+    parsed = Recipe.parse(recipe)
+    chosen = choose_modules(model, skip or (), embeddings=parsed.embeddings, head=parsed.head or skip is not None)
+    quantize_modules(model, dict.fromkeys(chosen, parsed), device, kernel)
+    return model if device is None else model.to(device)
 
-    others = {
-        type(module).__name__
-        for module in model.modules()
-        if type(module) not in (nn.Linear, QuantLinear) and not isinstance(module, nn.Embedding)
-        if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
-    }
-    if others:
-        logger.warning("Only nn.Linear is quantized; these stay dense: %s", ", ".join(sorted(others)))
 
-    replacements = {}
-    for name, linear in linears.items():
-        if name not in skipped:
-            with blaming(name):
-                weight = quantize(linear.weight, scheme)
-            replacements[name] = QuantLinear.from_weight(weight, linear.bias, linear.weight.dtype)
-    for name, replacement in replacements.items():
-        model.set_submodule(name, replacement)
-    if output_head(model) is not head:
-        config: Any = model.config
-        config.tie_word_embeddings = False
-    return model
+def quantize_modules(
+    model: nn.Module, recipes: Mapping[str, Recipe], device: torch.device | str | None, kernel: str | None
+) -> None:
+    twins = {}
+    for name, recipe in recipes.items():
+        module = model.get_submodule(name)
+        matrices = matrices_of(module)
+        with blaming(name):
+            weights = quantize_alike([matrix.to(device) for matrix in matrices], recipe)
+            if weights is None:
+                warn_of_dense(name, recipe)
+            else:
+                twins[name] = packed_twin(module, weights, getattr(module, "bias", None), matrices[0].dtype, kernel)
+    install_twins(model, twins, tied_pair(model))
+
+
+def warn_of_dense(name: str, recipe: Recipe) -> None:
+    logger.warning("%s stays dense: not even 8 bits keep %g dB", name, recipe.least_decibels)
+
+
+def install_twins(model: Any, twins: Mapping[str, PackedModule], tied: tuple[str, str] | None) -> None:
+    """`tied` names an embedding and a head that were one matrix. If both have twins, they hold the same weight."""
+    for name, twin in twins.items():
+        model.set_submodule(name, twin)
+    if tied and twins.keys() & tied:
+        forget_tie(model, tied[1])
+        if twins.keys() >= set(tied):
+            twins[tied[1]].__dict__["is_tied"] = True
+        else:
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if twins and _is_from_transformers(model):
+        from quantplug.hf.quantizer import attach_quantizer
+
+        attach_quantizer(model)
+
+
+def forget_tie(model: Any, head: str) -> None:
+    """transformers can tie only parameters."""
+    ties = {name: getattr(model, name, None) for name in ("_tied_weights_keys", "all_tied_weights_keys")}
+    model.__dict__.setdefault("forgotten_ties", ties)
+    for name, targets in ties.items():
+        setattr(model, name, {key: source for key, source in (targets or {}).items() if key != f"{head}.weight"})
 
 
 def dequantize_model(model: Model) -> Model:
-    """In place: every QuantLinear becomes an nn.Linear."""
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, QuantLinear):
-            parts = [
-                part.dequantize(layer.dtype) if isinstance(part, QuantWeight) else part for part in layer.weights()
-            ]
-            linear = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-            linear.weight = nn.Parameter(torch.cat(parts))
-            if layer.bias is not None:
-                linear.bias = nn.Parameter(layer.bias)
-            model.set_submodule(name, linear)
+    """In place: back to nn.Linear, nn.Embedding and the model's own experts."""
+    tied = tied_pair(model)
+    for name in [name for name, module in model.named_modules() if name and isinstance(module, PackedModule)]:
+        if (twin := dense_twin(model.get_submodule(name))) is None:
+            logger.warning("%s stays quantized: it was not made from a dense module", name)
+        else:
+            model.set_submodule(name, twin)
+    if tied:
+        model.get_submodule(tied[1]).weight = model.get_submodule(tied[0]).weight
+        model.__dict__.update(model.__dict__.pop("forgotten_ties", {}))
+    if _is_from_transformers(model):
+        from quantplug.hf.quantizer import detach_quantizer
+
+        detach_quantizer(model)
     return model
 
 
-def output_head(model: Any) -> nn.Module | None:
-    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+def _is_from_transformers(model: nn.Module) -> bool:
+    return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)

@@ -9,9 +9,9 @@ from torch import nn
 
 from quantplug import formats
 from quantplug.errors import CheckpointError
-from quantplug.hf.convert import output_head
-from quantplug.hf.load import local_folder, read_configs
-from quantplug.quantizer import DEFAULT_RECIPE_ON_LOAD, parse_recipe
+from quantplug.hf.modules import output_head
+from quantplug.hf.source import local_folder, read_configs, skeleton_of
+from quantplug.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.weight import Scheme
 
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
@@ -29,13 +29,10 @@ def layer_shapes(
     model: str | Path, recipe: str | None, ranks: int, fused: bool
 ) -> tuple[list[LayerShape], torch.dtype]:
     """The distinct shapes, and the dtype of the activations."""
-    from transformers import AutoModelForCausalLM
-
     config, stored_config = read_configs(local_folder(model, ["*.json"]), recipe)
     stored_as = None if stored_config is None else formats.format_of(stored_config)
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
+    skeleton = skeleton_of(config)
     skips_head = stored_as is None or not stored_as.config.quantized_head
 
     rows: Counter[tuple[str, str, Scheme, int]] = Counter()

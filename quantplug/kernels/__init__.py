@@ -2,8 +2,8 @@
 
 from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.mixture import ACTIVATIONS, experts, grouped_matmul
-from quantplug.kernels.op import lookup, matmul, reassemble
-from quantplug.kernels.selection import KERNELS, prepare, prepare_stack, requested_kernel, restore
+from quantplug.kernels.op import dequantize, lookup, matmul, reassemble
+from quantplug.kernels.selection import KERNELS, likely_kernel, prepare, prepare_stack, requested_kernel, restore
 
 __all__ = [
     "ACTIVATIONS",
@@ -11,8 +11,10 @@ __all__ = [
     "Kernel",
     "Prepared",
     "Spec",
+    "dequantize",
     "experts",
     "grouped_matmul",
+    "likely_kernel",
     "lookup",
     "matmul",
     "prepare",

@@ -56,6 +56,7 @@ class Prepared:
 
 class Kernel(ABC):
     name: str
+    device_type: str | None = None  # if it runs on no other
     looks_up = False  # whether `lookup` unpacks only the rows it is asked for
 
     @abstractmethod
@@ -77,6 +78,10 @@ class Kernel(ABC):
     def lookup(self, ids: Tensor, prepared: Prepared) -> Tensor:
         """`[tokens]` row numbers -> contiguous `[tokens, in]`. There is at least one."""
         return self.restore(prepared).take_rows(ids).dequantize(prepared.spec.activation_dtype)
+
+    def dequantize(self, prepared: Prepared) -> Tensor:
+        """A new `[out, in]` tensor in the dtype of the activations."""
+        return self.restore(prepared).dequantize(prepared.spec.activation_dtype)
 
     def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
         """As `rejects`, for like weights. A kernel that takes them has the three methods below."""

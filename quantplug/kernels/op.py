@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from quantplug.kernels.base import Prepared, Spec
-from quantplug.kernels.selection import KERNELS, restore
+from quantplug.kernels.selection import KERNELS
 
 library = torch.library.Library("quantplug", "DEF")
 library.define("matmul(Tensor x, Tensor[] tensors, Tensor? bias, str spec) -> Tensor")
 library.define("lookup(Tensor ids, Tensor[] tensors, str spec) -> Tensor")
+library.define("dequantize(Tensor[] tensors, str spec) -> Tensor")
 
 
 def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
@@ -24,6 +25,10 @@ def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> 
 def lookup(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     """`weight[ids]`, unpacked, for `ids` of shape `[tokens]`."""
     return torch.ops.quantplug.lookup.default(ids, tensors, spec)
+
+
+def dequantize(tensors: list[Tensor], spec: str) -> Tensor:
+    return torch.ops.quantplug.dequantize.default(tensors, spec)
 
 
 def reassemble(tensors: list[Tensor], spec: str) -> Prepared:
@@ -70,6 +75,16 @@ def _look_up(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     return KERNELS[prepared.spec.kernel].lookup(ids, prepared) if len(ids) else _empty_rows(ids, tensors, spec)
 
 
+def _dequantize(tensors: list[Tensor], spec: str) -> Tensor:
+    prepared = reassemble(tensors, spec)
+    return KERNELS[prepared.spec.kernel].dequantize(prepared)
+
+
+def _empty_matrix(tensors: list[Tensor], spec: str) -> Tensor:
+    parsed = Spec.parse(spec)
+    return tensors[0].new_empty(parsed.out_features, parsed.in_features, dtype=parsed.activation_dtype)
+
+
 def _empty_rows(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     return ids.new_empty(ids.shape[0], Spec.parse(spec).in_features, dtype=Spec.parse(spec).activation_dtype)
 
@@ -86,12 +101,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     tensors = list(ctx.saved_tensors)
-    dense = restore(reassemble(tensors, ctx.spec)).dequantize(gradient.dtype)
-    return gradient @ dense, [None] * len(tensors), gradient.sum(0) if ctx.has_bias else None, None
+    bias_gradient = gradient.sum(0) if ctx.has_bias else None
+    return gradient @ dequantize(tensors, ctx.spec), [None] * len(tensors), bias_gradient, None
 
 
 library.impl("matmul", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("quantplug::matmul", _empty_result, lib=library)
 library.impl("lookup", _look_up, "CompositeExplicitAutograd")
 torch.library.register_fake("quantplug::lookup", _empty_rows, lib=library)
+library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
+torch.library.register_fake("quantplug::dequantize", _empty_matrix, lib=library)
 torch.library.register_autograd("quantplug::matmul", _backward, setup_context=_remember, lib=library)

@@ -9,14 +9,18 @@ import torch
 from quantplug import settings
 from quantplug.errors import CheckpointError, KernelError
 from quantplug.kernels.base import Kernel, Prepared
+from quantplug.kernels.cpu import CpuKernel
 from quantplug.kernels.cuda import CudaKernel, HopperKernel, UnpackingKernel
+from quantplug.kernels.dense import DenseKernel
 from quantplug.kernels.portable import TorchKernel
 from quantplug.weight import FLOAT_DTYPES, QuantWeight
 
 logger = logging.getLogger(__name__)
 
 KERNELS: dict[str, Kernel] = {
-    kernel.name: kernel for kernel in (HopperKernel(), CudaKernel(), UnpackingKernel(), TorchKernel())
+    kernel.name: kernel
+    # The torch kernel refuses nothing, so what follows it serves only by name.
+    for kernel in (HopperKernel(), CudaKernel(), UnpackingKernel(), CpuKernel(), TorchKernel(), DenseKernel())
 }
 
 
@@ -32,9 +36,7 @@ def prepare(
     weight: QuantWeight, dtype: torch.dtype, kernel: str | None = None, *, for_lookups: bool = False
 ) -> Prepared:
     """Prepares `weight`, on its own device, for activations of `dtype`. An embedding is prepared `for_lookups`."""
-    forced, candidates = requested_kernel(kernel), [k for k in KERNELS.values() if k.looks_up or not for_lookups]
-    if forced and not kernel and KERNELS[forced] not in candidates:
-        forced = None  # QUANTPLUG_KERNEL is meant for the linear layers
+    forced, candidates = _candidates(kernel, for_lookups)
     return _select(weight, dtype, forced, candidates, lambda k: k.rejects(weight, dtype) or k.prepare(weight, dtype))
 
 
@@ -59,6 +61,23 @@ def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: st
         return candidate.rejects_stack(experts, dtype) or candidate.prepare_stack(experts, dtype)
 
     return _select(experts[0], dtype, requested_kernel(kernel), KERNELS.values(), attempt)
+
+
+def likely_kernel(weight: QuantWeight, dtype: torch.dtype, *, for_lookups: bool = False, stacked: bool = False) -> str:
+    """The kernel that would serve if it builds, or why the forced one would not. Prepares nothing."""
+    forced, candidates = _candidates(None, for_lookups)
+    for candidate in [KERNELS[forced]] if forced else candidates:
+        reason = candidate.rejects_stack([weight], dtype) if stacked else candidate.rejects(weight, dtype)
+        if reason is None:
+            return candidate.name
+    return f"not {forced}: {reason}"
+
+
+def _candidates(kernel: str | None, for_lookups: bool) -> tuple[str | None, list[Kernel]]:
+    forced, candidates = requested_kernel(kernel), [k for k in KERNELS.values() if k.looks_up or not for_lookups]
+    if forced and not kernel and KERNELS[forced] not in candidates:
+        forced = None  # QUANTPLUG_KERNEL is meant for the linear layers
+    return forced, candidates
 
 
 def _select(

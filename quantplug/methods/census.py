@@ -9,8 +9,10 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS
-from quantplug.formats.files import read_dtypes
+from quantplug.formats.checkpoint import Checkpoint
+from quantplug.formats.files import shard_paths
 from quantplug.formats.gptq import EMBEDDING
+from quantplug.weight import FP8
 
 _MARKERS = tuple({f".{stored_as.marker_name}" for stored_as in FORMATS.values()})
 
@@ -26,12 +28,13 @@ class Census:
     @classmethod
     def of_model(cls, model: str, revision: str | None) -> Self:
         if Path(model).is_dir():
-            return cls(_usual_names(read_dtypes(Path(model))))
+            entries = Checkpoint(shard_paths(Path(model))).entries
+            return cls(_usual_names({name: entry.dtype == FP8 for name, entry in entries.items()}))
         try:
             headers = get_safetensors_params_metadata(model, revision=revision)
         except (OSError, ValueError, MemoryError, SafetensorError) as error:
             raise CheckpointError(f"cannot read the safetensors headers of {model}: {error!r}") from error
-        return cls(_usual_names({name: header.get("dtype") for name, header in headers.items()}))
+        return cls(_usual_names({name: header.get("dtype") == "F8_E4M3" for name, header in headers.items()}))
 
     def rename(self, map_keys: Callable[[dict[str, str]], dict[str, str]]) -> None:
         # Old names stay: vLLM may apply a mapper twice, or only to some prefixes.
@@ -77,12 +80,12 @@ class Census:
         return next((self._names[module + mark] for mark in _MARKERS if module + mark in self._names), None)
 
 
-def _usual_names(dtypes: Mapping[str, str]) -> Iterator[str]:
+def _usual_names(is_fp8: Mapping[str, bool]) -> Iterator[str]:
     """Fused experts count as a module."""
-    for name, dtype in dtypes.items():
-        if dtype == "F8_E4M3" and f"{name}_scale" not in dtypes:  # a dense layer would take the bare codes
+    for name in is_fp8:
+        if is_fp8[name] and f"{name}_scale" not in is_fp8:  # a dense layer would take the bare codes
             raise CheckpointError(f"{name} is FP8, but {name}_scale is missing. Is a shard absent?")
         if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
-            yield name + (".weight_scale" if dtype == "F8_E4M3" else ".weight")
+            yield name + (".weight_scale" if is_fp8[name] else ".weight")
         else:
             yield name

@@ -22,7 +22,7 @@ from quantplug.formats.keys import Keys
 from quantplug.methods.census import Census
 from quantplug.methods.quirks import ROUTERS, check_attention_order, model_config, unsupported_in_experts
 from quantplug.methods.summary import Summary
-from quantplug.quantizer import parse_recipe
+from quantplug.recipes import parse_recipe
 from quantplug.weight import FLOAT_DTYPES, Scheme, ZeroPoint
 
 logger = logging.getLogger(__name__)

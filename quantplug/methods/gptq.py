@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.config import PER_CHANNEL, LayerSettings
+from quantplug.formats.config import PER_CHANNEL, SELF_NAMED_LAYOUTS, LayerSettings
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.methods.config import QuantplugConfig
 from quantplug.methods.detection import STOCK_GPTQ_FLAGS, stock_gptq_fault
@@ -43,7 +43,7 @@ class GPTQTorchConfig(QuantplugConfig):
 
     @classmethod
     def reason_to_claim(cls, layout: str, config: Mapping[str, Any], flag: str | None, hf_config: Any) -> str | None:
-        if layout in ("bitblas", "hqq", "fbgemm_fp8") or flag not in STOCK_GPTQ_FLAGS:
+        if layout in ("bitblas", *SELF_NAMED_LAYOUTS) or flag not in STOCK_GPTQ_FLAGS:
             return None
         return stock_gptq_fault(config, hf_config)
 

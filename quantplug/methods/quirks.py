@@ -8,8 +8,7 @@ from quantplug.errors import CheckpointError
 from quantplug.formats import Format
 from quantplug.kernels import ACTIVATIONS
 from quantplug.methods.census import Census
-
-ROUTERS = (".gate", ".router", ".shared_expert_gate")
+from quantplug.stacks import ROUTERS
 
 
 def model_config() -> Any:

@@ -28,6 +28,7 @@ class CudaKernel(Kernel):
     """For SM80 and up: `mma` for small batches; for large ones, unpack and then cuBLAS."""
 
     name = "cuda"
+    device_type = "cuda"
     uses_hopper = False
 
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:

@@ -17,6 +17,7 @@ class UnpackingKernel(TorchKernel):
     """Keeps the weight in the torch kernel's layout. One launch unpacks it, and cuBLAS multiplies."""
 
     name = "cuda_unpack"
+    device_type = "cuda"
 
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
         if weight.scheme.fp8:

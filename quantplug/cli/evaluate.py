@@ -1,0 +1,65 @@
+"""`quantplug eval MODEL --text FILE`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
+from quantplug.cli.output import print_table, size_text, to_json, track
+from quantplug.errors import CheckpointError
+from quantplug.hf.load import load_model
+from quantplug.hf.measuring import size_of
+from quantplug.hf.scoring import score, windows_of
+from quantplug.hf.source import check_length, local_folder, longest_sequence, read_configs, required_tokenizer
+from quantplug.hf.torchao import check_recipe, load_by_recipe
+
+_USUAL_CONTEXT = 2048
+
+
+def evaluate(
+    model: Model,
+    text: Annotated[Path, typer.Option(help="A UTF-8 text file.")],
+    recipe: Annotated[list[str] | None, typer.Option(help="For a dense model. May be repeated.")] = None,
+    reference: Annotated[str | None, typer.Option(help="For a quantized model: the dense one to compare with.")] = None,
+    context: Annotated[int | None, typer.Option(min=2, help="Tokens a window. By default 2048 at most.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=2, help="Use only the start of the text.")] = None,
+    device: Device = None,
+    dtype: DtypeOption = None,
+    json: Json = False,
+) -> None:
+    """Measure perplexity, and the divergence from the dense model. All the models are in memory at once."""
+    recipes, target, activations = list(dict.fromkeys(recipe or ())), torch_device(device), torch_dtype(dtype)
+    for each in recipes:
+        check_recipe(each)
+    try:
+        content = text.read_text(encoding="utf-8-sig")
+    except UnicodeError as error:
+        raise CheckpointError(f"{text} is not UTF-8: {error}") from error
+    config, stored_config = read_configs(local_folder(model, ["*.json"]), recipes or None)
+    ids = torch.tensor(required_tokenizer(model)(content, verbose=False)["input_ids"][:max_tokens])
+    if len(ids) < 2:
+        raise CheckpointError(f"{text} has fewer than 2 tokens")
+    context = context or min(_USUAL_CONTEXT, longest_sequence(config))
+    check_length(config, context)
+
+    models = {"dense" if stored_config is None else "as stored": load_model(model, activations, target)}
+    if reference:
+        models = {"reference": load_model(reference, activations, target)} | models
+    models |= {each: load_by_recipe(model, activations, target, each) for each in track(recipes, "Quantizing")}
+    baseline = models.get("reference", models.get("dense"))
+    scores = score(models, baseline, track(windows_of(ids, context), "Scoring"))
+
+    results = [{"name": name, "bytes": size_of(models[name]), **asdict(own)} for name, own in scores.items()]
+    if json:
+        print(to_json({"model": model, "text": text, "tokens": len(ids), "context": context, "results": results}))
+        return
+    print(f"{len(ids)} tokens, in windows of {context}\n")
+    rows = [
+        (name, size_text(size_of(models[name])), f"{own.perplexity:.3f}")
+        + (() if baseline is None else (f"{own.kl_divergence:.4f}", f"{own.same_top_token:.1%}"))
+        for name, own in scores.items()
+    ]
+    print_table(("Model", "Size", "Perplexity", "KL divergence", "Same top token")[: len(rows[0])], rows)

@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import torch
+import typer
+
+from quantplug.hf.load import usual_device
+
+
+class Dtype(StrEnum):
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+Model = Annotated[str, typer.Argument(help="A folder or a hub name.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default the GPU, if there is one.")]
+DtypeOption = Annotated[Dtype | None, typer.Option(help="Of the activations. By default the checkpoint's.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")]
+
+
+def torch_dtype(dtype: Dtype | None) -> torch.dtype | None:
+    return getattr(torch, dtype) if dtype else None
+
+
+def torch_device(name: str | None) -> torch.device:
+    try:
+        return torch.zeros(1, device=name or usual_device()).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise typer.BadParameter(f"{name} cannot be used here ({reason})", param_hint="--device") from error

@@ -1,0 +1,112 @@
+"""A decoding loop that keeps the GPU busy: compiled, each token is one replay of a CUDA graph."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from quantplug.errors import CheckpointError
+from quantplug.hf.caches import static_cache
+
+_WARM_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 takes the likeliest token
+    top_k: int = 0  # 0 keeps all
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """`[batch, vocabulary]` -> `[batch, 1]`, with no wait for the device."""
+        if not self.temperature:
+            return logits.argmax(-1, keepdim=True)
+        ids = None
+        if self.top_k:
+            logits, ids = logits.topk(min(self.top_k, logits.shape[-1]))
+        noise = torch.empty_like(logits, dtype=torch.float32).exponential_().log()
+        chosen = (logits.float() - self.temperature * noise).argmax(-1, keepdim=True)  # Gumbel's trick
+        return chosen if ids is None else ids.gather(-1, chosen)
+
+
+class Decoder:
+    """For prompts of equal length. `capacity` bounds the prompt and the new tokens together."""
+
+    def __init__(
+        self, model: Any, batch: int, capacity: int, sampling: Sampling, *, compile: bool = False, int8: bool = False
+    ) -> None:
+        self._model, self._sampling, self.capacity = model, sampling, capacity
+        accepted = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), "")
+        if not self._cache_name:
+            raise CheckpointError(f"{type(model).__name__} takes no KV cache; use its own generate()")
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
+        self._is_static = compile or int8
+        self._cache: Any = static_cache(model.config, capacity, int8) if self._is_static else None
+        self._tokens = torch.zeros(batch, 1, dtype=torch.long, device=model.device)
+        self._step: Callable[[], object] = self._compile() if compile else lambda: self._advance(self._tokens)
+
+    @torch.no_grad()
+    def stream(self, prompts: Tensor, new_tokens: int) -> Iterator[list[int]]:
+        """Yields each step's tokens, one a prompt."""
+        if prompts.shape[1] + new_tokens > self.capacity:
+            raise ValueError(f"{prompts.shape[1]} + {new_tokens} tokens do not fit a cache of {self.capacity}")
+        self._restart()
+        self._advance(prompts.to(self._tokens.device))
+        yield self._fetch()()  # at once, since the time to the first token counts
+        pending = []
+        for _ in range(new_tokens - 1):
+            self._step()
+            pending.append(self._fetch())
+            if len(pending) > self._tokens.is_cuda:  # a GPU runs one step ahead of the reader
+                yield pending.pop(0)()
+        yield from (wait() for wait in pending)
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        return self._model(input_ids=ids, **{self._cache_name: self._cache}, **self._options).logits[:, -1]
+
+    def _advance(self, ids: Tensor, logits: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._tokens.copy_(self._sampling((logits or self._logits)(ids)))
+
+    def _restart(self) -> None:
+        if self._is_static:
+            self._cache.reset()
+        else:
+            self._cache = DynamicCache(config=self._model.config)
+
+    def _fetch(self) -> Callable[[], list[int]]:
+        """Starts to copy the latest tokens to the host, and gives a function that waits for them."""
+        if not self._tokens.is_cuda:
+            tokens = self._tokens.flatten().tolist()
+            return lambda: tokens
+        host, arrived = self._tokens.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record(torch.cuda.current_stream(self._tokens.device))
+
+        def wait() -> list[int]:
+            arrived.synchronize()
+            return host.flatten().tolist()
+
+        return wait
+
+    @torch.no_grad()
+    def _compile(self) -> Callable[[], object]:
+        compiled = torch.compile(self._logits, fullgraph=True, dynamic=False)
+
+        def step() -> None:
+            self._advance(self._tokens, compiled)
+
+        self._advance(self._tokens)  # the cache allocates on its first use
+        for _ in range(_WARM_STEPS):
+            self._restart()
+            step()
+        if not self._tokens.is_cuda:
+            return step
+        self._restart()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._tokens.device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            step()
+        self._compiled = compiled  # owns constants that the graph reads
+        return graph.replay

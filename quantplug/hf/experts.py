@@ -1,0 +1,84 @@
+"""transformers' modules that hold all experts of a layer in two tensors."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantplug.errors import CheckpointError
+from quantplug.formats.fbgemm import FUSED_WEIGHTS
+from quantplug.kernels import ACTIVATIONS
+from quantplug.layers import QuantExperts
+from quantplug.stacks import projections
+from quantplug.weight import QuantWeight
+
+
+class ModelExperts(QuantExperts):
+    """Remembers the module that it replaced, so that it can become one again."""
+
+    def __init__(self, original: Any, weights: Sequence[QuantWeight], dtype: torch.dtype, kernel: str | None) -> None:
+        if reason := unsupported(original):
+            raise CheckpointError(f"{type(original).__name__} cannot be quantized: it has {reason}")
+        gate, up, down = projections(weights)
+        super().__init__(gate, up, down, dtype, kernel, _activation(original) or "")
+        shell = copy.copy(original)
+        shell._parameters = {}
+        self.__dict__["shell"] = shell  # not a child, so that it stays out of `modules()`
+
+    def forward(self, x: Tensor, expert_ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        """Llama 4 names no experts: it gives each a copy of every token, scaled to zero unless it is routed there."""
+        if expert_ids is None:
+            owners = torch.arange(len(x), device=x.device) // (len(x) // self.num_experts)
+            expert_ids = torch.where(x.any(-1), owners, -1)[:, None]
+        return super().forward(x, expert_ids, weights)
+
+    def to_dense(self) -> nn.Module:
+        dense = copy.copy(self.__dict__["shell"])
+        dense._parameters = {}
+        matrices = [weight.dequantize(self.dtype) for weight in self.all_weights() if isinstance(weight, QuantWeight)]
+        gate, up, down = (torch.stack(list(projection)) for projection in projections(matrices))
+        for name, tensor in zip(FUSED_WEIGHTS, (torch.cat([gate, up], 1), down), strict=True):
+            setattr(dense, name, nn.Parameter(tensor.mT.contiguous() if _is_transposed(dense) else tensor))
+        return dense
+
+
+def is_experts(module: nn.Module) -> bool:
+    tensors = [getattr(module, name, None) for name in FUSED_WEIGHTS]
+    return all(isinstance(tensor, nn.Parameter) and tensor.dim() == 3 for tensor in tensors)
+
+
+def is_llama4(module: nn.Module) -> bool:
+    return type(module.__dict__.get("shell", module)).__name__ == "Llama4TextExperts"
+
+
+def unsupported(module: Any) -> str | None:
+    """What it computes beyond `down(activation(gate(x)) * up(x))`, if anything."""
+    if not is_llama4(module):
+        # transformers describes these modules itself, for its own grouped kernels.
+        if not (getattr(module, "has_gate", False) and getattr(module, "is_concatenated", False)):
+            return "an unknown layout"
+        if module._apply_gate.__name__ != "_default_apply_gate" or getattr(module, "has_post_expert_norm", False):
+            return "a gate or a norm of its own"
+    if {name for name, _ in module.named_parameters()} != set(FUSED_WEIGHTS):
+        return "biases or other parameters"
+    return None if _activation(module) else f"an activation other than {', '.join(ACTIVATIONS)}"
+
+
+def split_fused(module: Any, gate_up: Tensor, down: Tensor) -> list[Tensor]:
+    """Tensors laid out as the module's own -> every gate, then every up, then every down projection."""
+    if _is_transposed(module):
+        gate_up, down = gate_up.mT, down.mT
+    return [matrix for projection in (*gate_up.chunk(2, 1), down) for matrix in projection]
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return is_llama4(module) or getattr(module, "is_transposed", False)
+
+
+def _activation(module: Any) -> str | None:
+    """By its values, since transformers has several classes for each."""
+    x = torch.linspace(-20, 20, 161, device="cpu")
+    y = getattr(module, "act_fn", torch.zeros_like)(x)
+    return next((name for name, known in ACTIVATIONS.items() if torch.allclose(known(x), y, atol=2e-6)), None)

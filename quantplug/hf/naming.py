@@ -1,0 +1,89 @@
+"""transformers renames and fuses tensors as it loads them. This follows its own tables, both ways."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+
+from quantplug.errors import CheckpointError
+from quantplug.formats import Format
+from quantplug.formats.checkpoint import Checkpoint
+from quantplug.formats.fbgemm import FUSED_WEIGHTS
+from quantplug.hf.experts import is_experts
+from quantplug.hf.modules import can_pack
+from quantplug.hf.stored import EXPERT_LEAVES, StoredLayer, stored_layers
+
+_EXPERT = re.compile(r"(?P<layer>.+)\.\d+\.(?P<leaf>\w+)")
+
+
+class Naming:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        transforms = get_model_conversion_mapping(model)
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._renamings = [each for each in transforms if each not in self._converters]
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+
+    def parameter(self, key: str) -> tuple[str, bool]:
+        """The model's name for a checkpoint's tensor, and whether transformers reshapes it on the way."""
+        prefix = self._model.base_model_prefix
+        name, converter = rename_source_key(key, self._renamings, self._converters, prefix, self._parameters)
+        if name not in self._parameters and key in self._parameters:
+            return key, False
+        return name, converter is not None
+
+    def locate(self, keys: Iterable[str]) -> dict[str, StoredLayer]:
+        """How a checkpoint with these tensors holds each module that can be quantized, by the model's name for it."""
+        keys, found = set(keys), {}
+        for stored in dict.fromkeys(key.rpartition(".")[0] for key in sorted(keys)):
+            if (expert := _EXPERT.fullmatch(stored)) and (name := self._experts_at(expert["layer"], fused=False)):
+                leaves = next((leaves for leaves in EXPERT_LEAVES if expert["leaf"] in leaves), EXPERT_LEAVES[0])
+                found[name] = StoredLayer(expert["layer"], self._expert_count(name), leaves)
+            elif f"{stored}.{FUSED_WEIGHTS[0]}" in keys and (name := self._experts_at(stored, fused=True)):
+                found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
+            else:
+                parameter, is_reshaped = self.parameter(f"{stored}.weight")
+                if parameter in self._parameters and not is_reshaped:
+                    found[parameter.rpartition(".")[0]] = StoredLayer(stored)
+        return {name: layer for name, layer in found.items() if can_pack(self._model.get_submodule(name))}
+
+    def locate_quantized(self, checkpoint: Checkpoint, stored_as: Format) -> dict[str, StoredLayer]:
+        """Refuses a checkpoint with a quantized layer that the model has no place for."""
+        unplaced = {layer.name for layer in stored_layers(checkpoint, stored_as)}
+        located = {}
+        for name, layer in self.locate(checkpoint.entries).items():
+            own = {layer.name} if layer.fused else set(layer.pieces)
+            if own & unplaced:
+                located[name], unplaced = layer, unplaced - own
+            elif not layer.keys(checkpoint, None):
+                raise CheckpointError(f"{layer.pieces[0]}: its weight is missing. Is a shard absent?")
+        if unplaced:
+            raise CheckpointError(
+                f"{min(unplaced)} is quantized, but is no plain linear layer, embedding or expert of "
+                f"{type(self._model).__name__}"
+            )
+        return located
+
+    def expert_leaves(self, stored: str) -> tuple[str, ...]:
+        """The names under which this model's checkpoints keep an expert's three matrices."""
+        known = (leaves for leaves in EXPERT_LEAVES if self.parameter(f"{stored}.0.{leaves[0]}.weight")[1])
+        return next(known, EXPERT_LEAVES[0])
+
+    def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
+        """What `save_pretrained` will call each."""
+        marks = {module: torch.zeros((), device="cpu") for module in modules}
+        reverted = revert_weight_conversion(self._model, {f"{module}.mark": mark for module, mark in marks.items()})
+        names = {id(mark): key.removesuffix(".mark") for key, mark in reverted.items()}
+        return {module: names.get(id(mark), module) for module, mark in marks.items()}
+
+    def _experts_at(self, stored: str, fused: bool) -> str | None:
+        parameter, is_reshaped = self.parameter(f"{stored}.{FUSED_WEIGHTS[0]}")
+        name = parameter.rpartition(".")[0]
+        usable = parameter in self._parameters and not (fused and is_reshaped)
+        return name if usable and is_experts(self._model.get_submodule(name)) else None
+
+    def _expert_count(self, name: str) -> int:
+        return len(self._parameters[f"{name}.{FUSED_WEIGHTS[0]}"])

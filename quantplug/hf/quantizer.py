@@ -1,0 +1,132 @@
+"""quantplug as a quantizer of transformers: what `from_pretrained` and `save_pretrained` call."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from quantplug import formats
+from quantplug.errors import CheckpointError
+from quantplug.formats.checkpoint import Checkpoint
+from quantplug.formats.files import SIDE_FILES, read_quantization_config
+from quantplug.hf.convert import dequantize_model, quantize_modules
+from quantplug.hf.encoding import encode_model
+from quantplug.hf.modules import choose_modules
+from quantplug.hf.vacancies import Vacancies
+from quantplug.recipes import Recipe
+
+OWN_METHOD = "quantplug"
+
+
+class StoredConfig(QuantizationConfigMixin):
+    """A `quantization_config` just as it is. The formats are what read it."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+
+class Quantizer(HfQuantizer):
+    """`load_model` reaches it under `OWN_METHOD`, with a config that holds its arguments."""
+
+    quantization_config: Any
+    pre_quantized: bool
+    format: str | None = None  # to save in; None leaves it to the schemes
+    _vacancies: Vacancies | None = None
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        raw, self._dtype = self.quantization_config.to_dict(), model.dtype
+        raw["quant_method"] = getattr(raw["quant_method"], "value", raw["quant_method"])
+        self._device, self._kernel = None, None
+        if raw["quant_method"] == OWN_METHOD:
+            checkpoint_files, self._device, self._kernel, raw = (
+                raw["shards"],
+                raw["device"],
+                raw["kernel"],
+                raw["stored"],
+            )
+        elif self.pre_quantized:
+            raw = _with_side_file(raw, model, checkpoint_files)
+        elif raw["quant_method"] not in ("hqq", "fbgemm_fp8"):
+            raise CheckpointError("quantplug has no calibration, which this config asks for; use quantize_model")
+        self._stored_as = formats.format_of(raw)
+        self.format = formats.name_of(self._stored_as)
+        self.quantization_config = StoredConfig(**raw | {"quant_method": raw.get("quant_method", "gptq")})
+        if self.pre_quantized:
+            self._vacancies = Vacancies(model, Checkpoint(map(Path, checkpoint_files)), self._stored_as)
+        self.pre_quantized = False  # what is left for transformers to load is dense, and is to be cast as usual
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        if len(set(getattr(model, "hf_device_map", {}).values()) | {"disk"}) > 2 or hasattr(model, "_hf_hook"):
+            raise CheckpointError("quantplug loads a model onto one device; name one in device_map")
+        vacancies, self._vacancies = self._vacancies, None
+        if vacancies:
+            vacancies.fill(model, self._dtype, self._device, self._kernel)
+        else:
+            quantize_modules(model, self._recipes(model), None, None)
+        # By these, transformers would refuse `half()` and `to()`, or import the format's own library.
+        model.is_quantized, model.quantization_method = False, OWN_METHOD
+        return model
+
+    def _recipes(self, model: Any) -> dict[str, Recipe]:
+        config = self._stored_as.config
+        chosen = choose_modules(model, head=config.quantized_head)
+        settings = {name: own for name in chosen if (own := config.settings_for(name))}
+        if any(own.down_columns for own in settings.values()):
+            raise CheckpointError("quantplug reads HQQ's axis 0, but quantizes along axis 1 only")
+        return {name: Recipe(own.scheme) for name, own in settings.items()}
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return None, {}
+        tensors, config = encode_model(model, self.format)
+        model.config.quantization_config = self.quantization_config = StoredConfig(**config)
+        return tensors, {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return dequantize_model(model).to(dtype or model.dtype)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def attach_quantizer(model: Any) -> None:
+    """Without one, `save_pretrained` would write a state dict that no loader knows."""
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        model.hf_quantizer = Quantizer(StoredConfig(quant_method=OWN_METHOD))
+
+
+def detach_quantizer(model: Any) -> None:
+    if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        del model.hf_quantizer
+        model.__dict__.pop("quantization_method", None)
+        model.config.__dict__.pop("quantization_config", None)
+
+
+def _with_side_file(raw: dict[str, Any], model: Any, checkpoint_files: list[str] | None) -> dict[str, Any]:
+    if not checkpoint_files or not str(checkpoint_files[0]).endswith(".safetensors"):
+        raise CheckpointError("quantplug reads a quantized checkpoint only from safetensors files")
+    folder = Path(checkpoint_files[0]).parent
+    if folder.parent.name == "snapshots" and not Path(model.name_or_path).is_dir():  # transformers fetches no such file
+        with suppress(OSError, ValueError):
+            cache = folder.parents[2]
+            snapshot_download(model.name_or_path, revision=folder.name, cache_dir=cache, allow_patterns=[*SIDE_FILES])
+    return read_quantization_config(folder, raw) or raw
+
+
+TABLES = (AUTO_QUANTIZER_MAPPING, Quantizer), (AUTO_QUANTIZATION_CONFIG_MAPPING, StoredConfig)
+for _table, _ours in TABLES:
+    _table[OWN_METHOD] = _ours

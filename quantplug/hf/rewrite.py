@@ -1,0 +1,183 @@
+"""Quantizes or converts a checkpoint on disk, holding one layer and one shard of the output at a time."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantplug import formats
+from quantplug.errors import CheckpointError, blaming
+from quantplug.formats.checkpoint import Checkpoint
+from quantplug.formats.fbgemm import FUSED_WEIGHTS
+from quantplug.formats.files import SIDE_FILES, new_folder
+from quantplug.formats.writer import ShardWriter, write_configs
+from quantplug.hf.convert import warn_of_dense
+from quantplug.hf.experts import is_llama4, split_fused
+from quantplug.hf.modules import check_shapes, choose_modules, matrices_of, tied_pair
+from quantplug.hf.naming import Naming
+from quantplug.hf.source import MODEL_FILES, local_folder, read_configs, read_raw_configs, skeleton_of
+from quantplug.hf.stored import StoredLayer, dense_modules, stored_layers
+from quantplug.quantizer import quantize_alike, random_weight
+from quantplug.recipes import DEFAULT_RECIPE, DEFAULT_RECIPE_ON_LOAD, Recipe
+from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
+
+USUAL_RECIPES = {"gptq": "int4-g64-sym", "bitblas": DEFAULT_RECIPE, "hqq": DEFAULT_RECIPE_ON_LOAD, "fbgemm_fp8": "fp8"}
+
+_MOST_SHARD_BYTES = 2 << 30
+_COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*"]  # the tokenizer, above all
+
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Written:
+    format: str
+    schemes: dict[str, str]  # by module
+    source_bytes: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class _Job:
+    layer: StoredLayer
+    replaces: list[str]  # keys of the source
+    outlines: dict[str, QuantWeight]
+    weights: Callable[[], Sequence[QuantWeight]]
+
+
+@torch.no_grad()
+def rewrite(
+    model: str | Path,
+    out: Path,
+    recipe: str | None = None,
+    format: str | None = None,
+    skip: Sequence[str] = (),
+    device: torch.device | str = "cpu",
+    track: Track = lambda items, _: items,
+) -> Written:
+    """Two passes, since a layer's encoding may depend on the schemes of all others."""
+    parsed = None if recipe is None else Recipe.parse(recipe)
+    if format is not None:
+        formats.named(format)
+    with new_folder(out) as draft:
+        folder = local_folder(model, [*MODEL_FILES, *_COMPANIONS])
+        (model_config, stored_config), source = read_raw_configs(folder, recipe), Checkpoint.in_folder(folder)
+        if stored_config is None:
+            parsed = parsed or Recipe.parse(USUAL_RECIPES[format or "gptq"])
+            format = format or formats.usual_format([parsed.scheme])
+            jobs = _plan_quantizing(folder, source, model_config, parsed, format, skip, device, track)
+        elif format is None or skip:
+            raise CheckpointError(f"{model} is already quantized; name the format to convert it to, and skip nothing")
+        else:
+            jobs = _plan_converting(source, formats.format_of(stored_config), format, device, track)
+        if not jobs:
+            raise CheckpointError(f"{model} has no layer to quantize or convert")
+
+        replaced = {key for job in jobs for key in job.replaces}
+        kept = {key: entry.shape for key, entry in source.entries.items() if key not in replaced}
+        outlines = {name: outline for job in jobs for name, outline in job.outlines.items()}
+        config = formats.describe(outlines, format, dense_modules(kept))
+        target = formats.format_of(config)
+        writer = ShardWriter(draft, min(max(s.stat().st_size for s in set(source.homes.values())), _MOST_SHARD_BYTES))
+        for job in track(jobs, "Writing layers"):
+            writer.add(job.layer.encode(target, job.weights()))
+        for key in track(list(kept), "Copying the rest"):
+            writer.add({key: source.read(key)})
+        writer.finish()
+        _copy_companions(folder, draft)
+        write_configs(draft, model_config, config)
+    source_bytes = sum(entry.nbytes for entry in source.entries.values())
+    return Written(format, {name: o.description for name, o in outlines.items()}, source_bytes, writer.total_bytes)
+
+
+def _plan_converting(
+    source: Checkpoint, stored_as: formats.Format, format: str, device: torch.device | str, track: Track
+) -> list[_Job]:
+    def decode(layer: StoredLayer) -> list[QuantWeight]:
+        return [weight.with_plainest_zeros() for weight in layer.decode(source, stored_as, device)]
+
+    return [
+        _Job(layer, layer.keys(source, stored_as), layer.outlines(format, decode(layer)), partial(decode, layer))
+        for layer in track(stored_layers(source, stored_as), "Reading layers")
+    ]
+
+
+def _plan_quantizing(
+    folder: Path,
+    source: Checkpoint,
+    model_config: dict[str, Any],
+    recipe: Recipe,
+    format: str,
+    skip: Sequence[str],
+    device: torch.device | str,
+    track: Track,
+) -> list[_Job]:
+    """Unties the head in `model_config`, if need be."""
+    skeleton = skeleton_of(read_configs(folder)[0])
+    chosen = choose_modules(skeleton, skip, embeddings=recipe.embeddings, head=recipe.head)
+    located = Naming(skeleton).locate(source.entries)
+    sources, dropped = dict(located), []
+    if tied := tied_pair(skeleton):
+        embedding, head = tied
+        if embedding in chosen and head in chosen:  # the file stays tied, and needs no head
+            del chosen[head]
+            dropped = located[head].keys(source, None) if head in located else []
+        elif chosen.keys() & tied:
+            if embedding in chosen and head not in located:
+                raise CheckpointError(f"{head} is tied to the embedding, so it cannot be skipped alone")
+            for config in (model_config, model_config.get("text_config") or {}):
+                config["tie_word_embeddings"] = False
+            sources.setdefault(head, located.get(embedding, StoredLayer(embedding)))
+            located.setdefault(head, StoredLayer(head))
+
+    def quantized(name: str, recipe: Recipe) -> list[QuantWeight] | None:
+        with blaming(sources[name].name):
+            matrices = [matrix.to(device) for matrix in _read_dense(source, sources[name], chosen[name])]
+            return quantize_alike(matrices, recipe, formats.named(format).widths or (8,))
+
+    if unfound := [name for name in chosen if name not in located]:
+        raise CheckpointError(
+            f"{unfound[0]} is missing from the files, or is stored in another shape; skip it, or use quantize_model"
+        )
+    jobs, is_auto = [], recipe.least_decibels is not None
+    for name in track(list(chosen), "Choosing widths") if is_auto else chosen:
+        if (weights := quantized(name, recipe) if is_auto else _blank(chosen[name], recipe)) is None:
+            if sources[name] != located[name]:
+                raise CheckpointError(f"not even 8 bits keep {recipe.least_decibels:g} dB in {name}; drop +head")
+            warn_of_dense(name, recipe)
+            continue
+        layer = replace(located[name], fused=located[name].fused and is_llama4(chosen[name]))
+        replaces = located[name].keys(source, None) + (dropped if tied and name == tied[0] else [])
+        make: Any = partial(quantized, name, Recipe(replace(recipe.scheme, bits=weights[0].scheme.bits)))
+        jobs.append(_Job(layer, replaces, layer.outlines(format, weights), make))
+    return jobs
+
+
+def _blank(module: Any, recipe: Recipe) -> list[QuantWeight]:
+    shapes, meta = (matrix.shape for matrix in matrices_of(module)), torch.device("meta")
+    return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
+
+
+def _read_dense(source: Checkpoint, layer: StoredLayer, module: Any) -> list[Tensor]:
+    if layer.fused:
+        matrices = split_fused(module, *(source.read(f"{layer.name}.{leaf}") for leaf in FUSED_WEIGHTS))
+    else:
+        matrices = [source.read(f"{piece}.weight") for piece in layer.pieces]
+    check_shapes(module, [matrix.shape for matrix in matrices])
+    return matrices
+
+
+def _copy_companions(folder: Path, draft: Path) -> None:
+    for path in {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}:
+        if path.name not in ("config.json", *SIDE_FILES) and not path.name.endswith(".index.json"):
+            shutil.copyfile(path, draft / path.name)
+    if not any(draft.glob("tokenizer*")):
+        logger.warning("%s has no tokenizer to copy", folder)

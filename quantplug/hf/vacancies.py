@@ -1,0 +1,76 @@
+"""Loading in two steps: quantized layers leave the empty model, transformers fills the rest, and they return packed."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantplug.errors import CheckpointError, blaming
+from quantplug.formats import Format
+from quantplug.formats.checkpoint import Checkpoint
+from quantplug.hf.convert import forget_tie, install_twins
+from quantplug.hf.modules import check_shapes, output_head, packed_twin, token_embedding
+from quantplug.hf.naming import Naming
+from quantplug.hf.stored import StoredLayer
+from quantplug.layers import PackedModule
+
+
+class _Vacancy(nn.Module):
+    """Its buffer holds the layer's place in a device map."""
+
+    def __init__(self, original: nn.Module, size: int) -> None:
+        super().__init__()
+        self.register_buffer("reserved", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        # A model's initializer may reach into its children. On the meta device, that does nothing.
+        self.__dict__ |= {"original": original, "bias": None, **dict(original.named_parameters(recurse=False))}
+
+
+class Vacancies:
+    def __init__(self, model: Any, checkpoint: Checkpoint, stored_as: Format) -> None:
+        self._checkpoint, self._stored_as = checkpoint, stored_as
+        self.layers = Naming(model).locate_quantized(checkpoint, stored_as)
+        self._tied = self._follow_tie(model)
+        for name, layer in self.layers.items():
+            size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, stored_as))
+            model.set_submodule(name, _Vacancy(model.get_submodule(name), size))
+        ignored = model._keys_to_ignore_on_load_unexpected
+        ours = (rf"(^|\.){re.escape(own)}\." for name, layer in self.layers.items() for own in {name, layer.name})
+        model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), *ours}
+
+    def fill(self, model: Any, dtype: torch.dtype, device: torch.device | str | None, kernel: str | None) -> None:
+        """With no device, each layer goes where transformers has put its vacancy."""
+        twins = {}
+        for name, layer in self.layers.items():
+            vacancy = model.get_submodule(name)
+            own_device, vacancy.reserved = device or vacancy.reserved.device, None
+            twins[name] = self._load(vacancy.original, layer, dtype, own_device, kernel).train(model.training)
+        install_twins(model, twins, self._tied)
+
+    def _follow_tie(self, model: Any) -> tuple[str, str] | None:
+        """The embedding and the head, if the head is to share a quantized embedding's weight."""
+        names = {module: name for name, module in model.named_modules()}
+        embedding, head = names.get(token_embedding(model)), names.get(output_head(model))
+        if not (embedding and head and self.layers.keys() & {embedding, head}):
+            return None
+        if model.all_tied_weights_keys.get(f"{head}.weight") != f"{embedding}.weight":
+            return None
+        forget_tie(model, head)
+        if head in self.layers:  # the file outranks the config
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            return None
+        self.layers[head] = self.layers[embedding]
+        return embedding, head
+
+    def _load(
+        self, original: Any, layer: StoredLayer, dtype: torch.dtype, device: torch.device | str, kernel: str | None
+    ) -> PackedModule:
+        weights = layer.decode(self._checkpoint, self._stored_as, device)
+        with blaming(layer.name):
+            check_shapes(original, [weight.shape for weight in weights])
+            bias = None
+            if getattr(original, "bias", None) is not None:
+                bias = self._checkpoint.read(f"{layer.name}.bias")
+                if bias.shape != original.bias.shape:
+                    raise CheckpointError(f"its bias has shape {list(bias.shape)}, not {list(original.bias.shape)}")
+            return packed_twin(original, weights, bias, dtype, kernel)

@@ -1,0 +1,82 @@
+"""A mixture-of-experts layer as a module."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from quantplug.errors import CheckpointError
+from quantplug.kernels import ACTIVATIONS
+from quantplug.layers.base import PackedModule
+from quantplug.parts import Part, Weight
+from quantplug.stacks import Experts, apply_stacks, check_experts, halves, install_stacks, projections, restore_expert
+from quantplug.weight import QuantWeight
+
+
+class QuantExperts(PackedModule):
+    """Gated feed-forward experts that stay packed. It is called as transformers' own expert modules are."""
+
+    def __init__(
+        self,
+        gate: Experts,
+        up: Experts,
+        down: Experts,
+        dtype: torch.dtype,
+        kernel: str | None = None,
+        activation: str = "silu",
+    ) -> None:
+        if activation not in ACTIVATIONS:
+            raise CheckpointError(f"unknown activation {activation!r}; the activations are {', '.join(ACTIVATIONS)}")
+        check_experts(gate, up, down)
+        super().__init__([*gate, *up, *down], dtype, kernel)
+        self.activation, self.num_experts, self._gate_shape = activation, len(down), gate[0].shape
+
+    @classmethod
+    def from_weights(
+        cls,
+        gate_up_proj: Experts,
+        down_proj: Experts,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        kernel: str | None = None,
+        activation: str = "silu",
+    ) -> Self:
+        """From what `decode_experts` gives: each expert's gate above its up projection, and its down projection."""
+        pairs = [halves(weight.to(device or weight.device)) for weight in gate_up_proj]
+        down = [weight.to(device or weight.device) for weight in down_proj]
+        dtype = dtype or (down[0].scales.dtype if down else torch.float32)
+        return cls([gate for gate, _ in pairs], [up for _, up in pairs], down, dtype, kernel, activation)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The weighted sum of the experts that each token names. An id that names none, such as -1, adds nothing."""
+        return apply_stacks(self, self.parts, self._autocast(x), expert_ids, weights, self.activation)
+
+    @property
+    def stacks(self) -> tuple[Part, ...]:
+        return self.parts
+
+    def weights(self, expert: int) -> tuple[QuantWeight, ...]:
+        """One expert's gate, up and down projections, in canonical form."""
+        return restore_expert(self, self.parts, range(self.num_experts)[expert])
+
+    def all_weights(self) -> list[Weight]:
+        """Every gate, then every up, then every down projection."""
+        return list(chain.from_iterable(zip(*map(self.weights, range(self.num_experts)), strict=True)))
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts} experts, {self.activation}{self._served()}"
+
+    def _weight_shapes(self) -> dict[str, tuple[int, int]]:
+        shapes = {"gate": self._gate_shape, "up": self._gate_shape, "down": self._gate_shape[::-1]}
+        return {f"{expert}.{name}.": shape for name, shape in shapes.items() for expert in range(self.num_experts)}
+
+    def _install(
+        self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
+    ) -> tuple[Part, ...]:
+        quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
+        if len(quantized) < len(weights):
+            raise CheckpointError("quantized experts take no dense weight")
+        gate, up, down = projections(quantized)
+        return install_stacks(host, gate, up, down, dtype, kernel)

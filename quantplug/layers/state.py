@@ -1,0 +1,49 @@
+"""A weight in a state dict: the tensors of its canonical form, and its scheme as JSON. docs/python.md lists them."""
+
+import json
+from collections.abc import MutableMapping
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from quantplug.errors import CheckpointError
+from quantplug.parts import Weight
+from quantplug.weight import QuantWeight, Scheme
+
+_VERSION = 1
+_LEAVES = ("scheme", "codes", "scales", "zeros", "row_group", "column_group")
+
+
+def state_of(weight: Weight) -> dict[str, Tensor]:
+    if isinstance(weight, Tensor):
+        return {"weight": weight}
+    text = json.dumps({"version": _VERSION, "in_features": weight.in_features, **asdict(weight.scheme)})
+    scheme = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+    return {"scheme": scheme} | {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
+
+
+def read_weight(state: MutableMapping[str, Tensor], prefix: str, shape: tuple[int, int]) -> Weight | None:
+    """Removes the weight's entries. None if it has none."""
+    tensors = {leaf: state.pop(prefix + leaf) for leaf in _LEAVES if prefix + leaf in state}
+    weight = _quantized(tensors, prefix) if tensors else state.pop(prefix + "weight", None)
+    if weight is not None and tuple(weight.shape) != shape:
+        raise CheckpointError(f"size mismatch for {prefix}*: the state has {tuple(weight.shape)}, the module {shape}")
+    return weight
+
+
+def _quantized(tensors: dict[str, Tensor], prefix: str) -> QuantWeight:
+    if absent := [leaf for leaf in _LEAVES[:3] if leaf not in tensors]:
+        raise CheckpointError(f"{prefix}{absent[0]} is missing")
+    try:
+        fields = json.loads(bytes(tensors.pop("scheme").tolist()))
+        if (version := fields.pop("version")) != _VERSION:
+            raise ValueError(f"its layout is version {version}; upgrade quantplug")
+        columns = fields.pop("in_features")
+        weight = QuantWeight(Scheme(**fields), columns, **tensors)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CheckpointError(f"{prefix}* is no quantized weight: {error}") from error
+    for index, count in zip((weight.row_group, weight.column_group), weight.scales.shape, strict=True):
+        if index is not None and not index.is_meta and not 0 <= index.min() <= index.max() < count:
+            raise CheckpointError(f"{prefix}* names groups that its scales do not have")
+    return weight
