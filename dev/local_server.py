@@ -55,13 +55,15 @@ class Server:
 
 
 @contextmanager
-def serve(model: str | Path, *arguments: str, log: Path, on_cpu: bool = not HAS_GPU) -> Iterator[Server]:
+def serve(
+    model: str | Path, *arguments: str, log: Path, on_cpu: bool = not HAS_GPU, **variables: str
+) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host", "127.0.0.1"]
     command += ["--port", str(port), *_as_flags(OPTIONS | (CPU_OPTIONS if on_cpu else {})), *arguments]
-    environment = os.environ | PRIVATE_ENVIRONMENT | (CPU_ENVIRONMENT if on_cpu else {})
+    environment = os.environ | PRIVATE_ENVIRONMENT | (CPU_ENVIRONMENT if on_cpu else {}) | variables
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # with it, every start takes minutes
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)

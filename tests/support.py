@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +11,13 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from quantplug.kernels.cuda.tiles import Gpu
+from quantplug.layers import PackedModule
 from quantplug.quantizer import random_weight
 from quantplug.weight import Scheme, ZeroPoint
 
 DATA = Path(__file__).parent / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_FIXTURES = sorted(path.name for path in (DATA / "models").iterdir() if path.is_dir())
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -99,3 +102,35 @@ def tiny_llama(**overrides):
         if name.endswith(".bias"):
             parameter.data.normal_(std=0.3)
     return model.eval()
+
+
+def save_tiny_llama(folder, dtype=torch.float32, shard_size="1GB", **overrides):
+    """With the tokenizer of a fixture."""
+    donor = DATA / "models/bitblas_b4_g64_sym"
+    vocabulary = json.loads((donor / "config.json").read_text())["vocab_size"]
+    tiny_llama(vocab_size=vocabulary, **overrides).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    for path in donor.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    return folder
+
+
+def tiny_moe(kind="qwen3", **overrides):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 208, "head_dim": 64}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2, "initializer_range": 0.09}
+    model_type, own = {
+        "qwen3": ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 64}),
+        "llama4": ("llama4_text", {"num_local_experts": 4, "intermediate_size_mlp": 64}),
+    }.get(kind, (kind, {"num_local_experts": 4}))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | own | overrides)).eval()
+
+
+def assert_same_weights(model, expected):
+    """Module by module, bit for bit. A format may keep the same zero-points in another dtype."""
+    assert [type(module) for module in model.modules()] == [type(module) for module in expected.modules()]
+    for module, twin in zip(model.modules(), expected.modules(), strict=True):
+        torch.testing.assert_close(*(dict(m.named_parameters(recurse=False)) for m in (module, twin)), rtol=0, atol=0)
+        if isinstance(module, PackedModule):
+            for weight, other in zip(module.all_weights(), twin.all_weights(), strict=True):
+                assert torch.equal(weight.dequantize(torch.float32), other.dequantize(torch.float32))

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from commands import command
 from engines import KERNEL_LINE, largest_gap, logits_of
 from local_server import HAS_GPU, serve
 from support import SMOLLM, tiny_llama
@@ -75,3 +77,20 @@ def test_real_model_with_compilation_and_graphs(tmp_path):
     log = server.log.read_text()
     assert KERNEL_LINE in log and "Kernel torch" not in log
     assert "torch.compile" in log and "Capturing CUDA graphs" in log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_stock_vllm_serves_what_quantize_writes(dtype, tmp_path):
+    folder = Path(os.environ.get("SMOLLM_GPTQ_FOLDER") or tmp_path / "model")
+    if not folder.exists():
+        command("quantize", SMOLLM, folder, "--format", "gptq")
+    ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
+    with serve(folder, "--dtype", dtype, "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
+        answer, served = server.ask("What is the capital of France?"), served_logprobs(server, ids)
+    gap = largest_gap(served, logits_of(dequantized(folder), ids))
+    print(
+        f"answer: {answer!r}; largest logprob gap: {gap:.3f}", *re.findall(r"Using \w+ for \w+", server.log.read_text())
+    )
+    assert "Paris" in answer and "quantplug serves" not in server.log.read_text()
+    assert gap <= (0.1 if dtype == "float16" else 1)  # dense bfloat16 is some tenths off on this model

@@ -39,13 +39,13 @@ def main() -> None:
     except typer.Abort:
         sys.exit(128 + signal.SIGINT)
     except _UsageError as error:
-        _fail(error.format_message(), status=2)
+        print(_one_line(error.format_message()), file=sys.stderr)
+        sys.exit(2)
     except ModuleNotFoundError as error:
-        _fail(f"{error}; this command needs `pip install quantplug[transformers]`")
+        sys.exit(_one_line(f"{error}; install quantplug with its transformers extra"))
     except (CheckpointError, KernelError, OSError, ImportError, torch.OutOfMemoryError) as error:
-        _fail(str(error))
+        sys.exit(_one_line(str(error)))
 
 
-def _fail(message: str, status: int = 1) -> None:
-    print("error:", *message.split(), file=sys.stderr)
-    sys.exit(status)
+def _one_line(message: str) -> str:
+    return " ".join(["error:", *message.split()])

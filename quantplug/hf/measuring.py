@@ -67,7 +67,7 @@ def bytes_a_step(model: Any, batch: int) -> float:
     embedding, head, total = token_embedding(model), output_head(model), float(size_of(model))
     if isinstance(embedding, PackedModule) or embedding.weight is not getattr(head, "weight", None):
         total -= size_of(embedding)
-    routed = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    routed = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
     for module in model.modules() if routed else ():
         if isinstance(module, QuantExperts) or is_experts(module):
             count = module.num_experts if isinstance(module, QuantExperts) else len(module.down_proj)

@@ -1,0 +1,93 @@
+"""Decode tokens/s in plain PyTorch at batch 1, on Llama-3.1-8B's shape: quantplug beside torchao and bfloat16.
+
+    python benchmarks/decode.py [--recipes RECIPE ...] [--layers N]
+
+It times what `quantplug generate --compile` runs. docs/performance.md gives the method.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from llama import LAYERS, VOCABULARY, write_checkpoint
+from report import markdown
+
+from quantplug.hf.decoding import Decoder, Sampling
+from quantplug.hf.measuring import summarize, timed_run
+from quantplug.hf.torchao import load_by_recipe
+
+RECIPES = ("bfloat16", "torchao:int4wo-128", "int4-g128", "torchao:int4wo-128+head", "int4-g128+head")
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 240, 5
+FIGURES = {
+    "decode_tokens_per_s": ("Decode tokens/s", ".0f"),
+    "time_to_first_token_s": ("First token, s", ".3f"),
+    "achieved_gb_per_s": ("GB/s", ".0f"),
+    "model_size_gb": ("Model, GB", ".2f"),
+}
+
+
+class Side:
+    """One to a process, since torchao changes the compiler's global settings."""
+
+    @classmethod
+    def start(cls, folder, recipe):
+        cls.model = load_by_recipe(folder, None, torch.device("cuda"), None if recipe == "bfloat16" else recipe)
+        torch.cuda.empty_cache()
+        cls.decoder = Decoder(cls.model, 1, PROMPT_TOKENS + NEW_TOKENS, Sampling(), compile=True)
+        cls.prompt = torch.randint(VOCABULARY, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
+        cls.runs = []
+
+    @classmethod
+    def run(cls):
+        cls.runs.append(timed_run(cls.decoder.stream(cls.prompt, NEW_TOKENS)))
+
+    @classmethod
+    @torch.no_grad()
+    def finish(cls):
+        """The figures, how far a chosen token falls short of the likeliest in a plain pass, and the prompt's logits."""
+        tokens = torch.tensor(cls.runs[-1].tokens)
+        logits = cls.model(torch.cat([cls.prompt, tokens[:, :-1]], 1).cuda()).logits[0].float().cpu()
+        steps = logits[PROMPT_TOKENS - 1 :]
+        shortfall = (steps.amax(1) - steps.gather(1, tokens.T)[:, 0]).max().item()
+        return summarize(cls.runs[1:], cls.model), shortfall, logits[:PROMPT_TOKENS].numpy()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--recipes", nargs="+", default=RECIPES, help="logits are compared with those of the first")
+    parser.add_argument("--layers", type=int, default=LAYERS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA GPU.")
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        sides = {recipe: stack.enter_context(ProcessPoolExecutor(1, context)) for recipe in options.recipes}
+        for side in sides.values():
+            side.submit(int)  # so that it imports while the checkpoint is written
+        write_checkpoint(Path(folder), layers=options.layers)
+        torch.cuda.empty_cache()
+        for started in [side.submit(Side.start, folder, recipe) for recipe, side in sides.items()]:
+            started.result()
+        for side in [*sides.values()] * (1 + ROUNDS):
+            side.submit(Side.run).result()
+        results = {recipe: side.submit(Side.finish).result() for recipe, side in sides.items()}
+
+    rows, reference = [], torch.tensor(results[options.recipes[0]][2])
+    for recipe, (figures, shortfall, logits) in results.items():
+        error = ((torch.tensor(logits) - reference).norm() / reference.norm()).item()
+        if not (shortfall <= 0.3 and error <= 0.3):
+            raise SystemExit(
+                f"{recipe} is wrong: its tokens fall short by {shortfall:.2f}, its logits err by {error:.2f}"
+            )
+        rows.append([recipe, *(format(figures[key], style) for key, (_, style) in FIGURES.items()), f"{error:.3f}"])
+    header = ["Recipe", *(label for label, _ in FIGURES.values()), "Relative error of the logits"]
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{markdown(header, rows)}")
+
+
+if __name__ == "__main__":
+    main()
