@@ -25,6 +25,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("highest")  # torchao lowers it
     # register() hands our log to vLLM, where caplog would not see it.
     monkeypatch.setattr(logging.getLogger("quantplug"), "parent", logging.root)
 

@@ -22,7 +22,7 @@ def sliding_window():
 def test_greedy_tokens_are_the_likeliest(make, compile, int8, monkeypatch):
     if DEVICE == "cpu":  # tracing is what can go wrong here; inductor would need a C++ compiler
         real = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda *function, **options: real(*function, **options, backend="eager"))
+        monkeypatch.setattr(torch, "compile", lambda function, options, **rest: real(function, **rest, backend="eager"))
     torch.compiler.reset()
     model = quantize_model(make().to(DEVICE, torch.float16), "int4-g64+embeddings")
     decoder = Decoder(model, 2, 24, Sampling(), compile=compile, int8=int8)

@@ -93,7 +93,9 @@ class Decoder:
 
     @torch.no_grad()
     def _compile(self) -> Callable[[], object]:
-        compiled = torch.compile(self._logits, fullgraph=True, dynamic=False)
+        # torchao's recipes turn this tuning on for the whole process, so all others get it too.
+        options: dict[str, Any] = {"coordinate_descent_tuning": self._tokens.is_cuda}
+        compiled = torch.compile(self._logits, fullgraph=True, dynamic=False, options=options)
 
         def step() -> None:
             self._advance(self._tokens, compiled)

@@ -19,6 +19,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
+_BETWEEN_SPECS = "|"  # not a line break: inductor copies arguments into comments
+
 library.define(
     "experts(Tensor x, Tensor expert_ids, Tensor? weights, Tensor[] tensors, str specs, str activation) -> Tensor"
 )
@@ -32,7 +34,7 @@ def experts(
     `x` is `[tokens, hidden]`; `expert_ids` and `weights` are `[tokens, slots]`. An id that names no expert adds
     nothing. The stacks are gate, up and down, or gate and up as one, and down.
     """
-    return torch.ops.quantplug.experts.default(x, expert_ids, weights, tensors, "\n".join(specs), activation)
+    return torch.ops.quantplug.experts.default(x, expert_ids, weights, tensors, _BETWEEN_SPECS.join(specs), activation)
 
 
 def grouped_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
@@ -45,7 +47,9 @@ def grouped_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
 
 def _stacks(tensors: list[Tensor], specs: str) -> list[Prepared]:
     rest = iter(tensors)
-    return [reassemble(list(islice(rest, len(Spec.parse(spec).tensor_names))), spec) for spec in specs.split("\n")]
+    return [
+        reassemble(list(islice(rest, len(Spec.parse(spec).tensor_names))), spec) for spec in specs.split(_BETWEEN_SPECS)
+    ]
 
 
 def _check(x: Tensor, stack: Prepared, expert_ids: Tensor, weights: Tensor | None) -> None:
@@ -89,7 +93,7 @@ def _compose(
 def _fake(
     x: Tensor, expert_ids: Tensor, weights: Tensor | None, tensors: list[Tensor], specs: str, activation: str
 ) -> Tensor:
-    return x.new_empty(x.shape[0], Spec.parse(specs.split("\n")[-1]).out_features)
+    return x.new_empty(x.shape[0], Spec.parse(specs.split(_BETWEEN_SPECS)[-1]).out_features)
 
 
 def _dense_grouped_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
