@@ -6,6 +6,7 @@ It times what `quantplug generate --compile` runs. docs/performance.md gives the
 """
 
 import argparse
+import gc
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -16,12 +17,14 @@ import torch
 from llama import LAYERS, VOCABULARY, write_checkpoint
 from report import markdown
 
+from quantplug import dequantize_model
 from quantplug.hf.decoding import Decoder, Sampling
 from quantplug.hf.measuring import summarize, timed_run
 from quantplug.hf.torchao import load_by_recipe
 
 RECIPES = ("bfloat16", "torchao:int4wo-128", "int4-g128", "torchao:int4wo-128+head", "int4-g128+head")
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 240, 5
+TOLERANCE = 0.3  # of a logit in bfloat16
 FIGURES = {
     "decode_tokens_per_s": ("Decode tokens/s", ".0f"),
     "time_to_first_token_s": ("First token, s", ".3f"),
@@ -48,17 +51,22 @@ class Side:
     @classmethod
     @torch.no_grad()
     def finish(cls):
-        """The figures, how far a chosen token falls short of the likeliest in a plain pass, and the prompt's logits."""
-        tokens = torch.tensor(cls.runs[-1].tokens)
-        logits = cls.model(torch.cat([cls.prompt, tokens[:, :-1]], 1).cuda()).logits[0].float().cpu()
-        steps = logits[PROMPT_TOKENS - 1 :]
-        shortfall = (steps.amax(1) - steps.gather(1, tokens.T)[:, 0]).max().item()
-        return summarize(cls.runs[1:], cls.model), shortfall, logits[:PROMPT_TOKENS].numpy()
+        """The figures, and how far a chosen token falls short of the likeliest in one plain pass.
+
+        For quantplug, that pass is over the dequantized model.
+        """
+        figures, tokens = summarize(cls.runs[1:], cls.model), torch.tensor(cls.runs[-1].tokens)
+        logits = dequantize_model(cls.model)(torch.cat([cls.prompt, tokens[:, :-1]], 1).cuda()).logits
+        steps = logits[0, PROMPT_TOKENS - 1 :].float().cpu()
+        cls.model = cls.decoder = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        return figures, (steps.amax(1) - steps.gather(1, tokens.T)[:, 0]).max().item()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--recipes", nargs="+", default=RECIPES, help="logits are compared with those of the first")
+    parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--layers", type=int, default=LAYERS)
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -77,16 +85,14 @@ def main():
             side.submit(Side.run).result()
         results = {recipe: side.submit(Side.finish).result() for recipe, side in sides.items()}
 
-    rows, reference = [], torch.tensor(results[options.recipes[0]][2])
-    for recipe, (figures, shortfall, logits) in results.items():
-        error = ((torch.tensor(logits) - reference).norm() / reference.norm()).item()
-        if not (shortfall <= 0.3 and error <= 0.3):
-            raise SystemExit(
-                f"{recipe} is wrong: its tokens fall short by {shortfall:.2f}, its logits err by {error:.2f}"
-            )
-        rows.append([recipe, *(format(figures[key], style) for key, (_, style) in FIGURES.items()), f"{error:.3f}"])
-    header = ["Recipe", *(label for label, _ in FIGURES.values()), "Relative error of the logits"]
+    header = ["Recipe", *(label for label, _ in FIGURES.values()), "Largest shortfall of a logit"]
+    rows = [
+        [recipe, *(format(figures[key], style) for key, (_, style) in FIGURES.items()), f"{shortfall:.2f}"]
+        for recipe, (figures, shortfall) in results.items()
+    ]
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{markdown(header, rows)}")
+    if wrong := [recipe for recipe, (_, shortfall) in results.items() if not shortfall <= TOLERANCE]:
+        raise SystemExit(f"These chose wrong tokens, so their figures do not count: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

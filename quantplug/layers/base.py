@@ -1,6 +1,7 @@
-"""What all quantized modules share. A kernel's layout never leaves a module: whatever moves, copies or stores one
+"""What all quantized modules share. A kernel's layout never leaves a module: whatever moves or stores one
 goes through its canonical weights."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -81,6 +82,9 @@ class PackedModule(nn.Module, ABC):
         """A captured CUDA graph knows the old addresses."""
         for name, tensor in tensors.items():
             getattr(self, name).copy_(tensor)
+        self._settle()
+
+    def _settle(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # the kernels read weights before they wait for earlier work
 
@@ -135,6 +139,13 @@ class PackedModule(nn.Module, ABC):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Within one process, the kernel's layout may be copied as it is."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
+        twin._settle()
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         packed = self._packed_names()

@@ -109,6 +109,9 @@ def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
         blocks = ceil_div(shape.row_tiles, tiles) * ceil_div(tokens, 32)
         return ceil_div(blocks, gpu.multiprocessors * blocks_per_sm)
 
+    # FP8's tiles are large, so a short layer is served soonest by twice the warps, with one tile each.
+    if shape.encoding.fp8 and tokens == 1 and warps // 2 < shape.steps <= 2 * warps and waves(1, 4) == 1:
+        return (1, warps, 2) if waves(1, 2) == 1 else (1, warps // 2, 4)
     for blocks_per_sm, tiles in product((1, 2) if shape.steps > warps // 2 else (2,), heights):
         if waves(tiles, blocks_per_sm) == 1:
             return tiles, warps // blocks_per_sm, blocks_per_sm
