@@ -24,9 +24,15 @@ def state_of(weight: Weight) -> dict[str, Tensor]:
 
 
 def read_weight(state: MutableMapping[str, Tensor], prefix: str, shape: tuple[int, int]) -> Weight | None:
-    """Removes the weight's entries. None if it has none."""
-    tensors = {leaf: state.pop(prefix + leaf) for leaf in _LEAVES if prefix + leaf in state}
-    weight = _quantized(tensors, prefix) if tensors else state.pop(prefix + "weight", None)
+    """Removes the weight's entries. None if it has none.
+
+    A trainer that resumes passes a checkpoint's tensors. Its `scales`, or its unscaled FP8 `weight`, are no state.
+    """
+    weight: Weight | None = None
+    if prefix + "scheme" in state or prefix + "codes" in state:
+        weight = _quantized({leaf: state.pop(prefix + leaf) for leaf in _LEAVES if prefix + leaf in state}, prefix)
+    elif prefix + "weight" in state and state[prefix + "weight"].element_size() > 1:
+        weight = state.pop(prefix + "weight")
     if weight is not None and tuple(weight.shape) != shape:
         raise CheckpointError(f"size mismatch for {prefix}*: the state has {tuple(weight.shape)}, the module {shape}")
     return weight
