@@ -62,6 +62,28 @@ def test_transformers_own_configs_quantize_a_dense_model(registered, tmp_path):
     for config, recipe in ((FbgemmFp8Config(), "fp8"), (HqqConfig(3, 32), "int3-g32-hqq")):
         model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
         assert torch.equal(model(IDS).logits, quantplug.load_model(folder, device="cpu", recipe=recipe)(IDS).logits)
-    for config, cause in ((GPTQConfig(4), "no calibration"), (HqqConfig(4, axis=0), "axis 1 only")):
+    typo = HqqConfig(dynamic_config={"self_attn.qproj": {"nbits": 4, "group_size": 64}})
+    for config, cause in ((GPTQConfig(4), "no calibration"), (HqqConfig(4, axis=0), "axis 1 only"), (typo, "none of")):
         with pytest.raises(CheckpointError, match=cause):
             AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+
+@pytest.mark.parametrize("recipe", ["int4-g32", "fp8"])
+def test_resuming_as_a_trainer_does_keeps_the_packed_weights(recipe, tmp_path):
+    model = quantplug.quantize_model(tiny_llama(), recipe)
+    expected = model(IDS).logits
+    model.save_pretrained(tmp_path)
+    model.model.norm.weight.data.zero_()
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert torch.equal(model(IDS).logits, expected)
+
+
+def test_base_under_an_adapter_is_quantized_merged_and_saved(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny_llama(), peft.LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"]))
+    trainable = model.get_nb_trainable_parameters()[0]
+    expected = quantplug.quantize_model(model, "int8")(IDS).logits
+    assert model.get_nb_trainable_parameters()[0] == trainable
+    assert sum(isinstance(module, QuantLinear) for module in model.modules()) == 14
+    quantplug.dequantize_model(model).merge_and_unload().save_pretrained(tmp_path)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, expected, atol=1e-4, rtol=0)

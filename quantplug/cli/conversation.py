@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jinja2 import TemplateError
+
 from quantplug.errors import CheckpointError
 from quantplug.hf.measuring import Run
 
@@ -36,7 +38,10 @@ def end_tokens(model: Any, tokenizer: Any) -> set[int]:
 def chat_tokens(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     if not tokenizer.chat_template:
         raise CheckpointError("this model has no chat template; give it a plain --prompt")
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    except TemplateError as error:
+        raise CheckpointError(f"the model's chat template fails: {error}") from error
 
 
 def chat(tokenizer: Any, answer: Callable[[list[int]], Run], room: int) -> Iterator[Run]:

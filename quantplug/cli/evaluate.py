@@ -13,7 +13,14 @@ from quantplug.errors import CheckpointError
 from quantplug.hf.load import load_model
 from quantplug.hf.measuring import size_of
 from quantplug.hf.scoring import score, windows_of
-from quantplug.hf.source import check_length, local_folder, longest_sequence, read_configs, required_tokenizer
+from quantplug.hf.source import (
+    check_length,
+    check_tokens,
+    local_folder,
+    longest_sequence,
+    read_configs,
+    required_tokenizer,
+)
 from quantplug.hf.torchao import check_recipe, load_by_recipe
 
 _USUAL_CONTEXT = 2048
@@ -44,6 +51,7 @@ def evaluate(
         raise CheckpointError(f"{text} has fewer than 2 tokens")
     context = context or min(_USUAL_CONTEXT, longest_sequence(config))
     check_length(config, context)
+    check_tokens(config, ids.tolist())
 
     models = {"dense" if stored_config is None else "as stored": load_model(model, activations, target)}
     if reference:

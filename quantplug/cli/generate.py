@@ -16,6 +16,7 @@ from quantplug.cli.output import print_table, to_json
 from quantplug.hf.measuring import Run, summarize, timed_run
 from quantplug.hf.source import (
     check_length,
+    check_tokens,
     load_tokenizer,
     local_folder,
     longest_sequence,
@@ -98,6 +99,7 @@ def generate(
     context = context or (min(_CHAT_CONTEXT, longest_sequence(config)) if interactive else len(ids) + max_new_tokens)
     _refuse((len(ids) + max_new_tokens > context, f"the prompt and --max-new-tokens exceed the context of {context}"))
     check_length(config, context)
+    check_tokens(config, ids)
 
     loaded = load_by_recipe(model, torch_dtype(dtype), target, recipe, kernel)
     sampling, capacity = Sampling(temperature, top_k), round_up(context, _CACHE_MULTIPLE)

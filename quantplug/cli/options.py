@@ -27,7 +27,9 @@ def torch_dtype(dtype: Dtype | None) -> torch.dtype | None:
 
 def torch_device(name: str | None) -> torch.device:
     try:
-        return torch.zeros(1, device=name or usual_device()).device
+        probe = torch.zeros(1, device=name or usual_device())
+        probe.item()  # the meta device holds no values
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:200]
         raise typer.BadParameter(f"{name} cannot be used here ({reason})", param_hint="--device") from error

@@ -20,7 +20,7 @@ from quantplug.formats.gptq import EMBEDDING
 from quantplug.hf.modules import check_shapes
 from quantplug.hf.naming import Naming
 from quantplug.hf.source import local_folder, read_configs, read_raw_configs, skeleton_of
-from quantplug.hf.stored import StoredLayer, stored_layers
+from quantplug.hf.stored import NONE_QUANTIZED, StoredLayer, check_dense, stored_layers
 from quantplug.quantizer import random_weight
 from quantplug.weight import FLOAT_DTYPES
 
@@ -71,7 +71,12 @@ def audit(model: str | Path, device: torch.device, dtype: torch.dtype | None = N
         report.format, report.layout = (
             (formats.name_of(stored_as), stored_as.config.layout) if stored_as else ("dense", None)
         )
-        for layer in stored_layers(checkpoint, stored_as) if stored_as else ():
+        layers = stored_layers(checkpoint, stored_as) if stored_as else []
+        if stored_as is None:
+            check_dense(checkpoint)
+        elif not layers and not report.faults:
+            report.notes.append(NONE_QUANTIZED)
+        for layer in layers:
             with report.collecting(layer.name):
                 outlines |= _report_layer(report, checkpoint, stored_as, layer, device, dtype)
     for key, entry in checkpoint.entries.items():
@@ -142,18 +147,19 @@ def _compare_with_model(report: Audit, folder: Path, checkpoint: Checkpoint, out
     except CheckpointError as error:
         report.notes.append(f"The tensors were not compared with a model: {error}")
         return
-    naming, wanted = Naming(skeleton), dict(skeleton.named_parameters())
+    naming, wanted, packed = Naming(skeleton), dict(skeleton.named_parameters()), []
     for name, layer in naming.locate(checkpoint.entries).items():
         if outlines.keys() & layer.pieces:
             with report.collecting(layer.name):
                 if absent := [piece for piece in layer.pieces if piece not in outlines]:
                     raise CheckpointError(f"{absent[0]} is missing")
                 check_shapes(skeleton.get_submodule(name), [outlines[piece].shape for piece in layer.pieces])
+            packed.append(name)
             for leaf in ("weight", *FUSED_WEIGHTS):
                 wanted.pop(f"{name}.{leaf}", None)
     for key, entry in checkpoint.entries.items():
         parameter, is_reshaped = naming.parameter(key)
-        expected = wanted.pop(parameter, None)
+        expected = wanted.get(parameter)
         if expected is not None and not is_reshaped and expected.shape != entry.shape:
             report.faults.append(f"{key} is {list(entry.shape)}, but the model's config has {list(expected.shape)}")
-    report.faults += [f"{name} is missing" for name in wanted]
+    report.faults += [f"{name} is missing" for name in naming.missing(checkpoint.entries, packed)]

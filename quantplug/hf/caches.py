@@ -8,7 +8,7 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from quantplug.errors import CheckpointError
 
-_ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "global"}
 
 
 class Int8Layer(StaticLayer):
@@ -33,7 +33,9 @@ def static_cache(config: Any, capacity: int, int8: bool) -> Any:
     """Every layer holds all tokens, and masks make the windows: transformers' sliding layers count on the host, which
     a CUDA graph cannot replay."""
     config = config.get_text_config(decoder=True)
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_KINDS:
+    # GPT-Neo's local layers count their window back from the end of the cache, filled or not.
+    kinds = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}
+    if others := kinds - _ATTENTION_KINDS:
         raise CheckpointError(f"a static or 8-bit cache cannot serve layers of the kind {min(others)}")
     kind = Int8Layer if int8 else StaticLayer
     return Cache(layers=[kind(capacity) for _ in range(config.num_hidden_layers)])

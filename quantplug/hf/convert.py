@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from quantplug.errors import blaming
+from quantplug.errors import CheckpointError, blaming
 from quantplug.hf.modules import choose_modules, dense_twin, matrices_of, packed_twin, tied_pair
 from quantplug.layers import PackedModule
 from quantplug.quantizer import quantize_alike
@@ -33,9 +33,9 @@ def quantize_model(
     By default the output head is skipped. With a `device`, each layer is quantized there and the model follows, so
     the dense model never has to fit. On any error in a layer, the model is left as it was.
     """
-    parsed = Recipe.parse(recipe)
-    chosen = choose_modules(model, skip or (), embeddings=parsed.embeddings, head=parsed.head or skip is not None)
-    quantize_modules(model, dict.fromkeys(chosen, parsed), device, kernel)
+    parsed, base = Recipe.parse(recipe), _under_adapter(model)
+    chosen = choose_modules(base, skip or (), embeddings=parsed.embeddings, head=parsed.head or skip is not None)
+    quantize_modules(base, dict.fromkeys(chosen, parsed), device, kernel)
     return model if device is None else model.to(device)
 
 
@@ -47,6 +47,8 @@ def quantize_modules(
         module = model.get_submodule(name)
         matrices = matrices_of(module)
         with blaming(name):
+            if matrices[0].is_meta:
+                raise CheckpointError("its weight is offloaded or was never loaded; use load_model with a recipe")
             weights = quantize_alike([matrix.to(device) for matrix in matrices], recipe)
             if weights is None:
                 warn_of_dense(name, recipe)
@@ -61,8 +63,7 @@ def warn_of_dense(name: str, recipe: Recipe) -> None:
 
 def install_twins(model: Any, twins: Mapping[str, PackedModule], tied: tuple[str, str] | None) -> None:
     """`tied` names an embedding and a head that were one matrix. If both have twins, they hold the same weight."""
-    for name, twin in twins.items():
-        model.set_submodule(name, twin)
+    _swap(model, {model.get_submodule(name): twin for name, twin in twins.items()})
     if tied and twins.keys() & tied:
         forget_tie(model, tied[1])
         if twins.keys() >= set(tied):
@@ -80,25 +81,38 @@ def forget_tie(model: Any, head: str) -> None:
     ties = {name: getattr(model, name, None) for name in ("_tied_weights_keys", "all_tied_weights_keys")}
     model.__dict__.setdefault("forgotten_ties", ties)
     for name, targets in ties.items():
-        setattr(model, name, {key: source for key, source in (targets or {}).items() if key != f"{head}.weight"})
+        setattr(model, name, {key: source for key, source in (targets or {}).items() if not key.startswith(f"{head}.")})
 
 
 def dequantize_model(model: Model) -> Model:
     """In place: back to nn.Linear, nn.Embedding and the model's own experts."""
-    tied = tied_pair(model)
-    for name in [name for name, module in model.named_modules() if name and isinstance(module, PackedModule)]:
-        if (twin := dense_twin(model.get_submodule(name))) is None:
+    base = _under_adapter(model)
+    tied = tied_pair(base)
+    for name in [name for name, module in base.named_modules() if name and isinstance(module, PackedModule)]:
+        if (twin := dense_twin(module := base.get_submodule(name))) is None:
             logger.warning("%s stays quantized: it was not made from a dense module", name)
         else:
-            model.set_submodule(name, twin)
+            _swap(base, {module: twin})
     if tied:
-        model.get_submodule(tied[1]).weight = model.get_submodule(tied[0]).weight
-        model.__dict__.update(model.__dict__.pop("forgotten_ties", {}))
-    if _is_from_transformers(model):
+        base.get_submodule(tied[1]).weight = base.get_submodule(tied[0]).weight
+        base.__dict__.update(base.__dict__.pop("forgotten_ties", {}))
+    if _is_from_transformers(base):
         from quantplug.hf.quantizer import detach_quantizer
 
-        detach_quantizer(model)
+        detach_quantizer(base)
     return model
+
+
+def _swap(model: nn.Module, twins: Mapping[nn.Module, nn.Module]) -> None:
+    """Under every name, since a model may use one module in several places."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in twins:
+            model.set_submodule(name, twins[module])
+
+
+def _under_adapter(model: Any) -> nn.Module:
+    """PEFT's wrapper passes on reads of the model's attributes, but not writes."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _is_from_transformers(model: nn.Module) -> bool:

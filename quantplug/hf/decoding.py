@@ -41,8 +41,8 @@ class Decoder:
         self._model, self._sampling, self.capacity = model, sampling, capacity
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), "")
-        if not self._cache_name:
-            raise CheckpointError(f"{type(model).__name__} takes no KV cache; use its own generate()")
+        if not self._cache_name or not model._supports_default_dynamic_cache():
+            raise CheckpointError(f"{type(model).__name__} takes no KV cache of the usual kind; use its own generate()")
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
         self._is_static = compile or int8
         self._cache: Any = static_cache(model.config, capacity, int8) if self._is_static else None

@@ -9,10 +9,11 @@ from quantplug.errors import CheckpointError
 from quantplug.formats.checkpoint import Checkpoint
 from quantplug.formats.files import map_tensors
 from quantplug.hf.convert import quantize_model
-from quantplug.hf.source import MODEL_FILES, local_folder, read_configs
+from quantplug.hf.source import MODEL_FILES, building, class_for, local_folder, own_config, read_configs
+from quantplug.hf.stored import check_dense
 from quantplug.kernels import requested_kernel
 from quantplug.recipes import Recipe
-from quantplug.weight import FP8, Scheme
+from quantplug.weight import Scheme
 
 
 def load_model(
@@ -27,7 +28,7 @@ def load_model(
 
     By default the dtype is the checkpoint's, and the device is the GPU if there is one.
     """
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+    from transformers import GenerationConfig
 
     from quantplug.hf.quantizer import OWN_METHOD
 
@@ -40,22 +41,24 @@ def load_model(
 
     checkpoint = Checkpoint.in_folder(folder)
     shards = sorted(set(checkpoint.homes.values()))
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if model_class.config_class is not type(config):  # the text part of a model that has others
-        config = config.get_text_config()
+    model_class, config = class_for(config), own_config(config)
     if stored_config is not None:
         arguments = {"shards": list(map(str, shards)), "device": str(device), "kernel": kernel, "stored": stored_config}
         config.quantization_config = {"quant_method": OWN_METHOD, **arguments}
-    elif stray := [key for key, entry in checkpoint.entries.items() if entry.dtype == FP8]:
-        raise CheckpointError(f"{stray[0]} is FP8, but config.json has no quantization_config")
+    else:
+        check_dense(checkpoint)
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = model_class.from_pretrained(None, config=config, state_dict=map_tensors(shards), **options)
+    with building(config):
+        model, report = model_class.from_pretrained(None, config=config, state_dict=map_tensors(shards), **options)
     if faults := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise CheckpointError(f"{folder}: {', '.join(faults[:3])} is missing, or does not fit the model's config")
 
     model.name_or_path = str(path_or_hub_id)
     if (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
+        try:
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise CheckpointError(f"transformers cannot use {folder / 'generation_config.json'}: {error}") from error
     return model.to(device) if recipe is None else quantize_model(model, recipe, device=device, kernel=kernel)
 
 

@@ -17,6 +17,7 @@ from quantplug.hf.modules import can_pack
 from quantplug.hf.stored import EXPERT_LEAVES, StoredLayer, stored_layers
 
 _EXPERT = re.compile(r"(?P<layer>.+)\.\d+\.(?P<leaf>\w+)")
+_MATRICES = ("weight", *FUSED_WEIGHTS)
 
 
 class Naming:
@@ -26,6 +27,7 @@ class Naming:
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._renamings = [each for each in transforms if each not in self._converters]
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._ties = dict(model.all_tied_weights_keys)
 
     def parameter(self, key: str) -> tuple[str, bool]:
         """The model's name for a checkpoint's tensor, and whether transformers reshapes it on the way."""
@@ -34,6 +36,30 @@ class Naming:
         if name not in self._parameters and key in self._parameters:
             return key, False
         return name, converter is not None
+
+    def sources(self, keys: Iterable[str]) -> dict[str, str]:
+        """For each parameter that these tensors fill, one that does."""
+        found = {}
+        for key in keys:
+            name, is_reshaped = self.parameter(key)
+            found[name] = key
+            for first, *others in (each.target_patterns for each in self._converters) if is_reshaped else ():
+                found |= {name.replace(first, other): key for other in others if first in name}  # it is split
+        for target, source in self._ties.items():
+            if shared := found.get(source) or found.get(target):
+                found = {source: shared, target: shared} | found
+        return found
+
+    def missing(self, keys: Iterable[str], packed: Iterable[str] = ()) -> list[str]:
+        """The parameters that neither these tensors fill, nor those of the `packed` modules."""
+        filled = self.sources([*keys, *(f"{name}.{leaf}" for name in packed for leaf in _MATRICES)])
+        held = {id(self._parameters.get(name)) for name in filled}
+        optional = self._model._keys_to_ignore_on_load_missing or ()
+        return [
+            name
+            for name, parameter in self._model.named_parameters()
+            if id(parameter) not in held and not any(re.search(pattern, name) for pattern in optional)
+        ]
 
     def locate(self, keys: Iterable[str]) -> dict[str, StoredLayer]:
         """How a checkpoint with these tensors holds each module that can be quantized, by the model's name for it."""
@@ -46,23 +72,24 @@ class Naming:
                 found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
             else:
                 parameter, is_reshaped = self.parameter(f"{stored}.weight")
-                if parameter in self._parameters and not is_reshaped:
+                if parameter in self._parameters and parameter.endswith(".weight") and not is_reshaped:
                     found[parameter.rpartition(".")[0]] = StoredLayer(stored)
         return {name: layer for name, layer in found.items() if can_pack(self._model.get_submodule(name))}
 
     def locate_quantized(self, checkpoint: Checkpoint, stored_as: Format) -> dict[str, StoredLayer]:
-        """Refuses a checkpoint with a quantized layer that the model has no place for."""
+        """Refuses a quantized layer that the model needs but cannot hold. It needs no vision tower if it has none."""
         unplaced = {layer.name for layer in stored_layers(checkpoint, stored_as)}
         located = {}
         for name, layer in self.locate(checkpoint.entries).items():
             own = {layer.name} if layer.fused else set(layer.pieces)
             if own & unplaced:
                 located[name], unplaced = layer, unplaced - own
-            elif not layer.keys(checkpoint, None):
+            elif not layer.keys(checkpoint, None) and f"{name}.weight" not in self._ties:
                 raise CheckpointError(f"{layer.pieces[0]}: its weight is missing. Is a shard absent?")
-        if unplaced:
+        needed = {name for name in unplaced for leaf in _MATRICES if self._is_known(f"{name}.{leaf}")}
+        if needed or (unplaced and self.missing(checkpoint.entries, located)):
             raise CheckpointError(
-                f"{min(unplaced)} is quantized, but is no plain linear layer, embedding or expert of "
+                f"{min(needed or unplaced)} is quantized, but is no plain linear layer, embedding or expert of "
                 f"{type(self._model).__name__}"
             )
         return located
@@ -75,9 +102,16 @@ class Naming:
     def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
         """What `save_pretrained` will call each."""
         marks = {module: torch.zeros((), device="cpu") for module in modules}
-        reverted = revert_weight_conversion(self._model, {f"{module}.mark": mark for module, mark in marks.items()})
+        try:
+            reverted = revert_weight_conversion(self._model, {f"{module}.mark": mark for module, mark in marks.items()})
+        except RuntimeError as error:
+            kind = type(self._model).__name__
+            raise CheckpointError(f"transformers joins layers of {kind} as it saves, so they must be dense") from error
         names = {id(mark): key.removesuffix(".mark") for key, mark in reverted.items()}
         return {module: names.get(id(mark), module) for module, mark in marks.items()}
+
+    def _is_known(self, key: str) -> bool:
+        return self.parameter(key)[0] in self._parameters
 
     def _experts_at(self, stored: str, fused: bool) -> str | None:
         parameter, is_reshaped = self.parameter(f"{stored}.{FUSED_WEIGHTS[0]}")

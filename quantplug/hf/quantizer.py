@@ -19,6 +19,7 @@ from quantplug.hf.convert import dequantize_model, quantize_modules
 from quantplug.hf.encoding import encode_model
 from quantplug.hf.modules import choose_modules
 from quantplug.hf.vacancies import Vacancies
+from quantplug.layers import PackedModule
 from quantplug.recipes import Recipe
 
 OWN_METHOD = "quantplug"
@@ -77,12 +78,17 @@ class Quantizer(HfQuantizer):
         config = self._stored_as.config
         chosen = choose_modules(model, head=config.quantized_head)
         settings = {name: own for name in chosen if (own := config.settings_for(name))}
+        if not settings:
+            raise CheckpointError(f"the quantization config selects none of the layers, such as {next(iter(chosen))}")
         if any(own.down_columns for own in settings.values()):
             raise CheckpointError("quantplug reads HQQ's axis 0, but quantizes along axis 1 only")
         return {name: Recipe(own.scheme) for name, own in settings.items()}
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return None, {}
+        if not any(isinstance(module, PackedModule) for module in model.modules()):
+            detach_quantizer(model)
             return None, {}
         tensors, config = encode_model(model, self.format)
         model.config.quantization_config = self.quantization_config = StoredConfig(**config)

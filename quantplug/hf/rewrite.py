@@ -22,7 +22,7 @@ from quantplug.hf.experts import is_llama4, split_fused
 from quantplug.hf.modules import check_shapes, choose_modules, matrices_of, tied_pair
 from quantplug.hf.naming import Naming
 from quantplug.hf.source import MODEL_FILES, local_folder, read_configs, read_raw_configs, skeleton_of
-from quantplug.hf.stored import StoredLayer, dense_modules, stored_layers
+from quantplug.hf.stored import StoredLayer, check_dense, dense_modules, stored_layers
 from quantplug.quantizer import quantize_alike, random_weight
 from quantplug.recipes import DEFAULT_RECIPE, DEFAULT_RECIPE_ON_LOAD, Recipe
 from quantplug.weight import QuantWeight
@@ -71,6 +71,7 @@ def rewrite(
         folder = local_folder(model, [*MODEL_FILES, *_COMPANIONS])
         (model_config, stored_config), source = read_raw_configs(folder, recipe), Checkpoint.in_folder(folder)
         if stored_config is None:
+            check_dense(source)
             parsed = parsed or Recipe.parse(USUAL_RECIPES[format or "gptq"])
             format = format or formats.usual_format([parsed.scheme])
             jobs = _plan_quantizing(folder, source, model_config, parsed, format, skip, device, track)
@@ -123,19 +124,31 @@ def _plan_quantizing(
     """Unties the head in `model_config`, if need be."""
     skeleton = skeleton_of(read_configs(folder)[0])
     chosen = choose_modules(skeleton, skip, embeddings=recipe.embeddings, head=recipe.head)
-    located = Naming(skeleton).locate(source.entries)
+    naming = Naming(skeleton)
+    if missing := naming.missing(source.entries):
+        raise CheckpointError(f"{folder}: {missing[0]} is missing. Is a shard absent?")
+    located = naming.locate(source.entries)
     sources, dropped = dict(located), []
-    if tied := tied_pair(skeleton):
+    if (tied := tied_pair(skeleton)) and chosen.keys() & tied:
         embedding, head = tied
-        if embedding in chosen and head in chosen:  # the file stays tied, and needs no head
+        head_keys = located[head].keys(source, None) if head in located else []
+        keys = naming.sources(source.entries)
+        embedding_key, head_key = keys[f"{embedding}.weight"], keys[f"{head}.weight"]
+        # Where a file has two matrices that differ, transformers does not tie them either.
+        is_one = embedding_key == head_key or torch.equal(source.read(embedding_key), source.read(head_key))
+        if is_one and embedding in chosen and head in chosen:  # the file stays tied, and needs no head
             del chosen[head]
-            dropped = located[head].keys(source, None) if head in located else []
-        elif chosen.keys() & tied:
-            if embedding in chosen and head not in located:
+            dropped = head_keys
+        else:
+            if embedding in chosen and not head_keys:
                 raise CheckpointError(f"{head} is tied to the embedding, so it cannot be skipped alone")
+            if f"{head}.bias" in skeleton.all_tied_weights_keys:
+                raise CheckpointError(f"{head} has a tied bias too, so it cannot be untied; drop +head")
+            if not (is_one or recipe.head):
+                chosen.pop(head, None)
             for config in (model_config, model_config.get("text_config") or {}):
                 config["tie_word_embeddings"] = False
-            sources.setdefault(head, located.get(embedding, StoredLayer(embedding)))
+            sources[head] = StoredLayer(head_key.removesuffix(".weight"))
             located.setdefault(head, StoredLayer(head))
 
     def quantized(name: str, recipe: Recipe) -> list[QuantWeight] | None:
@@ -144,9 +157,7 @@ def _plan_quantizing(
             return quantize_alike(matrices, recipe, formats.named(format).widths or (8,))
 
     if unfound := [name for name in chosen if name not in located]:
-        raise CheckpointError(
-            f"{unfound[0]} is missing from the files, or is stored in another shape; skip it, or use quantize_model"
-        )
+        raise CheckpointError(f"{unfound[0]} is stored in a layout of its own; skip it, or use quantize_model")
     jobs, is_auto = [], recipe.least_decibels is not None
     for name in track(list(chosen), "Choosing widths") if is_auto else chosen:
         if (weights := quantized(name, recipe) if is_auto else _blank(chosen[name], recipe)) is None:

@@ -1,6 +1,7 @@
 """Writes a quantized transformers model as a checkpoint."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ def save_model(model: Any, folder: str | Path, format: str = "bitblas", tokenize
     formats.named(format)
     if not any(isinstance(module, PackedModule) for module in model.modules()):
         raise CheckpointError("the model has no quantized layer; call quantize_model first")
+    if not hasattr(model, "save_pretrained"):
+        raise CheckpointError(f"{type(model).__name__} is no transformers model; save its state_dict()")
     if getattr(model, "peft_config", None):
         raise CheckpointError("the model has an adapter; save that with save_pretrained, or unload it first")
     attach_quantizer(model)
@@ -33,7 +36,8 @@ def save_model(model: Any, folder: str | Path, format: str = "bitblas", tokenize
             quantizer.format = usual
         write_configs(draft, read_json(draft / "config.json"), quantizer.quantization_config.to_dict())
         if tokenizer is None and model.name_or_path:
-            tokenizer = load_tokenizer(model.name_or_path)
+            with suppress(CheckpointError):  # a tokenizer is not worth losing the checkpoint
+                tokenizer = load_tokenizer(model.name_or_path)
         if tokenizer is None:
             logger.warning("The checkpoint is saved without a tokenizer; pass tokenizer= to include one.")
         else:

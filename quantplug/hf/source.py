@@ -1,6 +1,8 @@
 """Finds a model's files, and reads its configs."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from quantplug.formats.files import read_json, read_quantization_config
 
 MODEL_FILES = ["*.json", "*.safetensors"]
 
+_SECOND_COPIES = ["original/*", "consolidated*"]  # of the weights, for their makers' own code
+
 
 def local_folder(path_or_hub_id: str | Path, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
@@ -18,7 +22,7 @@ def local_folder(path_or_hub_id: str | Path, patterns: list[str]) -> Path:
     if Path(path_or_hub_id).is_dir():
         return Path(path_or_hub_id)
     try:
-        return Path(snapshot_download(str(path_or_hub_id), allow_patterns=patterns))
+        return Path(snapshot_download(str(path_or_hub_id), allow_patterns=patterns, ignore_patterns=_SECOND_COPIES))
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{path_or_hub_id} is neither a folder nor a model on the hub: {error}") from error
 
@@ -26,7 +30,9 @@ def local_folder(path_or_hub_id: str | Path, patterns: list[str]) -> Path:
 def read_raw_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The model's config, and apart from it the quantization config."""
     content = read_json(folder / "config.json")
-    stored_config = read_quantization_config(folder, content.pop("quantization_config", None))
+    if not isinstance(embedded := content.pop("quantization_config", None), dict | None):
+        raise CheckpointError(f"{folder / 'config.json'}: quantization_config must be a JSON object")
+    stored_config = read_quantization_config(folder, embedded)
     if stored_config is not None and recipe is not None:
         raise CheckpointError(f"{folder} is already quantized, so it takes no recipe")
     return content, stored_config
@@ -34,24 +40,47 @@ def read_raw_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any
 
 def read_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, Any] | None]:
     """As `read_raw_configs`, with the first as transformers' own object."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import AutoConfig
 
-    content, stored_config = read_raw_configs(folder, recipe)
+    stored_config = read_raw_configs(folder, recipe)[1]
     try:
-        config = AutoConfig.for_model(content.pop("model_type", None), **content)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise classes of their own
         raise CheckpointError(f"transformers cannot use {folder / 'config.json'}: {error!s:.200}") from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    config.__dict__.pop("quantization_config", None)
+    if class_for(config) is None:
         raise CheckpointError(f"{folder} holds a {config.model_type} model, which is no causal language model")
     return config, stored_config
 
 
+def class_for(config: Any) -> Any:
+    """The one that continues a text, if any. It may take images too."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    is_decoder = hasattr(config, "text_config") and not config.is_encoder_decoder
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if is_decoder else None
+
+
+def own_config(config: Any) -> Any:
+    """What `class_for(config)` takes: it may be only the text part of a model that has others."""
+    return config if class_for(config).config_class is type(config) else config.get_text_config()
+
+
+@contextmanager
+def building(config: Any) -> Iterator[None]:
+    """A model's class looks up its config's words, such as the activation, only as it is built."""
+    try:
+        yield
+    except KeyError as error:
+        raise CheckpointError(f"transformers cannot build this {config.model_type} model: unknown {error}") from error
+
+
 def skeleton_of(config: Any) -> Any:
     """The model on the meta device."""
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+    with building(config), torch.device("meta"):
+        return class_for(config)._from_config(own_config(config))
 
 
 def longest_sequence(config: Any) -> int:
@@ -61,6 +90,11 @@ def longest_sequence(config: Any) -> int:
 def check_length(config: Any, tokens: int) -> None:
     if tokens > longest_sequence(config):
         raise CheckpointError(f"{tokens} tokens are more than the {longest_sequence(config)} that the model takes")
+
+
+def check_tokens(config: Any, ids: list[int]) -> None:
+    if max(ids) >= (size := config.get_text_config().vocab_size):
+        raise CheckpointError(f"the tokenizer gives token {max(ids)}, but the model has only {size}")
 
 
 def required_tokenizer(path_or_hub_id: str | Path) -> Any:
@@ -77,5 +111,7 @@ def load_tokenizer(path_or_hub_id: str | Path) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(path_or_hub_id, trust_remote_code=False)
     except (OSError, ValueError, TypeError):
         return None
+    except Exception as error:  # the library `tokenizers` raises no narrower class
+        raise CheckpointError(f"transformers cannot load the tokenizer of {path_or_hub_id}: {error}") from error
     # With no files, some classes make one that knows only its special tokens.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None

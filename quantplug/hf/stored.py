@@ -17,6 +17,8 @@ from quantplug.weight import FP8, QuantWeight, concat_rows
 
 EXPERT_LEAVES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
+NONE_QUANTIZED = "The config has a quantization_config, but no layer in the files is quantized."
+
 _HEAD = re.compile(r"(^|\.)lm_head$")
 
 
@@ -96,6 +98,15 @@ def stored_layers(checkpoint: Checkpoint, stored_as: formats.Format) -> list[Sto
         if key.endswith(suffix) and entry.shape
     ]
     return [*map(StoredLayer, checkpoint.quantized_modules(stored_as)), *fused]
+
+
+def check_dense(checkpoint: Checkpoint) -> None:
+    """For a checkpoint whose config says that it is."""
+    markers = tuple(f".{kind.marker_name}" for kind in formats.FORMATS.values())
+    for key, entry in checkpoint.entries.items():
+        if entry.dtype == FP8 or (key.endswith(markers) and not entry.dtype.is_floating_point):
+            kind = "FP8" if entry.dtype == FP8 else "quantized"
+            raise CheckpointError(f"{key} is {kind}, but config.json has no quantization_config")
 
 
 def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:

@@ -1,5 +1,6 @@
 """torchao's own recipes, so that they can be timed and scored in the same way as ours."""
 
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from quantplug.hf.load import load_model
 from quantplug.hf.modules import choose_modules, output_head
 from quantplug.hf.source import local_folder, read_raw_configs
 from quantplug.recipes import Recipe, split_options
+
+logger = logging.getLogger(__name__)
 
 PREFIX = "torchao:"
 
@@ -37,7 +40,10 @@ def load_by_recipe(
         raise CheckpointError(f"{recipe} runs on torchao's kernels, so it takes no --kernel")
     read_raw_configs(local_folder(model, ["*.json"]), recipe)
     dense = load_model(model, dtype, device)
-    linears = {module for module in choose_modules(dense, head=with_head).values() if type(module) is nn.Linear}
+    chosen = choose_modules(dense, head=with_head).values()
+    linears = {module for module in chosen if isinstance(module, nn.Linear)}
+    if len(linears) < len(chosen):
+        logger.warning("%s leaves the experts dense", recipe)
     if with_head:  # it may share the embedding's parameter
         output_head(dense).weight = nn.Parameter(output_head(dense).weight.detach().clone())
     try:

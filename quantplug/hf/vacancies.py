@@ -1,5 +1,6 @@
 """Loading in two steps: quantized layers leave the empty model, transformers fills the rest, and they return packed."""
 
+import logging
 import re
 from typing import Any
 
@@ -12,8 +13,10 @@ from quantplug.formats.checkpoint import Checkpoint
 from quantplug.hf.convert import forget_tie, install_twins
 from quantplug.hf.modules import check_shapes, output_head, packed_twin, token_embedding
 from quantplug.hf.naming import Naming
-from quantplug.hf.stored import StoredLayer
+from quantplug.hf.stored import NONE_QUANTIZED
 from quantplug.layers import PackedModule
+
+logger = logging.getLogger(__name__)
 
 
 class _Vacancy(nn.Module):
@@ -29,8 +32,12 @@ class _Vacancy(nn.Module):
 class Vacancies:
     def __init__(self, model: Any, checkpoint: Checkpoint, stored_as: Format) -> None:
         self._checkpoint, self._stored_as = checkpoint, stored_as
-        self.layers = Naming(model).locate_quantized(checkpoint, stored_as)
-        self._tied = self._follow_tie(model)
+        naming = Naming(model)
+        self.layers = naming.locate_quantized(checkpoint, stored_as)
+        self._sources = naming.sources(key for key in checkpoint.entries if key.endswith((".weight", ".bias")))
+        if not self.layers:
+            logger.warning(NONE_QUANTIZED)
+        self._tied = self._follow_tie(model, naming)
         for name, layer in self.layers.items():
             size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, stored_as))
             model.set_submodule(name, _Vacancy(model.get_submodule(name), size))
@@ -41,13 +48,13 @@ class Vacancies:
     def fill(self, model: Any, dtype: torch.dtype, device: torch.device | str | None, kernel: str | None) -> None:
         """With no device, each layer goes where transformers has put its vacancy."""
         twins = {}
-        for name, layer in self.layers.items():
+        for name in self.layers:
             vacancy = model.get_submodule(name)
             own_device, vacancy.reserved = device or vacancy.reserved.device, None
-            twins[name] = self._load(vacancy.original, layer, dtype, own_device, kernel).train(model.training)
+            twins[name] = self._load(name, vacancy.original, dtype, own_device, kernel).train(model.training)
         install_twins(model, twins, self._tied)
 
-    def _follow_tie(self, model: Any) -> tuple[str, str] | None:
+    def _follow_tie(self, model: Any, naming: Naming) -> tuple[str, str] | None:
         """The embedding and the head, if the head is to share a quantized embedding's weight."""
         names = {module: name for name, module in model.named_modules()}
         embedding, head = names.get(token_embedding(model)), names.get(output_head(model))
@@ -56,21 +63,23 @@ class Vacancies:
         if model.all_tied_weights_keys.get(f"{head}.weight") != f"{embedding}.weight":
             return None
         forget_tie(model, head)
-        if head in self.layers:  # the file outranks the config
+        is_dense = naming.parameter(self._sources.get(f"{head}.weight", ""))[0] == f"{head}.weight"
+        if head in self.layers or is_dense:  # the file outranks the config
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
             return None
         self.layers[head] = self.layers[embedding]
         return embedding, head
 
     def _load(
-        self, original: Any, layer: StoredLayer, dtype: torch.dtype, device: torch.device | str, kernel: str | None
+        self, name: str, original: Any, dtype: torch.dtype, device: torch.device | str, kernel: str | None
     ) -> PackedModule:
+        layer = self.layers[name]
         weights = layer.decode(self._checkpoint, self._stored_as, device)
         with blaming(layer.name):
             check_shapes(original, [weight.shape for weight in weights])
             bias = None
             if getattr(original, "bias", None) is not None:
-                bias = self._checkpoint.read(f"{layer.name}.bias")
+                bias = self._checkpoint.read(self._sources.get(f"{name}.bias", f"{layer.name}.bias"))
                 if bias.shape != original.bias.shape:
                     raise CheckpointError(f"its bias has shape {list(bias.shape)}, not {list(original.bias.shape)}")
             return packed_twin(original, weights, bias, dtype, kernel)
