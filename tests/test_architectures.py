@@ -133,6 +133,16 @@ def test_models_that_cannot_be_served(tmp_path):
         save_model(quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64))), tmp_path / "out")
 
 
+def test_model_that_torch_cannot_compile(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.LlamaForCausalLM.__call__", _branching_call)
+    assert "run it uncompiled" in failure("generate", save_tiny_llama(tmp_path), "--compile", "--device", "cpu")
+
+
+def _branching_call(model, input_ids, **options):
+    """On a value, as OPT does."""
+    return model.forward(input_ids, **options) if input_ids.sum() >= 0 else None
+
+
 def test_files_that_contradict_their_config(tmp_path, caplog):
     dense = save_tiny_llama(tmp_path / "dense")
     command("quantize", dense, tmp_path / "fp8", "--recipe", "fp8", "--device", "cpu")

@@ -103,7 +103,11 @@ class Decoder:
         self._advance(self._tokens)  # the cache allocates on its first use
         for _ in range(_WARM_STEPS):
             self._restart()
-            step()
+            try:
+                step()
+            except torch._dynamo.exc.TorchDynamoException as error:
+                kind, reason = type(self._model).__name__, " ".join(str(error).split())[:200]
+                raise CheckpointError(f"torch cannot compile {kind}, so run it uncompiled: {reason}") from error
         if not self._tokens.is_cuda:
             return step
         self._restart()
