@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 
 from quantplug import QuantLinear
+from quantplug.kernels.bitblas.kernel import rejects_weight
 from quantplug.kernels.cuda import driver, jit
 from quantplug.packing import as_words
 from quantplug.weight import FP8
@@ -27,6 +28,18 @@ DTYPE = torch.bfloat16
 def ours(weight, kernel=None):
     layer = QuantLinear.from_weight(weight, dtype=DTYPE, kernel=kernel)
     return lambda: copy.deepcopy(layer)
+
+
+def bitblas(weight):
+    """In float16, which is all that its fast paths take."""
+    if rejects_weight(weight, torch.float16):
+        return None
+    layer = QuantLinear.from_weight(weight, dtype=torch.float16, kernel="bitblas")
+    return lambda: copy.deepcopy(layer)
+
+
+def dtype_of(name):
+    return torch.float16 if name == "BitBLAS" else DTYPE
 
 
 def cublas(weight):
@@ -159,6 +172,7 @@ def ours_always_quantizing(weight):
 PEERS = {
     **({"humming": humming, "humming, PDL": partial(humming, overlap=True)} if find_spec("humming") else {}),
     **({"machete": machete, "marlin": marlin} if find_spec("vllm") else {}),
+    **({"BitBLAS": bitblas} if find_spec("bitblas") else {}),
 }
 FP8_PEERS = {
     name: partial(_fp8_peer, multiply=multiply)

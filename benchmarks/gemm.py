@@ -8,6 +8,7 @@ docs/performance.md gives the method.
 import argparse
 import json
 import multiprocessing
+import operator
 import statistics
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import contenders
 import torch
-from contenders import DTYPE, FP8_PEERS, PEERS
+from contenders import DTYPE, FP8_PEERS, PEERS, dtype_of
 from report import gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
@@ -107,18 +108,18 @@ def measure(case, shape):
     for tokens in case.batches:
         x, errors = torch.randn(tokens, shape[1], dtype=DTYPE, device="cuda"), {}
         running = {name: copies for name, copies in layers.items() if name != "floor" or tokens == 1}
+        inputs = {name: x.to(dtype_of(name)) for name in running}
         for name in running.keys() - {"floor"}:
             expected = x.float() @ references[name].dequantize(torch.float32).T
-            errors[name] = ((running[name][-1](x) - expected).norm() / expected.norm()).item()
+            errors[name] = ((running[name][-1](inputs[name]) - expected).norm() / expected.norm()).item()
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
             limit = FP8_TOLERANCE if case.bits == "FP8" else TOLERANCE * (5 if name in PEERS else 1)
             if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
         for chained in (False, True) if case.thorough and tokens <= 256 else (False,):
+            call = after_a_kernel if chained else operator.call
             replays = {
-                name: Replay(
-                    [partial(after_a_kernel, layer, x) if chained else partial(layer, x) for layer in copies], tokens
-                )
+                name: Replay([partial(call, layer, inputs[name]) for layer in copies], tokens)
                 for name, copies in running.items()
             }
             for name, microseconds in take_turns(replays, repeats=3 if tokens <= 64 else 1).items():
@@ -138,14 +139,15 @@ def take_turns(replays, repeats):
 
 
 def compile_ahead(job):
-    """Fills the disk caches. Humming takes seconds a kernel."""
+    """Fills the disk caches. Humming and BitBLAS take seconds a kernel."""
     case, shape, name = job
     if name not in (field := entrants(case, random_dense(shape))):
         return
     contender, weight = field[name]
-    layer = contender(weight)()
-    for tokens in case.batches:
-        layer(torch.zeros(tokens, shape[1], dtype=DTYPE, device="cuda"))
+    if make := contender(weight):
+        layer = make()
+        for tokens in case.batches:
+            layer(torch.zeros(tokens, shape[1], dtype=dtype_of(name), device="cuda"))
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
 
@@ -160,7 +162,7 @@ def main():
         raise SystemExit("This benchmark needs a CUDA GPU.")
 
     problems = [(case, shape) for suite in options.suite for case in SUITES[suite] for shape in MODELS[case.model]]
-    slow_to_build = [name for name in ("quantplug", *PEERS) if name.startswith(("quantplug", "humming"))]
+    slow_to_build = [name for name in ("quantplug", *PEERS) if name.startswith(("quantplug", "humming", "BitBLAS"))]
     if options.jobs > 1:
         with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
             pool.map(compile_ahead, [(*problem, name) for name in slow_to_build for problem in problems], chunksize=1)

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-PEER_NAMES = ("humming", "humming, PDL", "machete", "marlin", "vLLM's CUTLASS", "torch._scaled_mm", "FBGEMM")
+PEER_NAMES = ("humming", "humming, PDL", "machete", "marlin", "BitBLAS", "vLLM's CUTLASS", "torch._scaled_mm", "FBGEMM")
 
 
 def layer_times(results):

@@ -66,6 +66,21 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     return torch.stack(fields, -1).flatten(-2)[..., :count]
 
 
+def interleave(packed: Tensor, bits: int) -> Tensor:
+    """BitBLAS's order for float16: each run of 8 values in a row goes 0 2 4 6 1 3 5 7."""
+    return _transpose_runs(packed, bits, (4, 2))
+
+
+def deinterleave(packed: Tensor, bits: int) -> Tensor:
+    return _transpose_runs(packed, bits, (2, 4))
+
+
+def _transpose_runs(packed: Tensor, bits: int, run_shape: tuple[int, int]) -> Tensor:
+    count = packed.shape[1] * 8 // bits
+    runs = (unpack(packed[rows], bits, count).unflatten(1, (-1, *run_shape)) for rows in row_chunks(len(packed), count))
+    return torch.cat([pack(chunk.transpose(2, 3).flatten(1), bits) for chunk in runs])
+
+
 def as_bytes(words: Tensor) -> Tensor:
     """The bytes of the last axis, low first."""
     # Through one dimension: torch refuses the view when an axis of length 1 has an odd stride.

@@ -18,6 +18,13 @@ def always_quantizes_activations() -> bool:
     return value == "always"
 
 
+def tunes_bitblas() -> bool:
+    value = os.environ.get("QUANTPLUG_BITBLAS_TUNING") or "0"
+    if value not in ("0", "1"):
+        raise CheckpointError(f"QUANTPLUG_BITBLAS_TUNING is {value!r}, but must be 0 or 1")
+    return value == "1"
+
+
 def as_shell_prefix() -> str:
     """The variables that are set, as they would stand before a command."""
     own = sorted(name for name in os.environ if name.startswith("QUANTPLUG_"))

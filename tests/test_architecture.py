@@ -15,14 +15,15 @@ LEVELS = [
     {"settings", "staging", "version", "packing"},
     {"weight", "solver"},
     {"recipes"},
-    {"quantizer", "formats", "kernels"},
-    {"parts"},
+    {"quantizer"},
+    {"formats", "kernels"},
+    {"parts", "selftest"},
     {"stacks"},
     {"layers"},
     {"methods", "hf"},
     {"cli", "__init__"},
 ]
-OWNERS = {"vllm": "methods", "transformers": "hf", "cuda": "kernels"}
+OWNERS = {"vllm": "methods", "transformers": "hf", "cuda": "kernels", "bitblas": "kernels"}
 
 
 def level(unit):

@@ -1,8 +1,12 @@
 """The cache of compiled kernels."""
 
-import pytest
+import multiprocessing
 
-from quantplug import KernelError
+import pytest
+import torch
+from support import assert_right, make_weight
+
+from quantplug import KernelError, QuantLinear
 from quantplug.kernels.cuda import jit
 
 
@@ -50,3 +54,22 @@ def test_unwritable_cache_warns_once(build, tmp_path, caplog):
 def test_compiler_errors_are_passed_on(build):
     with pytest.raises(KernelError, match='"nonsense" is undefined'):
         build("nonsense")
+
+
+@pytest.mark.gpu
+def test_two_processes_start_at_once_on_one_cold_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path))
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(2)
+    processes = [context.Process(target=prepare_and_check, args=(barrier,)) for _ in range(2)]
+    for step in ("start", "join"):
+        for process in processes:
+            getattr(process, step)()
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert {path.suffix for path in (tmp_path / "kernels").iterdir()} == {".bin"}
+
+
+def prepare_and_check(barrier):
+    weight, x = make_weight(512, 1024, device="cuda"), torch.randn(20, 1024).half().cuda()
+    barrier.wait(120)
+    assert_right(QuantLinear.from_weight(weight, kernel="cuda")(x), x, weight)

@@ -19,7 +19,7 @@ from quantplug.formats.base import (
     whole_zeros,
 )
 from quantplug.formats.config import LayerSettings
-from quantplug.packing import as_bytes, ceil_div, pack, row_chunks, unpack
+from quantplug.packing import as_bytes, ceil_div, deinterleave, interleave, pack, unpack
 from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme
 
 BITS = (1, 2, 4, 8)
@@ -55,7 +55,9 @@ class BitBLASFormat(Format):
         settings, codes, scales, zeros = self._checked(tensors, module)
         bits, columns = settings.bits, codes.shape[1] * 8 // settings.bits
         if self._is_interleaved(bits, scales.dtype):
-            codes = _transpose_runs(codes, bits, (2, 4))
+            if columns % 8:
+                raise CheckpointError(f"interleaved codes come in runs of 8, so {columns} columns cannot be right")
+            codes = deinterleave(codes, bits)
 
         if zeros is not None and not zeros.is_floating_point():
             zeros = unpack(as_bytes(zeros), bits, len(codes)).T
@@ -84,7 +86,7 @@ class BitBLASFormat(Format):
         if self.config.zeros_mode not in (None, "quantized"):
             raise CheckpointError(f"quantplug writes zeros_mode 'quantized' only, not {self.config.zeros_mode!r}")
         interleaved = self._is_interleaved(bits, weight.scales.dtype)
-        codes = _transpose_runs(weight.codes, bits, (4, 2)) if interleaved else weight.codes
+        codes = interleave(weight.codes, bits) if interleaved else weight.codes
         return {
             "qweight": codes.contiguous().view(torch.int8),
             "scales": weight.scales.contiguous(),
@@ -161,17 +163,6 @@ def _agrees(settings: LayerSettings, codes: Tensor, scales: Tensor, zeros: Tenso
         and groups * min(stored_group_size(settings, columns // groups, columns), columns) == columns
         and (zeros is None or zeros.shape == (scales.shape if zeros.is_floating_point() else packed_shape))
     )
-
-
-def _transpose_runs(packed: Tensor, bits: int, run_shape: tuple[int, int]) -> Tensor:
-    """Reads each run of 8 codes as a matrix and transposes it. (4, 2) gives the order 0 2 4 6 1 3 5 7."""
-    columns = packed.shape[1] * 8 // bits
-    if columns % 8:
-        raise CheckpointError(f"interleaved codes come in runs of 8, so {columns} columns cannot be right")
-    runs = (
-        unpack(packed[rows], bits, columns).unflatten(1, (-1, *run_shape)) for rows in row_chunks(len(packed), columns)
-    )
-    return torch.cat([pack(chunk.transpose(2, 3).flatten(1), bits) for chunk in runs])
 
 
 def _from_rescale(codes: Tensor, scales: Tensor, offsets: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor]:

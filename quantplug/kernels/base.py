@@ -30,6 +30,8 @@ class Spec:
     granule: int | None = None  # columns that share a stored scale, where a kernel regroups them
     quantizes_from: int | None = None  # the fewest tokens that are quantized to FP8
     experts: int | None = None  # for a stack; the features are those of one expert
+    tuned_for: tuple[int, ...] = ()  # batch sizes, where a library tunes as it builds
+    interleaved: bool = False  # as `packing.interleave` leaves the codes
 
     def quantizes(self, tokens: int) -> bool:
         return self.quantizes_from is not None and tokens >= self.quantizes_from
@@ -42,8 +44,8 @@ class Spec:
     def parse(text: str) -> "Spec":
         fields = json.loads(text)
         fields |= {name: _DTYPES[value] for name, value in fields.items() if name.endswith("_dtype") and value}
-        fields |= {"scheme": Scheme(**fields["scheme"]), "tensor_names": tuple(fields["tensor_names"])}
-        return Spec(**fields)
+        fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        return Spec(**fields | {"scheme": Scheme(**fields["scheme"])})
 
 
 @dataclass(frozen=True, eq=False)

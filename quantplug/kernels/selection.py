@@ -9,6 +9,7 @@ import torch
 from quantplug import settings
 from quantplug.errors import CheckpointError, KernelError
 from quantplug.kernels.base import Kernel, Prepared
+from quantplug.kernels.bitblas import BitBLASKernel
 from quantplug.kernels.cpu import CpuKernel
 from quantplug.kernels.cuda import CudaKernel, HopperKernel, UnpackingKernel
 from quantplug.kernels.dense import DenseKernel
@@ -17,11 +18,9 @@ from quantplug.weight import FLOAT_DTYPES, QuantWeight
 
 logger = logging.getLogger(__name__)
 
-KERNELS: dict[str, Kernel] = {
-    kernel.name: kernel
-    # The torch kernel refuses nothing, so what follows it serves only by name.
-    for kernel in (HopperKernel(), CudaKernel(), UnpackingKernel(), CpuKernel(), TorchKernel(), DenseKernel())
-}
+# The torch kernel refuses nothing, so what follows it serves only by name.
+_IN_ORDER = HopperKernel, CudaKernel, UnpackingKernel, BitBLASKernel, CpuKernel, TorchKernel, DenseKernel
+KERNELS: dict[str, Kernel] = {kernel.name: kernel() for kernel in _IN_ORDER}
 
 
 def requested_kernel(name: str | None = None) -> str | None:

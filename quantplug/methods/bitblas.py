@@ -12,6 +12,7 @@ from quantplug import formats
 from quantplug.formats.base import warn_once
 from quantplug.formats.bitblas import BitBLASFormat
 from quantplug.formats.config import PER_CHANNEL, LayerSettings
+from quantplug.kernels.bitblas import USUAL_BATCHES, tuning_for
 from quantplug.methods.config import QuantplugConfig
 from quantplug.methods.detection import STOCK_GPTQ_FLAGS
 from quantplug.methods.fillable import FillableLinearMethod, is_unfilled
@@ -93,7 +94,15 @@ class GPTQBitBLASConfig(BitBLASConfig):
 class BitBLASLinearMethod(FillableLinearMethod):
     """Outside an engine, `qweight`, `scales` and `zeros` have BitBLAS's shapes and may be filled in place."""
 
+    # For layers that the bitblas kernel serves: whether the library tunes them, and for which batch sizes.
+    ENABLE_TUNING = False
+    OPT_FEATURES = list(USUAL_BATCHES)  # noqa: RUF012 (a list in vLLM 0.15, and instances may have their own)
+
     quant_config: BitBLASConfig
+
+    def _prepare(self, layer: Any, device: torch.device) -> None:
+        with tuning_for(self.OPT_FEATURES if self.ENABLE_TUNING else ()):
+            super()._prepare(layer, device)
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:
         return ["qweight", "scales", "zeros"]

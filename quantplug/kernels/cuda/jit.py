@@ -9,26 +9,18 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from quantplug import settings
 from quantplug.errors import KernelError
-from quantplug.staging import write_atomically
+from quantplug.kernels.cache import cached_code
 
 logger = logging.getLogger(__name__)
-
-_DIGEST_BYTES = 32
 
 
 def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> bytes:
     """Machine code for an architecture such as `sm_90a`. The source may include the files beside it."""
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"]
     options += [f"-D{key}={value}" for key, value in sorted(defines.items())]
-    key = hashlib.sha256(repr((source.name, options, _folder_digest(source.parent), compiler_version())).encode())
-    path = settings.cache_folder() / "kernels" / f"{source.stem}-{key.hexdigest()[:32]}.bin"
-    if cubin := _read(path):
-        return cubin
-    cubin = _compile(source, options)
-    _publish(path, cubin)
-    return cubin
+    key = source.name, options, _folder_digest(source.parent), compiler_version()
+    return cached_code(source.stem, key, lambda: _compile(source, options))
 
 
 @cache
@@ -79,31 +71,3 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
     if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise KernelError(f"NVRTC failed: {result[0].name}")
     return result[1:]
-
-
-def _digest(path: Path, cubin: bytes) -> bytes:
-    # With the name, so that a whole file under another kernel's name is refused too.
-    return hashlib.sha256(path.name.encode() + cubin).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return cubin if digest == _digest(path, cubin) else None
-
-
-def _publish(path: Path, cubin: bytes) -> None:
-    try:
-        write_atomically(path, _digest(path, cubin) + cubin)
-    except OSError as error:
-        _warn_unwritable(path.parent, error.strerror)
-
-
-@cache
-def _warn_unwritable(folder: Path, reason: str) -> None:
-    logger.warning(
-        "Cannot write to %s (%s), so kernels compile on every start. Set QUANTPLUG_CACHE_DIR.", folder, reason
-    )

@@ -26,12 +26,12 @@ def gpu_of(device: torch.device, uses_hopper: bool = False) -> Gpu:
     )
 
 
-def rejects_device(device: torch.device, needs_hopper: bool = False) -> str | None:
+def rejects_device(device: torch.device, needs_hopper: bool = False, oldest: tuple[int, int] = (8, 0)) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return "it needs an NVIDIA GPU"
     if needs_hopper and gpu_of(device).capability != (9, 0):
         return "it needs compute capability 9.0"
-    return "it needs compute capability 8.0 or more" if gpu_of(device).capability < (8, 0) else None
+    return "it needs compute capability {}.{} or more".format(*oldest) if gpu_of(device).capability < oldest else None
 
 
 def rejects_numbers(weight: QuantWeight, dtype: torch.dtype) -> str | None:

@@ -1,0 +1,120 @@
+"""The bitblas kernel as selection sees it."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from quantplug import settings
+from quantplug.errors import KernelError
+from quantplug.kernels.base import Kernel, Prepared, Spec
+from quantplug.kernels.bitblas import library
+from quantplug.kernels.bitblas.operator import LARGEST_BATCH, Operator, Problem, operands
+from quantplug.kernels.cuda.support import rejects_device, rejects_numbers
+from quantplug.packing import deinterleave
+from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
+
+USUAL_BATCHES = (1, 16, 32, 64, 128, 256, 512, 1024)
+
+_asked_batches: ContextVar[tuple[int, ...]] = ContextVar("bitblas_tuning", default=())
+
+
+@contextmanager
+def tuning_for(batches: Iterable[int]) -> Iterator[None]:
+    """Layers that are prepared inside have the library tune them for these batch sizes, if there are any."""
+    sizes = tuple(batches)
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError(f"batch sizes to tune for are positive integers, not {list(sizes)}")
+    token = _asked_batches.set(tuple(sorted(set(sizes))))
+    try:
+        yield
+    finally:
+        _asked_batches.reset(token)
+
+
+class BitBLASKernel(Kernel):
+    name = "bitblas"
+    device_type = "cuda"
+
+    def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
+        return rejects_device(weight.device, oldest=(7, 0)) or library.why_unusable() or rejects_weight(weight, dtype)
+
+    def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
+        plain = self._prepared(weight, dtype, dict.fromkeys(("qweight", "scales", "zeros"), weight.codes)).spec
+        tuned_for = _asked_batches.get() or (USUAL_BATCHES if settings.tunes_bitblas() else ())
+        spec = _best_form(plain, tuned_for, weight.device)
+        return Prepared(spec, operands(weight, dtype, spec.interleaved))
+
+    def restore(self, prepared: Prepared) -> QuantWeight:
+        spec, tensors = prepared.spec, prepared.tensors
+        codes = tensors["qweight"].view(spec.out_features, -1)
+        if spec.interleaved:
+            codes = deinterleave(codes, spec.scheme.bits)
+        zeros = None if spec.zero_dtype is None else tensors["zeros"].to(spec.zero_dtype)
+        return QuantWeight(spec.scheme, spec.in_features, codes, tensors["scales"].to(spec.scale_dtype), zeros)
+
+    def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
+        batched, single = _operators(prepared.spec, x.device)
+        if not x.is_contiguous() or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        y = x.new_empty(len(x), prepared.spec.out_features)
+        for tokens, out in zip(x.split(LARGEST_BATCH), y.split(LARGEST_BATCH), strict=True):
+            (single if len(tokens) == 1 else batched)(tokens, prepared.tensors, out)
+        return y if bias is None else y.add_(bias)
+
+
+def rejects_weight(weight: QuantWeight, dtype: torch.dtype) -> str | None:
+    scheme, (rows, columns) = weight.scheme, weight.shape
+    if scheme.fp8 or 8 % scheme.bits:
+        return "it takes integers of 1, 2, 4 or 8 bits"
+    if weight.row_group is not None or weight.column_group is not None or columns % _group_size(weight):
+        return "it needs whole, consecutive groups"
+    if rows % 16 or columns % 16:
+        return "it needs multiples of 16 rows and columns"
+    if reason := rejects_numbers(weight, dtype):
+        return reason
+    if any(t is not None and not torch.equal(t.to(dtype).to(t.dtype), t) for t in (weight.scales, weight.zeros)):
+        return f"it would round the scales or zero-points to {dtype}"
+    return None
+
+
+def _group_size(layer: QuantWeight | Spec) -> int:
+    return min(layer.scheme.group_size or layer.in_features, layer.in_features)
+
+
+@cache  # so that it warns once
+def _best_form(plain: Spec, tuned_for: tuple[int, ...], device: torch.device) -> Spec:
+    """Interleaved codes decode faster, but the library's schedules for small shapes read them as if they were plain."""
+    may_interleave = plain.activation_dtype == torch.float16 and plain.scheme.bits in (2, 4)
+    refusals: dict[str, None] = {}
+    for batches, interleaved in product((tuned_for, ()), (may_interleave, False)):
+        spec = replace(plain, tuned_for=batches, interleaved=interleaved)
+        try:
+            _operators(spec, device)
+        except KernelError as error:
+            refusals[str(error)] = None
+            continue
+        if refusals:
+            logger.warning("Using slower operators: %s", "; ".join(refusals))
+        return spec
+    raise KernelError("; ".join(refusals))
+
+
+@cache
+def _operators(spec: Spec, device: torch.device) -> tuple[Operator, Operator]:
+    """For batches, and for one token."""
+    sizes = spec.out_features, spec.in_features, spec.scheme.bits, _group_size(spec)
+    dtype = str(spec.activation_dtype).removeprefix("torch.")
+    larger = tuple(size for size in spec.tuned_for if size > 1)
+    return (
+        library.operator_for(Problem(*sizes, dtype, larger or (16,), spec.interleaved, bool(larger)), device),
+        library.operator_for(Problem(*sizes, dtype, (1,), spec.interleaved, 1 in spec.tuned_for), device),
+    )

@@ -1,0 +1,48 @@
+"""Compiled code on disk. Files carry a checksum and are published by rename, so processes share them with no lock."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from quantplug import settings
+from quantplug.staging import write_atomically
+
+logger = logging.getLogger(__name__)
+
+_DIGEST_BYTES = 32
+
+
+def cached_code(name: str, key: object, build: Callable[[], bytes]) -> bytes:
+    """`repr(key)` holds all that the code depends on."""
+    path = settings.cache_folder() / "kernels" / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.bin"
+    if code := _read(path):
+        return code
+    code = build()
+    try:
+        write_atomically(path, _digest(path, code) + code)
+    except OSError as error:
+        _warn_unwritable(path.parent, error.strerror)
+    return code
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    # With the name, so that a whole file under another kernel's name is refused too.
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return code if digest == _digest(path, code) else None
+
+
+@cache
+def _warn_unwritable(folder: Path, reason: str) -> None:
+    logger.warning(
+        "Cannot write to %s (%s), so kernels compile on every start. Set QUANTPLUG_CACHE_DIR.", folder, reason
+    )
