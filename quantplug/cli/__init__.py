@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import typer
 
+from quantplug.cli.doctor import doctor
 from quantplug.cli.evaluate import evaluate
 from quantplug.cli.generate import generate
 from quantplug.cli.inspect import inspect
@@ -17,7 +18,7 @@ from quantplug.cli.tune import tune
 from quantplug.errors import CheckpointError, KernelError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (inspect, quantize, generate, tune):
+for _command in (doctor, inspect, quantize, generate, tune):
     app.command()(_command)
 app.command("eval")(evaluate)
 

@@ -22,10 +22,12 @@ __all__ = [
     "register",
 ]
 
+CONFIGS = BitBLASConfig, GPTQBitBLASConfig, GPTQTorchConfig, HQQConfig, FbgemmFp8Config
+
 
 def register() -> None:
     """vLLM calls this in every process, through the entry point. It is safe to repeat, and starts no CUDA."""
-    for config in (BitBLASConfig, GPTQBitBLASConfig, GPTQTorchConfig, HQQConfig, FbgemmFp8Config):
+    for config in CONFIGS:
         register_quantization_config(config.get_name())(config)
     if FbgemmFp8Config.get_name() in DEPRECATED_QUANTIZATION_METHODS:
         DEPRECATED_QUANTIZATION_METHODS.remove(FbgemmFp8Config.get_name())

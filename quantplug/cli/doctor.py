@@ -1,0 +1,93 @@
+"""`quantplug doctor`."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import asdict
+from importlib import metadata
+from json import loads
+
+import torch
+import typer
+
+from quantplug import settings
+from quantplug.cli.options import Device, Json, torch_device
+from quantplug.cli.output import print_table, size_text, to_json, track
+from quantplug.kernels import KERNELS
+from quantplug.selftest import Trial, run_trials
+from quantplug.version import __version__
+
+_PACKAGES = ("torch", "cuda-bindings", "safetensors", "transformers", "vllm", "bitblas")
+_PROBE_SECONDS = 300
+
+
+def doctor(device: Device = None, json: Json = False) -> None:
+    """Show versions, the GPU and whether vLLM sees the plugin, and test each kernel. Exits with 1 on a fault."""
+    target = torch_device(device)
+    dtype = torch.float16 if target.type == "cuda" else torch.bfloat16
+    versions = {"quantplug": __version__, "Python": platform.python_version(), "CUDA of torch": torch.version.cuda}
+    versions |= {name: _version(name) for name in _PACKAGES}
+    plugin_works, plugin = _plugin_state() if versions["vllm"] else (True, "vLLM is not installed")
+    machine = {
+        "System": platform.platform(),
+        "Device": _describe(target),
+        "Settings": settings.as_shell_prefix().strip() or "the defaults",
+        "Cache": str(settings.cache_folder()),
+        "Plugin": plugin,
+    }
+    torch.manual_seed(0)
+    trials = [trial for kernel in track(list(KERNELS), "Testing") for trial in run_trials(kernel, target, dtype)]
+    healthy = plugin_works and not any(trial.failed for trial in trials)
+    if json:
+        facts = {name.lower(): fact for name, fact in machine.items()}
+        print(to_json({"versions": versions, **facts, "trials": list(map(asdict, trials)), "healthy": healthy}))
+    else:
+        for name, fact in (versions | machine).items():
+            print(f"{name}: {fact or 'none'}")
+        print()
+        print_table(("Kernel", "Sample", f"Result in {dtype}"), _rows(trials))
+        print("\nNo fault found." if healthy else "\nThere is a fault. Put all of this output in a bug report.")
+    raise typer.Exit(not healthy)
+
+
+def _version(package: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=package)), None)
+
+
+def _describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"{device}{'' if torch.cuda.is_available() else ' (torch finds no CUDA GPU)'}"
+    gpu = torch.cuda.get_device_properties(device)
+    return (
+        f"{device} of {torch.cuda.device_count()}, {gpu.name}, compute capability {gpu.major}.{gpu.minor}, "
+        f"{gpu.multi_processor_count} SMs, {size_text(gpu.total_memory)}"
+    )
+
+
+def _plugin_state() -> tuple[bool, str]:
+    """Asks a fresh process, which a broken vLLM may take down with no harm."""
+    command = [sys.executable, "-P", "-m", "quantplug.methods.probe"]
+    try:
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return False, f"vLLM did not load within {_PROBE_SECONDS} s"
+    if probe.returncode:
+        return False, f"vLLM does not load: {(probe.stderr.strip().splitlines() or [str(probe.returncode)])[-1]}"
+    found = loads(next(line for line in reversed(probe.stdout.splitlines()) if line.startswith("{")))
+    if missing := [name for name, is_ours in found.items() if not is_ours]:
+        allowed = os.environ.get("VLLM_PLUGINS")
+        left_out = allowed is not None and "quantplug" not in allowed.split(",")
+        cure = "add quantplug to VLLM_PLUGINS" if left_out else "install quantplug beside it, with no rival plugin"
+        return False, f"vLLM does not get {', '.join(missing)} from quantplug; {cure}"
+    return True, f"vLLM gets {', '.join(found)} from quantplug"
+
+
+def _rows(trials: list[Trial]) -> list[tuple[str, str, str]]:
+    """Samples with one outcome share a row."""
+    samples: dict[tuple[str, str], list[str]] = {}
+    for trial in trials:
+        result = trial.result.upper() if trial.failed else trial.result
+        outcome = f"{result}: {trial.reason or f'relative error {trial.error:.1e}'}"
+        samples.setdefault((trial.kernel, outcome), []).append(trial.sample)
+    return [(kernel, ", ".join(names), outcome) for (kernel, outcome), names in samples.items()]
