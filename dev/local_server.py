@@ -42,6 +42,7 @@ _START_SECONDS = 900
 class Server:
     url: str
     log: Path
+    pid: int  # and the id of its workers' session
 
     def request(self, route: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -68,7 +69,7 @@ def serve(
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
     try:
-        server = Server(f"http://127.0.0.1:{port}", log)
+        server = Server(f"http://127.0.0.1:{port}", log, process.pid)
         _wait_until_ready(server, process)
         yield server
     finally:

@@ -166,3 +166,10 @@ def test_header_reader_agrees_with_safetensors(data):
         assert content != save(tensors)
     else:
         torch.testing.assert_close(read, load(bytes(content)))
+
+
+def test_second_copy_of_the_weights_is_left_out(tmp_path):
+    source = save_tiny_llama(tmp_path / "dense")
+    (source / "consolidated.safetensors").write_bytes((source / "model.safetensors").read_bytes())
+    command("quantize", source, tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").glob("*.safetensors")] == ["model.safetensors"]

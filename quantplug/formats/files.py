@@ -69,12 +69,18 @@ def read_quantization_config(folder: Path, embedded: Mapping[str, Any] | None) -
 def shard_paths(folder: Path) -> list[Path]:
     index = folder / INDEX_FILE
     if not index.exists():
-        return sorted(folder.glob("*.safetensors"))
+        return without_second_copies(folder.glob("*.safetensors"))
     try:  # not held to a config's limit: it lists every tensor
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         return [folder / name for name in sorted(names)]
     except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"cannot read {index} ({error!r}); download it again") from error
+
+
+def without_second_copies(shards: Iterable[Path]) -> list[Path]:
+    """Mistral's models come with one, for their maker's own code."""
+    found = sorted(shards)
+    return [shard for shard in found if not shard.name.startswith("consolidated")] or found
 
 
 def map_tensors(shards: Iterable[Path]) -> dict[str, Tensor]:

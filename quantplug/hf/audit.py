@@ -15,7 +15,7 @@ from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.base import Outline
 from quantplug.formats.checkpoint import Checkpoint
 from quantplug.formats.fbgemm import FUSED_TENSORS, FUSED_WEIGHTS
-from quantplug.formats.files import INDEX_FILE, read_json, shard_paths
+from quantplug.formats.files import INDEX_FILE, read_json, shard_paths, without_second_copies
 from quantplug.formats.gptq import EMBEDDING
 from quantplug.hf.modules import check_shapes
 from quantplug.hf.naming import Naming
@@ -98,7 +98,7 @@ def _read_headers(model: str | Path, folder: Path, report: Audit) -> Checkpoint:
             checkpoint = Checkpoint(opener=lambda shard: hub.open(shard.as_posix(), block_size=1 << 18))
             listed = (folder / INDEX_FILE).exists()
             names = [f"{model}/{shard.name}" for shard in shards] if listed else hub.glob(f"{model}/*.safetensors")
-            shards = list(map(Path, names))
+            shards = without_second_copies(map(Path, names))
         if not shards:
             raise CheckpointError(f"{model} holds no safetensors file")
     for shard in shards:

@@ -9,7 +9,7 @@ from quantplug.errors import CheckpointError
 from quantplug.formats.checkpoint import Checkpoint
 from quantplug.formats.files import map_tensors
 from quantplug.hf.convert import quantize_model
-from quantplug.hf.source import MODEL_FILES, building, class_for, local_folder, own_config, read_configs
+from quantplug.hf.source import MODEL_FILES, local_folder, own_config, read_configs, skeleton_of
 from quantplug.hf.stored import check_dense
 from quantplug.kernels import requested_kernel
 from quantplug.recipes import Recipe
@@ -41,15 +41,14 @@ def load_model(
 
     checkpoint = Checkpoint.in_folder(folder)
     shards = sorted(set(checkpoint.homes.values()))
-    model_class, config = class_for(config), own_config(config)
+    model_class, config = type(skeleton_of(config)), own_config(config)
     if stored_config is not None:
         arguments = {"shards": list(map(str, shards)), "device": str(device), "kernel": kernel, "stored": stored_config}
         config.quantization_config = {"quant_method": OWN_METHOD, **arguments}
     else:
         check_dense(checkpoint)
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    with building(config):
-        model, report = model_class.from_pretrained(None, config=config, state_dict=map_tensors(shards), **options)
+    model, report = model_class.from_pretrained(None, config=config, state_dict=map_tensors(shards), **options)
     if faults := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise CheckpointError(f"{folder}: {', '.join(faults[:3])} is missing, or does not fit the model's config")
 

@@ -1,8 +1,6 @@
 """Finds a model's files, and reads its configs."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -68,19 +66,14 @@ def own_config(config: Any) -> Any:
     return config if class_for(config).config_class is type(config) else config.get_text_config()
 
 
-@contextmanager
-def building(config: Any) -> Iterator[None]:
-    """A model's class looks up its config's words, such as the activation, only as it is built."""
-    try:
-        yield
-    except KeyError as error:
-        raise CheckpointError(f"transformers cannot build this {config.model_type} model: unknown {error}") from error
-
-
 def skeleton_of(config: Any) -> Any:
     """The model on the meta device."""
-    with building(config), torch.device("meta"):
-        return class_for(config)._from_config(own_config(config))
+    try:
+        with torch.device("meta"):
+            return class_for(config)._from_config(own_config(config))
+    except Exception as error:  # a model's class checks nothing, and fails wherever it first uses a bad value
+        reason = f"unknown {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
+        raise CheckpointError(f"transformers cannot build this {config.model_type} model: {reason}") from error
 
 
 def longest_sequence(config: Any) -> int:
