@@ -22,7 +22,7 @@ from quantplug.hf.decoding import Decoder, Sampling
 from quantplug.hf.measuring import summarize, timed_run
 from quantplug.hf.torchao import load_by_recipe
 
-RECIPES = ("bfloat16", "torchao:int4wo-128", "int4-g128", "torchao:int4wo-128+head", "int4-g128+head")
+RECIPES = ("bfloat16", "torchao:int4wo-128", "int4-g128")
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 240, 5
 TOLERANCE = 0.3  # of a logit in bfloat16
 FIGURES = {

@@ -175,6 +175,14 @@ def test_extreme_rows_keep_their_precision(kernel):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4096, 4096), (6144, 4096)])
+def test_tiles_of_short_layers_at_one_token(shape):
+    weight = fp8_weight(*shape)
+    x = torch.randn(1, shape[1], dtype=torch.bfloat16, device="cuda")
+    check(QuantLinear.from_weight(weight, dtype=torch.bfloat16), x, weight)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(4096, 14336), (1000, 28672), (128, 128)])
 def test_library_takes_every_batch_size_in_a_graph(shape, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
