@@ -31,7 +31,7 @@ from quantplug.hf.audit import audit
 DATA = Path(__file__).parent.parent / "tests/data"
 LAYERS = sorted(path for path in DATA.rglob("*.safetensors") if path.with_suffix(".json").exists())
 MODELS = sorted(path for path in (DATA / "models").iterdir() if path.is_dir())
-MODEL_SHARE = 0.1  # a model takes ten times as long as a layer
+MODEL_SHARE = 0.25  # a model takes ten times as long as a layer
 MOST_SECONDS, MOST_BYTES = 20, 2 << 30  # of processor time, and of growth
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def test_damaged_fixtures_load_or_are_refused():
-    command = [sys.executable, Path(__file__).parent.parent / "dev/fuzz.py", "--cases", "600"]
+    command = [sys.executable, Path(__file__).parent.parent / "dev/fuzz.py", "--cases", "500"]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
     counts = json.loads(process.stdout.splitlines()[-1])

@@ -11,6 +11,7 @@ from quantplug.formats.files import read_json, read_quantization_config
 
 MODEL_FILES = ["*.json", "*.safetensors"]
 
+_MOST_LAYERS = 1024  # transformers builds as many as the config says, before it sees any tensor
 _SECOND_COPIES = ["original/*", "consolidated*"]  # of the weights, for their makers' own code
 
 
@@ -40,7 +41,11 @@ def read_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, An
     """As `read_raw_configs`, with the first as transformers' own object."""
     from transformers import AutoConfig
 
-    stored_config = read_raw_configs(folder, recipe)[1]
+    content, stored_config = read_raw_configs(folder, recipe)
+    for part in (content, *content.values()):
+        layers = part.get("num_hidden_layers") if isinstance(part, dict) else None
+        if isinstance(layers, int) and layers > _MOST_LAYERS:
+            raise CheckpointError(f"{folder / 'config.json'} has {layers} layers, past the limit of {_MOST_LAYERS}")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise classes of their own

@@ -80,7 +80,8 @@ def main(fields: str, index: str, result: str) -> None:
         code = build(problem, "cuda -arch=sm_{}{}".format(*torch.cuda.get_device_capability(device)))
         check(Operator(problem, code, device), problem, device)
     except Exception as error:
-        reason = " ".join(str(error).split())[-300:]
+        lines = str(error).strip().splitlines() or [""]
+        reason = lines[-1 if lines[0].startswith("Traceback") else 0]  # TVM's errors begin with one
         sys.exit(reason if isinstance(error, KernelError) else f"it failed with {type(error).__name__}: {reason}")
     Path(result).write_bytes(code)
 
