@@ -87,7 +87,7 @@ def test_forced_kernel_fails_with_its_reason(monkeypatch):
     with pytest.raises(KernelError, match="needs an NVIDIA GPU"):
         QuantLinear.from_weight(make_weight(8, 64))
     assert QuantLinear.from_weight(make_weight(8, 64), kernel="torch").kernels == ["torch"]
-    with pytest.raises(CheckpointError, match="cuda_hopper, cuda, cuda_unpack, cpu, torch, dense"):
+    with pytest.raises(CheckpointError, match="cuda_hopper, cuda, cuda_unpack, bitblas, cpu, torch, dense"):
         QuantLinear.from_weight(make_weight(8, 64), kernel="marlin")
 
 
