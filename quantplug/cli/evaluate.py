@@ -13,14 +13,8 @@ from quantplug.errors import CheckpointError
 from quantplug.hf.load import load_model
 from quantplug.hf.measuring import size_of
 from quantplug.hf.scoring import score, windows_of
-from quantplug.hf.source import (
-    check_length,
-    check_tokens,
-    local_folder,
-    longest_sequence,
-    read_configs,
-    required_tokenizer,
-)
+from quantplug.hf.source import local_folder, read_configs
+from quantplug.hf.tokens import check_length, check_tokens, longest_sequence, required_tokenizer
 from quantplug.hf.torchao import check_recipe, load_by_recipe
 
 _USUAL_CONTEXT = 2048

@@ -14,15 +14,8 @@ from quantplug.cli import conversation, records
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, to_json
 from quantplug.hf.measuring import Run, summarize, timed_run
-from quantplug.hf.source import (
-    check_length,
-    check_tokens,
-    load_tokenizer,
-    local_folder,
-    longest_sequence,
-    read_configs,
-    required_tokenizer,
-)
+from quantplug.hf.source import local_folder, read_configs
+from quantplug.hf.tokens import check_length, check_tokens, load_tokenizer, longest_sequence, required_tokenizer
 from quantplug.hf.torchao import check_recipe, load_by_recipe
 from quantplug.layers import PackedModule
 from quantplug.packing import round_up

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from quantplug.errors import CheckpointError, blaming
-from quantplug.hf.modules import choose_modules, dense_twin, matrices_of, packed_twin, tied_pair
+from quantplug.hf.choice import choose_modules
+from quantplug.hf.modules import dense_twin, matrices_of, packed_twin
+from quantplug.hf.ties import forget_tie, recall_tie, tied_pair, untie_config
 from quantplug.layers import PackedModule
 from quantplug.quantizer import quantize_alike
 from quantplug.recipes import DEFAULT_RECIPE, Recipe
@@ -69,19 +71,11 @@ def install_twins(model: Any, twins: Mapping[str, PackedModule], tied: tuple[str
         if twins.keys() >= set(tied):
             twins[tied[1]].__dict__["is_tied"] = True
         else:
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            untie_config(model.config)
     if twins and _is_from_transformers(model):
         from quantplug.hf.quantizer import attach_quantizer
 
         attach_quantizer(model)
-
-
-def forget_tie(model: Any, head: str) -> None:
-    """transformers can tie only parameters."""
-    ties = {name: getattr(model, name, None) for name in ("_tied_weights_keys", "all_tied_weights_keys")}
-    model.__dict__.setdefault("forgotten_ties", ties)
-    for name, targets in ties.items():
-        setattr(model, name, {key: source for key, source in (targets or {}).items() if not key.startswith(f"{head}.")})
 
 
 def dequantize_model(model: Model) -> Model:
@@ -95,7 +89,7 @@ def dequantize_model(model: Model) -> Model:
             _swap(base, {module: twin})
     if tied:
         base.get_submodule(tied[1]).weight = base.get_submodule(tied[0]).weight
-        base.__dict__.update(base.__dict__.pop("forgotten_ties", {}))
+        recall_tie(base)
     if _is_from_transformers(base):
         from quantplug.hf.quantizer import detach_quantizer
 

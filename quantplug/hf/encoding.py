@@ -9,9 +9,9 @@ from torch import Tensor
 from quantplug import formats
 from quantplug.errors import CheckpointError
 from quantplug.hf.experts import is_llama4
-from quantplug.hf.modules import tied_pair
 from quantplug.hf.naming import Naming
 from quantplug.hf.stored import StoredLayer, dense_modules
+from quantplug.hf.ties import tied_pair, untie_config
 from quantplug.layers import PackedModule, QuantExperts
 from quantplug.weight import QuantWeight
 
@@ -32,7 +32,7 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
         if tied[0] in weights and _are_equal(*weights[tied[0]], *weights[tied[1]]):
             del weights[tied[1]]
         else:
-            model.config.tie_word_embeddings = False
+            untie_config(model.config)
 
     format = format or formats.usual_format([weight.scheme for own in weights.values() for weight in own])
     naming, dense = Naming(model), dense_modules({key: tensor.shape for key, tensor in tensors.items()})

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplug.hf.experts import is_experts
-from quantplug.hf.modules import output_head, token_embedding
+from quantplug.hf.ties import output_head, token_embedding
 from quantplug.layers import PackedModule, QuantExperts
 
 

@@ -1,8 +1,6 @@
-"""Which modules of a model can be quantized, and what stands in for each."""
+"""The kinds of module that can be quantized, and the twin that stands in for each."""
 
-import logging
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,31 +9,7 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError
 from quantplug.hf.experts import ModelExperts, is_experts, split_fused, unsupported
 from quantplug.layers import PackedModule, QuantEmbedding, QuantLinear
-from quantplug.stacks import ROUTERS
 from quantplug.weight import QuantWeight
-
-logger = logging.getLogger(__name__)
-
-_ADAPTED = re.compile(r"(.+\.)(base_layer|original_module)")  # what PEFT calls a layer that it wraps
-
-
-def output_head(model: Any) -> Any:
-    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-
-
-def token_embedding(model: Any) -> Any:
-    if hasattr(model, "get_input_embeddings"):
-        return model.get_input_embeddings()
-    return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
-
-
-def tied_pair(model: nn.Module) -> tuple[str, str] | None:
-    """The names of the embedding and the head, if they are one matrix."""
-    if (head := output_head(model)) is None:
-        return None
-    embedding, names = token_embedding(model), {module: name for name, module in model.named_modules()}
-    is_tied = getattr(head, "weight", 0) is getattr(embedding, "weight", 1) or getattr(head, "is_tied", False)
-    return (names[embedding], names[head]) if is_tied else None
 
 
 def can_pack(module: nn.Module) -> bool:
@@ -44,60 +18,6 @@ def can_pack(module: nn.Module) -> bool:
         return module.max_norm is None
     is_linear = type(module) is nn.Linear or type(module).__name__ == "FalconLinear"  # which only rounds otherwise
     return is_linear or (is_experts(module) and not unsupported(module))
-
-
-def choose_modules(
-    model: nn.Module, skip: Sequence[str] = (), *, embeddings: bool = False, head: bool = False
-) -> dict[str, Any]:
-    """Those to quantize, by name. A head goes with the embedding that it is tied to."""
-    modules, table = dict(model.named_modules()), token_embedding(model) if embeddings else None
-    if embeddings and not (table is not None and (can_pack(table) or isinstance(table, QuantEmbedding))):
-        raise CheckpointError(f"only a plain nn.Embedding can be quantized, and the model has {type(table).__name__}")
-    spared = _routers_and_adapters(modules)
-    chosen = {
-        name: module
-        for name, module in modules.items()
-        if name and name not in spared and can_pack(module) and (module is table or type(module) is not nn.Embedding)
-    }
-    takes_head, own_head = head or (embeddings and tied_pair(model)), output_head(model)
-    in_head = set(own_head.modules()) if own_head else set()
-    language = _language_modules(model, in_head)
-    skipped = {name for name, module in chosen.items() if module in in_head and not takes_head}
-    for entry in [skip] if isinstance(skip, str) else skip:
-        if not (matches := {name for name in chosen if f".{entry}." in f".{name}."}):
-            raise CheckpointError(f"skip entry {entry!r} matches no linear layer, such as {list(chosen)[-3:]}")
-        skipped |= matches
-    if outside := {name for name, module in chosen.items() if module not in language} - skipped:
-        logger.warning("Layers outside the language model, such as %s, stay dense", min(outside))
-        skipped |= outside
-
-    others = {
-        type(module).__name__
-        for name, module in modules.items()
-        if module in language and name not in spared
-        if not can_pack(module) and not isinstance(module, nn.Embedding | PackedModule)
-        if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
-    }
-    if skipped == chosen.keys():
-        cause = f"; {', '.join(sorted(others))} cannot be quantized" if others else ""
-        raise CheckpointError(f"the model has no nn.Linear layer left to quantize{cause}")
-    if others:
-        logger.warning("These cannot be quantized, and stay dense: %s", ", ".join(sorted(others)))
-    return {name: module for name, module in chosen.items() if name not in skipped}
-
-
-def _routers_and_adapters(names: Collection[str]) -> set[str]:
-    """With all that they hold. A small error changes a router's choice, and an adapter is there to be trained."""
-    beside_experts = [name.rpartition(".")[0] for name in names if name.endswith(".experts")]
-    adapted = {match[0]: match[1] for name in names if (match := _ADAPTED.fullmatch(name))}
-    prefixes = (*(f"{parent}{leaf}." for parent in beside_experts for leaf in ROUTERS), *adapted.values())
-    return {name for name in names if f"{name}.".startswith(prefixes) and name not in adapted}
-
-
-def _language_modules(model: Any, head: set[nn.Module]) -> set[nn.Module]:
-    """Not a language model's vision or audio tower, which other readers expect dense."""
-    has_towers = head and hasattr(getattr(model, "config", None), "text_config") and hasattr(model, "get_decoder")
-    return head | set((model.get_decoder() if has_towers else model).modules())
 
 
 def matrices_of(module: Any) -> list[Tensor]:

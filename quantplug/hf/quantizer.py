@@ -15,9 +15,9 @@ from quantplug import formats
 from quantplug.errors import CheckpointError
 from quantplug.formats.checkpoint import Checkpoint
 from quantplug.formats.files import SIDE_FILES, read_quantization_config
+from quantplug.hf.choice import choose_modules
 from quantplug.hf.convert import dequantize_model, quantize_modules
 from quantplug.hf.encoding import encode_model
-from quantplug.hf.modules import choose_modules
 from quantplug.hf.vacancies import Vacancies
 from quantplug.layers import PackedModule
 from quantplug.recipes import Recipe
@@ -45,12 +45,8 @@ class Quantizer(HfQuantizer):
         raw["quant_method"] = getattr(raw["quant_method"], "value", raw["quant_method"])
         self._device, self._kernel = None, None
         if raw["quant_method"] == OWN_METHOD:
-            checkpoint_files, self._device, self._kernel, raw = (
-                raw["shards"],
-                raw["device"],
-                raw["kernel"],
-                raw["stored"],
-            )
+            self._device, self._kernel = raw["device"], raw["kernel"]
+            checkpoint_files, raw = raw["shards"], raw["stored"]
         elif self.pre_quantized:
             raw = _with_side_file(raw, model, checkpoint_files)
         elif raw["quant_method"] not in ("hqq", "fbgemm_fp8"):

@@ -17,12 +17,14 @@ from quantplug.formats.checkpoint import Checkpoint
 from quantplug.formats.fbgemm import FUSED_WEIGHTS
 from quantplug.formats.files import SIDE_FILES, new_folder
 from quantplug.formats.writer import ShardWriter, write_configs
+from quantplug.hf.choice import choose_modules
 from quantplug.hf.convert import warn_of_dense
 from quantplug.hf.experts import is_llama4, split_fused
-from quantplug.hf.modules import check_shapes, choose_modules, matrices_of, tied_pair
+from quantplug.hf.modules import check_shapes, matrices_of
 from quantplug.hf.naming import Naming
 from quantplug.hf.source import MODEL_FILES, local_folder, read_configs, read_raw_configs, skeleton_of
 from quantplug.hf.stored import StoredLayer, check_dense, dense_modules, stored_layers
+from quantplug.hf.ties import tied_pair
 from quantplug.quantizer import quantize_alike, random_weight
 from quantplug.recipes import DEFAULT_RECIPE, DEFAULT_RECIPE_ON_LOAD, Recipe
 from quantplug.weight import QuantWeight

@@ -9,7 +9,7 @@ from quantplug import formats
 from quantplug.errors import CheckpointError
 from quantplug.formats.files import new_folder, read_json
 from quantplug.formats.writer import write_configs
-from quantplug.hf.source import load_tokenizer
+from quantplug.hf.tokens import load_tokenizer
 from quantplug.layers import PackedModule
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from torch import nn
 
 from quantplug import formats
 from quantplug.errors import CheckpointError
-from quantplug.hf.modules import output_head
 from quantplug.hf.source import local_folder, read_configs, skeleton_of
+from quantplug.hf.ties import output_head
 from quantplug.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.weight import Scheme
 
@@ -45,9 +45,8 @@ def layer_shapes(
             rows[parent, _FUSED_WITH.get(leaf, leaf) if fused else leaf, scheme, columns] += own_rows
     if not rows:
         raise CheckpointError(f"{model} has no quantized linear layer")
-    return list(
-        dict.fromkeys(LayerShape(scheme, count, columns) for (*_, scheme, columns), count in rows.items())
-    ), dtype
+    shapes = (LayerShape(scheme, count, columns) for (*_, scheme, columns), count in rows.items())
+    return list(dict.fromkeys(shapes)), dtype
 
 
 def _share(name: str, linear: nn.Linear, ranks: int, kv_heads: int | None) -> tuple[int, int]:

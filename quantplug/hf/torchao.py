@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from quantplug.errors import CheckpointError
+from quantplug.hf.choice import choose_modules
 from quantplug.hf.load import load_model
-from quantplug.hf.modules import choose_modules, output_head
 from quantplug.hf.source import local_folder, read_raw_configs
+from quantplug.hf.ties import output_head
 from quantplug.recipes import Recipe, split_options
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def load_by_recipe(
     apply, with_head = _parse(recipe)
     if kernel:
         raise CheckpointError(f"{recipe} runs on torchao's kernels, so it takes no --kernel")
-    read_raw_configs(local_folder(model, ["*.json"]), recipe)
+    read_raw_configs(local_folder(model, ["*.json"]), recipe)  # refuses a model that is quantized already
     dense = load_model(model, dtype, device)
     chosen = choose_modules(dense, head=with_head).values()
     linears = {module for module in chosen if isinstance(module, nn.Linear)}

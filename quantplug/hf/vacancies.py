@@ -10,10 +10,11 @@ from torch import nn
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats import Format
 from quantplug.formats.checkpoint import Checkpoint
-from quantplug.hf.convert import forget_tie, install_twins
-from quantplug.hf.modules import check_shapes, output_head, packed_twin, token_embedding
+from quantplug.hf.convert import install_twins
+from quantplug.hf.modules import check_shapes, packed_twin
 from quantplug.hf.naming import Naming
 from quantplug.hf.stored import NONE_QUANTIZED
+from quantplug.hf.ties import forget_tie, output_head, token_embedding, untie_config
 from quantplug.layers import PackedModule
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class Vacancies:
         forget_tie(model, head)
         is_dense = naming.parameter(self._sources.get(f"{head}.weight", ""))[0] == f"{head}.weight"
         if head in self.layers or is_dense:  # the file outranks the config
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            untie_config(model.config)
             return None
         self.layers[head] = self.layers[embedding]
         return embedding, head
