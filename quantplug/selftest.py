@@ -8,20 +8,19 @@ import torch
 from torch import Tensor
 
 from quantplug import kernels
-from quantplug.kernels import Kernel, Prepared
+from quantplug.kernels.base import TOLERANCE, Kernel, Prepared
 from quantplug.quantizer import random_weight
 from quantplug.weight import QuantWeight, Scheme, ZeroPoint
 
 _ROWS, _COLUMNS, _EXPERTS = 512, 1024, 4
 _BATCHES = (1, 7, 40, 300)  # each kernel's paths for small and large batches
-_TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}
 _CPU_KERNEL_TOLERANCE = 1e-2  # it rounds each group's offset too
 _FP8_ACTIVATION_TOLERANCE = 4e-2
 
 
 @dataclass(frozen=True)
 class Trial:
-    """If the kernel refuses the sample or crashes, there is no error, and `reason` says why."""
+    """One kernel on one sample. It has an `error` if the kernel ran, and otherwise a `reason`."""
 
     kernel: str
     sample: str
@@ -65,12 +64,12 @@ def _trial(kernel: Kernel, sample: str, weights: list[QuantWeight], dtype: torch
         return Trial(kernel.name, sample, "refused", reason=reason)
     prepared = kernel.prepare_stack(weights, dtype) if is_stack else kernel.prepare(weights[0], dtype)
     dense = torch.stack([weight.dequantize(torch.float32).cpu() for weight in weights])
-    error, limit = max((_error(prepared, dense, tokens) for tokens in _BATCHES), key=lambda pair: pair[0] / pair[1])
+    error, limit = max((_measure(prepared, dense, tokens) for tokens in _BATCHES), key=lambda pair: pair[0] / pair[1])
     return Trial(kernel.name, sample, "right" if error <= limit else "wrong", error)
 
 
-def _error(prepared: Prepared, dense: Tensor, tokens: int) -> tuple[float, float]:
-    """With its limit. The reference is worked out on the CPU, so that it shares no fault with the device."""
+def _measure(prepared: Prepared, dense: Tensor, tokens: int) -> tuple[float, float]:
+    """The error and its limit. The reference is worked out on the CPU, so that it shares no fault with the device."""
     spec, device = prepared.spec, prepared.tensors["qweight"].device
     x, experts = torch.randn(tokens, _COLUMNS).to(spec.activation_dtype), torch.randint(len(dense), (tokens,))
     if spec.experts:
@@ -81,4 +80,4 @@ def _error(prepared: Prepared, dense: Tensor, tokens: int) -> tuple[float, float
     error = ((y.cpu() - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf).item()
     if spec.quantizes(tokens):
         return error, _FP8_ACTIVATION_TOLERANCE
-    return error, _CPU_KERNEL_TOLERANCE if spec.kernel == "cpu" else _TOLERANCE[spec.activation_dtype]
+    return error, _CPU_KERNEL_TOLERANCE if spec.kernel == "cpu" else TOLERANCE[spec.activation_dtype]

@@ -12,6 +12,8 @@ from torch import Tensor
 from quantplug import settings
 from quantplug.weight import FLOAT_DTYPES, FP8, FP8_LARGEST, QuantWeight, Scheme
 
+TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}  # the most relative error of a kernel that is right
+
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, torch.float64, torch.uint8)}
 
 

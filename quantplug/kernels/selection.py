@@ -1,14 +1,14 @@
 """Picks the first kernel of an ordered list that can serve a weight, and says why."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 
 import torch
 
 from quantplug import settings
 from quantplug.errors import CheckpointError, KernelError
-from quantplug.kernels.base import Kernel, Prepared
+from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.bitblas import BitBLASKernel
 from quantplug.kernels.cpu import CpuKernel
 from quantplug.kernels.cuda import CudaKernel, HopperKernel, UnpackingKernel
@@ -62,6 +62,10 @@ def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: st
     return _select(experts[0], dtype, requested_kernel(kernel), KERNELS.values(), attempt)
 
 
+def restore(prepared: Prepared) -> QuantWeight:
+    return KERNELS[prepared.spec.kernel].restore(prepared)
+
+
 def likely_kernel(weight: QuantWeight, dtype: torch.dtype, *, for_lookups: bool = False, stacked: bool = False) -> str:
     """The kernel that would serve if it builds, or why the forced one would not. Prepares nothing."""
     forced, candidates = _candidates(None, for_lookups)
@@ -90,33 +94,35 @@ def _select(
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"activations are float16, bfloat16 or float32, not {dtype}")
     refusals: dict[str, str] = {}
-    level = logging.INFO
+    has_failed = False
     for candidate in [KERNELS[forced]] if forced else candidates:
         try:
-            prepared = attempt(candidate)
+            outcome = attempt(candidate)
         except KernelError as error:
-            prepared, level = str(error), logging.WARNING
-        if isinstance(prepared, str):
-            refusals[candidate.name] = prepared
-            continue
-        spec = prepared.spec
-        is_slow = isinstance(candidate, TorchKernel) if spec.experts else candidate.name == TorchKernel.name
-        if refusals and weight.device.type == "cuda" and is_slow:
-            level = logging.WARNING
-        why = "; ".join(f"not {name}: {reason}" for name, reason in refusals.items())
-        why = why or ("as requested" if forced else "the fastest for this GPU")
-        what = weight.description + " experts" * bool(spec.experts)
-        message = f"Kernel {candidate.name} serves {what} in {dtype} on {weight.device} ({why})"
-        if weight.scheme.activation_limit:
-            batches = f"batches of {spec.quantizes_from} tokens or more" if spec.quantizes_from else "no batch"
-            message += f", with FP8 activations in {batches}"
-        _log_once(level, message)
-        return prepared
+            outcome, has_failed = str(error), True
+        if isinstance(outcome, Prepared):
+            is_slow = bool(refusals) and weight.device.type == "cuda" and _is_slow_on_a_gpu(outcome.spec)
+            level = logging.WARNING if has_failed or is_slow else logging.INFO
+            _log_once(level, _describe_choice(weight, outcome.spec, refusals, forced))
+            return outcome
+        refusals[candidate.name] = outcome
     raise KernelError(f"kernel {forced} cannot serve {weight}: {'; '.join(refusals.values())}")
 
 
-def restore(prepared: Prepared) -> QuantWeight:
-    return KERNELS[prepared.spec.kernel].restore(prepared)
+def _is_slow_on_a_gpu(spec: Spec) -> bool:
+    """The torch kernel's subclasses inherit its loop over the experts."""
+    return isinstance(KERNELS[spec.kernel], TorchKernel) if spec.experts else spec.kernel == TorchKernel.name
+
+
+def _describe_choice(weight: QuantWeight, spec: Spec, refusals: Mapping[str, str], forced: str | None) -> str:
+    why = "; ".join(f"not {name}: {reason}" for name, reason in refusals.items())
+    why = why or ("as requested" if forced else "the fastest for this GPU")
+    what = weight.description + " experts" * bool(spec.experts)
+    message = f"Kernel {spec.kernel} serves {what} in {spec.activation_dtype} on {weight.device} ({why})"
+    if weight.scheme.activation_limit:
+        batches = f"batches of {spec.quantizes_from} tokens or more" if spec.quantizes_from else "no batch"
+        message += f", with FP8 activations in {batches}"
+    return message
 
 
 @cache

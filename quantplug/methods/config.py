@@ -20,9 +20,10 @@ from quantplug.formats.config import PER_CHANNEL, scheme_keys
 from quantplug.formats.files import merge_side_file, parse_json
 from quantplug.formats.keys import Keys
 from quantplug.methods.census import Census
-from quantplug.methods.quirks import ROUTERS, check_attention_order, model_config, unsupported_in_experts
+from quantplug.methods.quirks import check_attention_order, model_config, unsupported_in_experts
 from quantplug.methods.summary import Summary
 from quantplug.recipes import parse_recipe
+from quantplug.stacks import ROUTERS
 from quantplug.weight import FLOAT_DTYPES, Scheme, ZeroPoint
 
 logger = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import KernelError
+from quantplug.kernels.base import TOLERANCE
 from quantplug.kernels.bitblas.operator import LARGEST_BATCH, Problem, operands
 from quantplug.quantizer import random_weight
 from quantplug.weight import Scheme, ZeroPoint
 
-_TOLERANCE = {"float16": 1e-3, "bfloat16": 4e-3}
 _WORST_VALUE = 20  # in tolerances; one wrong value would hide in the norm of a large result
 _AWKWARD_BATCHES = (2, 16, 17, 100, 256, LARGEST_BATCH - 1, LARGEST_BATCH)
 _MARGIN_TOKENS = 256
@@ -21,7 +21,7 @@ def check(run: Callable[[Tensor, Mapping[str, Tensor], Tensor], None], problem: 
     scheme = Scheme(problem.bits, problem.group_size, ZeroPoint.FLOAT)
     weight = random_weight(scheme, problem.rows, problem.columns, problem.torch_dtype, device)
     tensors, dense = operands(weight, problem.torch_dtype, problem.interleaved), weight.dequantize(torch.float32)
-    limit = _TOLERANCE[problem.dtype]
+    limit = TOLERANCE[problem.torch_dtype]
     for tokens in _batches(problem):
         # NaN all around shows any value that is read from outside, written outside, or never written.
         x, out = (

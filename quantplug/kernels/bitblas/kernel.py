@@ -48,6 +48,7 @@ class BitBLASKernel(Kernel):
         return rejects_device(weight.device, oldest=(7, 0)) or library.why_unusable() or rejects_weight(weight, dtype)
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
+        # The spec takes only the tensors' names, and it decides the order of the codes.
         plain = self._prepared(weight, dtype, dict.fromkeys(("qweight", "scales", "zeros"), weight.codes)).spec
         tuned_for = _asked_batches.get() or (USUAL_BATCHES if settings.tunes_bitblas() else ())
         spec = _best_form(plain, tuned_for, weight.device)
