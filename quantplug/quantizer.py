@@ -47,11 +47,15 @@ def quantize_alike(
 def signal_to_noise(dense: Tensor, weight: QuantWeight) -> float:
     """In decibels."""
     signal = noise = 0.0
-    for rows in row_chunks(*dense.shape):
+    for rows in _chunks(dense):
         exact, rounded = dense[rows].float(), weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)
         signal += exact.square().sum().item()
         noise += rounded.sub_(exact).square_().sum().item()
     return 10 * math.log10(signal / noise) if noise else math.inf
+
+
+def _chunks(dense: Tensor) -> list[slice]:
+    return list(row_chunks(*dense.shape, values=working_values(dense.device)))
 
 
 def _quantize(dense: Tensor, scheme: Scheme) -> QuantWeight:
@@ -65,7 +69,7 @@ def _quantize(dense: Tensor, scheme: Scheme) -> QuantWeight:
         return _quantize_by_fitting(dense, scheme)
     if scheme.bits == 1:
         return _quantize_to_signs(dense, scheme)
-    chunks = list(row_chunks(*dense.shape))
+    chunks = _chunks(dense)
     ranges = [_grouped(dense[rows], scheme).aminmax(dim=-1) for rows in chunks]
     # The range includes 0, so that the zero-point is a valid code.
     low = torch.cat([low for low, _ in ranges]).clamp(max=0)
@@ -104,7 +108,7 @@ def _quantize_to_fp8(dense: Tensor, scheme: Scheme) -> QuantWeight:
     scales = torch.stack(dense.aminmax(dim=1), 1).abs().amax(1, keepdim=True).float() / FP8_LARGEST
     _check_finite(scales)
     divisors, codes = scales.masked_fill(scales == 0, 1), torch.empty(dense.shape, dtype=FP8, device=dense.device)
-    for rows in row_chunks(*dense.shape):
+    for rows in _chunks(dense):
         codes[rows] = (dense[rows] / divisors[rows]).clamp_(-FP8_LARGEST, FP8_LARGEST)
     return QuantWeight(scheme, dense.shape[1], codes.view(torch.uint8), scales)
 
@@ -118,7 +122,7 @@ def _quantize_by_fitting(dense: Tensor, scheme: Scheme) -> QuantWeight:
     if dense.dtype == torch.bfloat16 and scheme.bits <= 4:
         table_dtype = dense.dtype  # fine enough for so few codes, and fastest in the model's own dtype
     results = []
-    for rows in row_chunks(*dense.shape, values=working_values(dense.device)):
+    for rows in _chunks(dense):
         chunk = dense[rows].float()
         stretches = [chunk[:, :whole].unflatten(1, (-1, size)), *([chunk[:, None, whole:]] if whole < columns else ())]
         fits = [fit_groups(stretch, scheme.largest_code, table_dtype) for stretch in stretches]
@@ -129,7 +133,7 @@ def _quantize_by_fitting(dense: Tensor, scheme: Scheme) -> QuantWeight:
 
 def _quantize_to_signs(dense: Tensor, scheme: Scheme) -> QuantWeight:
     """With a whole zero-point, one of the two values would be 0, and nearly every weight would round to it."""
-    chunks, columns = list(row_chunks(*dense.shape)), dense.shape[1]
+    chunks, columns = _chunks(dense), dense.shape[1]
     sizes = scheme.consecutive_groups(columns, dense.device).bincount()
     magnitudes = torch.cat([_grouped(dense[rows], scheme).abs().sum(-1) for rows in chunks]) / sizes
     scales = _storable(2 * magnitudes, dense.dtype)

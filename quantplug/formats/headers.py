@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -70,6 +71,18 @@ def read_header(file: BinaryIO) -> dict[str, Entry]:
     if end != size:
         raise CheckpointError(f"it has {size} bytes, but its header describes {end}")
     return entries
+
+
+def header_for(entries: Mapping[str, Entry]) -> bytes:
+    """Of a file that holds these tensors in this order, wherever they are now."""
+    names, end = {dtype: name for name, dtype in _DTYPES.items()}, 0
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for key, entry in entries.items():
+        header[key] = {"dtype": names[entry.dtype], "shape": entry.shape, "data_offsets": (end, end + entry.nbytes)}
+        end += entry.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _entry(name: str, fields: Any, first_byte: int) -> Entry:

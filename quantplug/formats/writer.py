@@ -5,29 +5,35 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from quantplug.formats.files import INDEX_FILE, SIDE_FILES
+from quantplug.formats.headers import Entry, header_for
+from quantplug.packing import as_bytes
+
+_BLOCK_BYTES = 1 << 22
 
 
 class ShardWriter:
-    """Holds tensors until they fill a shard."""
+    """Tensors wait on disk, not in memory, until they fill a shard: its header has to come first."""
 
     def __init__(self, folder: Path, shard_bytes: int) -> None:
-        self._folder, self._shard_bytes = folder, shard_bytes
-        self._held: dict[str, Tensor] = {}
+        self._folder, self._shard_bytes, self._spool = folder, shard_bytes, folder / "spool"
+        self._waiting: dict[str, Entry] = {}
         self._written: list[list[str]] = []
-        self._held_bytes = self.total_bytes = 0
+        self.total_bytes = self._waiting_bytes = 0
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         """They go into one shard, since some readers need a layer's tensors together."""
         size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._held_bytes + size > self._shard_bytes:
+        if self._waiting_bytes + size > self._shard_bytes:
             self._flush()
-        self._held |= {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-        self._held_bytes += size
+        with self._spool.open("ab") as spool:
+            for key, tensor in tensors.items():
+                self._waiting[key] = Entry(tensor.dtype, tuple(tensor.shape), spool.tell())
+                if tensor.numel():
+                    spool.write(as_bytes(tensor.cpu().reshape(-1)).numpy().data)
+        self._waiting_bytes += size
         self.total_bytes += size
 
     def finish(self) -> None:
@@ -42,14 +48,19 @@ class ShardWriter:
             _write_json(self._folder / INDEX_FILE, {"metadata": {"total_size": self.total_bytes}, "weight_map": homes})
 
     def _flush(self) -> None:
-        if not self._held:
+        if not self._waiting:
             return
-        try:
-            save_file(self._held, self._folder / str(len(self._written)), {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write a shard: {error}") from error
-        self._written.append(list(self._held))
-        self._held, self._held_bytes = {}, 0
+        # Widest first, so that a reader that maps the file finds every tensor aligned.
+        entries = dict(sorted(self._waiting.items(), key=lambda pair: -pair[1].dtype.itemsize))
+        with self._spool.open("rb") as spool, (self._folder / str(len(self._written))).open("wb") as shard:
+            shard.write(header_for(entries))
+            for entry in entries.values():
+                spool.seek(entry.start)
+                for left in range(entry.nbytes, 0, -_BLOCK_BYTES):
+                    shard.write(spool.read(min(left, _BLOCK_BYTES)))
+        self._spool.unlink()
+        self._written.append(list(entries))
+        self._waiting, self._waiting_bytes = {}, 0
 
 
 def write_configs(folder: Path, model_config: Mapping[str, Any], quantization_config: Mapping[str, Any]) -> None:
