@@ -113,6 +113,23 @@ def test_router_inside_a_module_stays_dense():
     assert not any(".gate." in name for name in packed_names(quantize_model(tiny("hunyuan_v1_moe"))))
 
 
+def test_router_stays_dense_in_a_block_that_is_quantized_alone():
+    assert packed_names(quantize_model(tiny("hunyuan_v1_moe").model.layers[0].mlp)) == [
+        name.removeprefix("model.layers.0.mlp.")
+        for name in packed_names(quantize_model(tiny("hunyuan_v1_moe")))
+        if ".mlp." in name
+    ]
+
+
+def test_head_that_came_to_differ_unties_the_text_config_too(tmp_path):
+    config = AutoConfig.for_model("llava", text_config=TEXT | {"tie_word_embeddings": True}, vision_config=VISION)
+    model = quantize_model(AutoModelForImageTextToText.from_config(config), "int4-g32+embeddings")
+    assert model.lm_head.is_tied
+    model.lm_head.load_state_dict(quantize_model(tiny("llava"), "int4-g32+head").lm_head.state_dict())
+    save_model(model, tmp_path / "saved", "hqq")
+    assert not json.loads((tmp_path / "saved/config.json").read_text())["text_config"]["tie_word_embeddings"]
+
+
 def test_layer_with_two_names_has_one_twin():
     model = quantize_model(torch.nn.Sequential(*[torch.nn.Linear(64, 64)] * 2))
     assert isinstance(model[0], QuantLinear) and model[0] is model[1]

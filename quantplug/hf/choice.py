@@ -59,9 +59,10 @@ def _plain_embedding(model: nn.Module) -> nn.Module:
 
 def _routers_and_adapters(names: Collection[str]) -> set[str]:
     """With all that they hold. A small error changes a router's choice, and an adapter is there to be trained."""
-    beside_experts = [name.rpartition(".")[0] for name in names if name.endswith(".experts")]
+    experts = (name for name in names if name.rpartition(".")[2] == "experts")
+    routers = (f"{name.removesuffix('experts')}{leaf.removeprefix('.')}." for name in experts for leaf in ROUTERS)
     adapted = {match[0]: match[1] for name in names if (match := _ADAPTED.fullmatch(name))}
-    prefixes = (*(f"{parent}{leaf}." for parent in beside_experts for leaf in ROUTERS), *adapted.values())
+    prefixes = (*routers, *adapted.values())
     return {name for name in names if f"{name}.".startswith(prefixes) and name not in adapted}
 
 
