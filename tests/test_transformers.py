@@ -57,6 +57,19 @@ def test_save_pretrained_after_quantize_model(recipe, tmp_path):
     assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "dense")(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.mlp"])
+def test_save_pretrained_after_quantizing_a_part(part, tmp_path, caplog):
+    quantplug.quantize_model(tiny_llama())
+    quantplug.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64)))
+    assert "save_model" not in caplog.text
+    model = tiny_llama()
+    quantplug.quantize_model(model.get_submodule(part))
+    assert "save that with quantplug.save_model" in caplog.text
+    model.save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"from a state dict.*save_model"):
+        quantplug.load_model(tmp_path)
+
+
 def test_transformers_own_configs_quantize_a_dense_model(registered, tmp_path):
     folder = save_tiny_llama(tmp_path)
     for config, recipe in ((FbgemmFp8Config(), "fp8"), (HqqConfig(3, 32), "int3-g32-hqq")):

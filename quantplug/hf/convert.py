@@ -38,6 +38,12 @@ def quantize_model(
     parsed, base = Recipe.parse(recipe), _under_adapter(model)
     chosen = choose_modules(base, skip or (), embeddings=parsed.embeddings, head=parsed.head or skip is not None)
     quantize_modules(base, dict.fromkeys(chosen, parsed), device, kernel)
+    if _may_be_a_part(base):
+        logger.warning(
+            "If this %s is a part of a larger model, save that with quantplug.save_model: "
+            "its save_pretrained would write layers that nothing can load",
+            type(base).__name__,
+        )
     return model if device is None else model.to(device)
 
 
@@ -107,6 +113,13 @@ def _swap(model: nn.Module, twins: Mapping[nn.Module, nn.Module]) -> None:
 def _under_adapter(model: Any) -> nn.Module:
     """PEFT's wrapper passes on reads of the model's attributes, but not writes."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _may_be_a_part(model: Any) -> bool:
+    """Of a transformers model. A module cannot see its owner, so the owner cannot be given our quantizer."""
+    if _is_from_transformers(model):
+        return not model.can_generate()
+    return any(type(module).__module__.startswith("transformers.models.") for module in model.modules())
 
 
 def _is_from_transformers(model: nn.Module) -> bool:

@@ -107,6 +107,8 @@ def check_dense(checkpoint: Checkpoint) -> None:
         if entry.dtype == FP8 or (key.endswith(markers) and not entry.dtype.is_floating_point):
             kind = "FP8" if entry.dtype == FP8 else "quantized"
             raise CheckpointError(f"{key} is {kind}, but config.json has no quantization_config")
+        if key.endswith(".codes") and f"{key.removesuffix('.codes')}.scheme" in checkpoint.entries:
+            raise CheckpointError(f"{key} is from a state dict, which is no checkpoint; save the model with save_model")
 
 
 def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
