@@ -1,5 +1,7 @@
 """The configs and methods on vLLM's own layers, with no engine around them."""
 
+import json
+import pickle
 import shutil
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear, vocab_parallel_embedding
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.models.utils import WeightsMapper
 
 from quantplug import CheckpointError, encode, quantize
 from quantplug.methods import BitBLASConfig, BitBLASLinearMethod, FbgemmFp8Config, GPTQTorchConfig, HQQConfig
@@ -269,6 +272,20 @@ def test_reload_of_another_format_is_refused():
     config.maybe_update_config(str(DATA / "models/gptq_v1_b3_g32_asym_actorder"))
     with pytest.raises(CheckpointError, match="another format"):
         config.follow(str(DATA / "models/bitblas_b4_g64_sym"))
+
+
+def test_reload_goes_by_the_new_checkpoint_s_tensors(tmp_path):
+    for folder, leaves in ((tmp_path / "old", ("qweight", "bias")), (tmp_path / "new", ("qweight",))):
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps({"quantization_config": GPTQ}))
+        save_file({f"stored.fc.{leaf}": torch.ones(1) for leaf in leaves}, folder / "model.safetensors")
+    config = GPTQTorchConfig.from_config(GPTQ)
+    config.maybe_update_config(str(tmp_path / "old"))
+    config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"stored.": "model."}))
+    config = pickle.loads(pickle.dumps(config))
+    assert not config.census.lacks_bias("model.fc")
+    config.follow(str(tmp_path / "new"))
+    assert config.census.lacks_bias("model.fc") and config.census.checkpoint_name("model.fc") == "stored.fc"
 
 
 def test_gptq_torch_refuses_a_dense_model_and_another_format(tmp_path):

@@ -16,6 +16,8 @@ from quantplug.weight import FP8
 
 _MARKERS = tuple({f".{stored_as.marker_name}" for stored_as in FORMATS.values()})
 
+Renaming = Callable[[dict[str, str]], dict[str, str]]
+
 
 class Census:
     """Empty where there are no headers to read, as with dummy weights."""
@@ -23,6 +25,7 @@ class Census:
     def __init__(self, tensor_names: Iterable[str] = ()) -> None:
         # vLLM's name for each tensor -> the checkpoint's.
         self._names = {name: name for name in tensor_names if name.endswith((".weight", ".bias", *_MARKERS))}
+        self._renamings: list[Renaming] = []
         self._offered: set[str] = set()
 
     @classmethod
@@ -36,9 +39,16 @@ class Census:
             raise CheckpointError(f"cannot read the safetensors headers of {model}: {error!r}") from error
         return cls(_usual_names({name: header.get("dtype") == "F8_E4M3" for name, header in headers.items()}))
 
-    def rename(self, map_keys: Callable[[dict[str, str]], dict[str, str]]) -> None:
+    def rename(self, map_keys: Renaming) -> None:
         # Old names stay: vLLM may apply a mapper twice, or only to some prefixes.
         self._names |= map_keys(self._names)
+        self._renamings.append(map_keys)
+
+    def follow(self, model: str) -> None:
+        """Reads the headers of another checkpoint. What vLLM told us as it built the model still holds."""
+        self._names = self.of_model(model, None)._names
+        for map_keys in self._renamings:
+            self._names |= map_keys(self._names)
 
     def note_offered(self, module: str) -> None:
         """vLLM has asked which method should serve it."""

@@ -162,6 +162,7 @@ class QuantplugConfig(QuantizationConfig):
         if type(old) is not type(new):
             raise CheckpointError(f"{model_name} is in another format than {self._source}; restart the engine on it")
         if stored_config:
+            self.census.follow(model_name)
             self._adopt(stored_config)
         self._source = model_name
 
