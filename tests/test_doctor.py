@@ -3,7 +3,7 @@
 from importlib import import_module
 
 import pytest
-from commands import as_json, command
+from commands import as_json, command, failure
 from support import DEVICE
 
 from quantplug import KernelError
@@ -24,6 +24,11 @@ def test_sound_installation():
 def test_plugin_that_is_switched_off(monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "")
     assert "add quantplug to VLLM_PLUGINS" in command("doctor", "--device", "cpu", status=1)
+
+
+def test_unknown_kernel_in_the_settings(monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_KERNEL", "marlin")
+    assert "unknown kernel 'marlin'" in failure("doctor", "--device", "cpu")
 
 
 def wrong_on_large_batches(x, prepared, bias):

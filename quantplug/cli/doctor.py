@@ -14,7 +14,7 @@ import typer
 from quantplug import settings
 from quantplug.cli.options import Device, Json, torch_device
 from quantplug.cli.output import print_table, size_text, to_json, track
-from quantplug.kernels import KERNELS
+from quantplug.kernels import KERNELS, requested_kernel
 from quantplug.selftest import Trial, run_trials
 from quantplug.version import __version__
 
@@ -24,6 +24,7 @@ _PROBE_SECONDS = 300
 
 def doctor(device: Device = None, json: Json = False) -> None:
     """Show versions, the GPU and whether vLLM sees the plugin, and test each kernel. Exits with 1 on a fault."""
+    requested_kernel()  # the trials name their kernels, so they would pass with a setting that fails every load
     target = torch_device(device)
     dtype = torch.float16 if target.type == "cuda" else torch.bfloat16
     versions = {"quantplug": __version__, "Python": platform.python_version(), "CUDA of torch": torch.version.cuda}
