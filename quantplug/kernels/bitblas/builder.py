@@ -15,6 +15,7 @@ import torch
 from quantplug.errors import KernelError
 from quantplug.kernels.bitblas.check import check
 from quantplug.kernels.bitblas.operator import Operator, Problem
+from quantplug.staging import write_atomically
 
 
 def build(problem: Problem, target: str) -> bytes:
@@ -83,7 +84,7 @@ def main(fields: str, index: str, result: str) -> None:
         lines = str(error).strip().splitlines() or [""]
         reason = lines[-1 if lines[0].startswith("Traceback") else 0]  # TVM's errors begin with one
         sys.exit(reason if isinstance(error, KernelError) else f"it failed with {type(error).__name__}: {reason}")
-    Path(result).write_bytes(code)
+    write_atomically(Path(result), code)  # the caller caches whatever it finds there
 
 
 if __name__ == "__main__":
