@@ -130,6 +130,26 @@ def test_head_that_came_to_differ_unties_the_text_config_too(tmp_path):
     assert not json.loads((tmp_path / "saved/config.json").read_text())["text_config"]["tie_word_embeddings"]
 
 
+def test_embedding_that_is_quantized_through_a_part_is_saved_untied(tmp_path):
+    model = tiny_llama(tie_word_embeddings=True)
+    quantize_model(model.model, "int4-g32+embeddings")
+    save_model(model, tmp_path / "saved")
+    assert not json.loads((tmp_path / "saved/config.json").read_text())["tie_word_embeddings"]
+    assert_loads_as(tmp_path / "saved", model)
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_bias_that_the_config_lacks_is_warned_of_unless_it_is_zero(value, tmp_path, caplog):
+    model = tiny_llama(attention_bias=True)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            parameter.data.fill_(value if "layers.1.self_attn.o_proj" in name else 0)
+    save_model(quantize_model(model), tmp_path / "saved", "gptq")
+    edit_config(tmp_path / "saved", attention_bias=False)
+    load_model(tmp_path / "saved", device="cpu")
+    assert ("biases" in caplog.text, "layers.1.self_attn.o_proj" in caplog.text) == (value, value)
+
+
 def test_layer_with_two_names_has_one_twin():
     model = quantize_model(torch.nn.Sequential(*[torch.nn.Linear(64, 64)] * 2))
     assert isinstance(model[0], QuantLinear) and model[0] is model[1]

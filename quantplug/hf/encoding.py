@@ -11,7 +11,7 @@ from quantplug.errors import CheckpointError
 from quantplug.hf.experts import is_llama4
 from quantplug.hf.naming import Naming
 from quantplug.hf.stored import StoredLayer, dense_modules
-from quantplug.hf.ties import tied_pair, untie_config
+from quantplug.hf.ties import output_head, tied_pair, token_embedding, untie_config
 from quantplug.layers import PackedModule, QuantExperts
 from quantplug.weight import QuantWeight
 
@@ -33,6 +33,8 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
             del weights[tied[1]]
         else:
             untie_config(model.config)
+    elif output_head(model) is not None and isinstance(token_embedding(model), PackedModule):
+        untie_config(model.config)  # the embedding may have been quantized through a part, out of the head's sight
 
     format = format or formats.usual_format([weight.scheme for own in weights.values() for weight in own])
     naming, dense = Naming(model), dense_modules({key: tensor.shape for key, tensor in tensors.items()})

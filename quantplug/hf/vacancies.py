@@ -53,7 +53,17 @@ class Vacancies:
             vacancy = model.get_submodule(name)
             own_device, vacancy.reserved = device or vacancy.reserved.device, None
             twins[name] = self._load(name, vacancy.original, dtype, own_device, kernel).train(model.training)
+        if dropped := [name for name, twin in twins.items() if self._drops_bias(name, twin)]:
+            logger.warning(
+                "Ignoring the checkpoint's biases, such as that of %s: the model's config has none", dropped[0]
+            )
         install_twins(model, twins, self._tied)
+
+    def _drops_bias(self, name: str, twin: PackedModule) -> bool:
+        """transformers reports no tensor of our layers as unexpected. AutoGPTQ writes a bias of zeros for each."""
+        key = f"{self.layers[name].name}.bias"
+        is_unused = key in self._checkpoint.entries and getattr(twin, "bias", None) is None
+        return is_unused and bool(self._checkpoint.read(key).any())
 
     def _follow_tie(self, model: Any, naming: Naming) -> tuple[str, str] | None:
         """The embedding and the head, if the head is to share a quantized embedding's weight."""
