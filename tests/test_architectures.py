@@ -7,7 +7,7 @@ import pytest
 import torch
 from commands import as_json, command, failure
 from safetensors.torch import load_file, save_file
-from support import save_tiny_llama, tiny_llama, tiny_moe
+from support import assert_same_weights, save_tiny_llama, tiny_llama, tiny_moe
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import quantplug
@@ -215,3 +215,12 @@ def test_damaged_file_is_one_line(file, content, cause, tmp_path):
 
 def test_device_that_holds_no_values():
     assert "--device" in failure("generate", "anything", "--device", "meta")
+
+
+def test_quantized_embedding_gets_a_format_that_holds_it(tmp_path):
+    source = save_tiny_llama(tmp_path / "dense")
+    model = load_model(source, device="cpu", recipe="int4-g32+embeddings")
+    model.save_pretrained(tmp_path / "saved")
+    command("quantize", source, tmp_path / "written", "--recipe", "int4-g32+embeddings", "--device", "cpu")
+    for folder in ("saved", "written"):
+        assert_same_weights(load_model(tmp_path / folder, device="cpu"), model)

@@ -197,4 +197,6 @@ def test_tuned_operator_is_right_and_is_kept_in_the_database(tmp_path, monkeypat
         layer = QuantLinear.from_weight(weight, kernel="bitblas")
     assert_right(layer(x), x, weight)
     assert Spec.parse(layer.parts[0].spec).tuned_for == (1,) and "refused" not in caplog.text
-    assert list(tmp_path.glob(".cache/bitblas/*/*/*.so"))
+    (stored,) = tmp_path.glob(".cache/bitblas/*/*/*.so")
+    problem = Problem(1024, 1024, 4, 128, "float16", (1,), interleaved=True, tuned=True)
+    assert library._run_builder(problem, x.device) == stored.read_bytes()

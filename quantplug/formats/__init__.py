@@ -80,8 +80,9 @@ def name_of(stored_as: Format) -> str:
     return next(name for name, kind in FORMATS.items() if isinstance(stored_as, kind))
 
 
-def usual_format(schemes: Collection[Scheme]) -> str:
-    """The most widely read format that can hold these schemes."""
+def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False) -> str:
+    """The most widely read format that can hold these schemes. GPTQ has no embedding with scales for each token."""
     if any(scheme.fp8 for scheme in schemes):
         return "fbgemm_fp8"
-    return "hqq" if any(scheme.zero_point is ZeroPoint.FLOAT or scheme.bits == 1 for scheme in schemes) else "gptq"
+    beyond_gptq = any(scheme.zero_point is ZeroPoint.FLOAT or scheme.bits == 1 for scheme in schemes)
+    return "hqq" if beyond_gptq or embedding_by_token else "gptq"

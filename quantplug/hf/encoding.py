@@ -12,7 +12,7 @@ from quantplug.hf.experts import is_llama4
 from quantplug.hf.naming import Naming
 from quantplug.hf.stored import StoredLayer, dense_modules
 from quantplug.hf.ties import output_head, tied_pair, token_embedding, untie_config
-from quantplug.layers import PackedModule, QuantExperts
+from quantplug.layers import PackedModule, QuantEmbedding, QuantExperts
 from quantplug.weight import QuantWeight
 
 
@@ -36,7 +36,9 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
     elif output_head(model) is not None and isinstance(token_embedding(model), PackedModule):
         untie_config(model.config)  # the embedding may have been quantized through a part, out of the head's sight
 
-    format = format or formats.usual_format([weight.scheme for own in weights.values() for weight in own])
+    tables = [own[0] for name, own in weights.items() if isinstance(model.get_submodule(name), QuantEmbedding)]
+    schemes = [weight.scheme for own in weights.values() for weight in own]
+    format = format or formats.usual_format(schemes, any(table.row_group is None for table in tables))
     naming, dense = Naming(model), dense_modules({key: tensor.shape for key, tensor in tensors.items()})
     stored_names, layers = naming.stored_names([*weights, *dense]), {}
     outlines: dict[str, QuantWeight] = {}

@@ -1,4 +1,4 @@
-"""Quantizes or converts a checkpoint on disk, holding one layer and one shard of the output at a time."""
+"""Quantizes or converts a checkpoint on disk, holding one layer at a time."""
 
 import logging
 import shutil
@@ -75,7 +75,7 @@ def rewrite(
         if stored_config is None:
             check_dense(source)
             parsed = parsed or Recipe.parse(USUAL_RECIPES[format or "gptq"])
-            format = format or formats.usual_format([parsed.scheme])
+            format = format or formats.usual_format([parsed.scheme], parsed.embeddings)
             jobs = _plan_quantizing(folder, source, model_config, parsed, format, skip, device, track)
         elif format is None or skip:
             raise CheckpointError(f"{model} is already quantized; name the format to convert it to, and skip nothing")

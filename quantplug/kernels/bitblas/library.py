@@ -23,6 +23,7 @@ from quantplug.version import __version__
 logger = logging.getLogger(__name__)
 
 _OLDEST, _FIRST_UNKNOWN = Version("0.1.0"), Version("0.2.dev0")
+_MOST_SECONDS = 1200  # for one kernel; a wrong one may never end
 # The library links to CUDA 12, whichever torch has.
 _CUDA_12 = {"nvidia-cuda-nvrtc-cu12": "nvidia/cuda_nvrtc/lib", "nvidia-cuda-runtime-cu12": "nvidia/cuda_runtime/lib"}
 # Its kernels define a function that newer CUDA headers have too, and use two names that they never declare.
@@ -73,7 +74,14 @@ def _run_builder(problem: Problem, device: torch.device) -> bytes:
         result = Path(temporary) / "operator.so"
         command = [sys.executable, "-m", "quantplug.kernels.bitblas.builder"]
         command += [repr(asdict(problem)), str(device.index), str(result)]
-        process = subprocess.run(command, env=_environment(Path(temporary)), capture_output=True, text=True)
+        variables, seconds = (
+            _environment(Path(temporary)),
+            _MOST_SECONDS * (len(problem.batches) if problem.tuned else 1),
+        )
+        try:
+            process = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=seconds)
+        except subprocess.TimeoutExpired as error:
+            raise KernelError(f"it was not built within {seconds} s") from error
         if result.exists():
             return result.read_bytes()
     output = process.stdout + process.stderr

@@ -38,6 +38,8 @@ def check_library(prepared: Prepared, gpu: Gpu) -> None:
     x = prepared.tensors["qweight"].new_zeros(spec.quantizes_from or 1, spec.in_features, dtype=spec.activation_dtype)
     try:
         quantized_matmul(x, prepared, None, gpu)
+    except torch.OutOfMemoryError:
+        raise  # a slower kernel would be no cure
     except (RuntimeError, ValueError) as error:
         raise KernelError(f"torch's FP8 GEMM fails here ({error}); the recipe fp8-weight-only needs none") from error
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import KernelError
+from quantplug.kernels.base import TOLERANCE
 from quantplug.kernels.cuda.choice import tiles_to_try
 from quantplug.kernels.cuda.kernel import CudaKernel
 from quantplug.kernels.cuda.tiles import Tile
@@ -17,7 +18,6 @@ from quantplug.kernels.selection import KERNELS, prepare
 from quantplug.weight import QuantWeight
 
 _LEAST_GAIN = 1.02  # less is noise
-_TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
         gemm.load(tiles)
         for tile in tiles:
             error = (call(tile, x, codes, groups) - reference).norm() / reference.norm()
-            if not error <= _TOLERANCE[dtype]:
+            if not error <= TOLERANCE[dtype]:
                 raise KernelError(f"{tile} is wrong by {error:.2g} on {weight}; please report it")
             times[tile] = Replay([partial(call, tile, x, *copy) for copy in copies], tokens).microseconds()
         best = min(tiles, key=lambda tile: times[tile] * (1 if tile == tiles[0] else _LEAST_GAIN))

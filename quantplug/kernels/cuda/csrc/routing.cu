@@ -86,7 +86,7 @@ struct Gating {
   int stride, width, vectors, activation;
 };
 
-// In the order of ACTIVATIONS in kernels/mixture.py.
+// In the order of _ACTIVATIONS in routing.py.
 inline float activated(float x, int activation) {
   if (activation == 0) return x / (1 + __expf(-x));
   if (activation == 1) return x / 2 * (1 + erff(x * 0.70710678f));
