@@ -38,6 +38,13 @@ CPU_OPTIONS = {"dtype": "float32", "enforce_eager": True, "compilation_config": 
 _START_SECONDS = 900
 
 
+def request_json(url: str, body: dict[str, Any] | None = None) -> Any:
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as response:
+        return json.loads(response.read() or "null")
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
@@ -45,10 +52,7 @@ class Server:
     pid: int  # and the id of its workers' session
 
     def request(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as response:
-            return json.loads(response.read() or "null")
+        return request_json(self.url + route, body)
 
     def ask(self, question: str, max_tokens: int = 24) -> str:
         body = {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens, "temperature": 0}

@@ -8,7 +8,7 @@ from multiprocessing import get_context
 
 import pytest
 import torch
-from local_server import CPU_ENVIRONMENT, CPU_OPTIONS, HAS_GPU, OPTIONS, PRIVATE_ENVIRONMENT, Server
+from local_server import CPU_ENVIRONMENT, CPU_OPTIONS, HAS_GPU, OPTIONS, PRIVATE_ENVIRONMENT, request_json
 from support import DATA, SMOLLM, save_tiny_llama
 from transformers import AutoTokenizer
 
@@ -20,8 +20,7 @@ def test_own_server(name):
     folder = DATA / "models" / name
     with importlib.import_module("own_server").serve(folder, 0) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        client = Server(f"http://127.0.0.1:{server.server_port}", None)
-        answer = client.request("/", {"prompt": "one two", "max_tokens": 4})
+        answer = request_json(f"http://127.0.0.1:{server.server_port}", {"prompt": "one two", "max_tokens": 4})
     model, tokenizer = quantplug.load_model(folder), AutoTokenizer.from_pretrained(folder)
     ids = tokenizer("one two", return_tensors="pt").input_ids.to(model.device)
     assert answer["text"] == tokenizer.decode(model.generate(ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :])

@@ -109,7 +109,7 @@ def test_conversion_loses_nothing(name, formats, tmp_path):
         ("bitblas_b4_g64_sym", "--recipe int2", "takes no recipe"),
         ("bitblas_b4_g64_sym", "", "name the format"),
         ("bitblas_b4_g64_sym", "--format awq", "the formats are"),
-        (None, "--recipe int4+embeddings", "save as bitblas or hqq"),
+        (None, "--recipe int4+embeddings --format gptq", "save as bitblas or hqq"),
         (None, "--skip mpl", "matches no"),
     ],
 )
