@@ -10,7 +10,7 @@ from torch import Tensor
 from quantplug import formats
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.checkpoint import Checkpoint
-from quantplug.formats.fbgemm import FUSED_TENSORS, FbgemmFp8Format
+from quantplug.formats.fbgemm import FUSED_TENSORS, FUSED_WEIGHTS, FbgemmFp8Format
 from quantplug.formats.gptq import EMBEDDING
 from quantplug.stacks import halves, projections
 from quantplug.weight import FP8, QuantWeight, concat_rows
@@ -112,6 +112,7 @@ def check_dense(checkpoint: Checkpoint) -> None:
 
 
 def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    """Of these tensors, the matrices that a reader could take for quantized unless the config says otherwise."""
-    matrices = (key.removesuffix(".weight") for key, shape in shapes.items() if key.endswith(".weight") and shape[1:])
-    return [name for name in matrices if not (EMBEDDING.search(name) or _HEAD.search(name))]
+    """The layers and fused experts that a reader could take for quantized unless the config says otherwise."""
+    leaves = ".weight", f".{FUSED_WEIGHTS[0]}"
+    modules = (key.rpartition(".")[0] for key, shape in shapes.items() if key.endswith(leaves) and shape[1:])
+    return [name for name in modules if not (EMBEDDING.search(name) or _HEAD.search(name))]
