@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/python dev/demo.py
 
+# A file stays in one process, since its tests share an engine. With more threads, the two would fight for two cores.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The tests of the plugin, on the oldest vLLM that it supports, in an environment of their own.
 test-oldest: .venv/installed
