@@ -10,8 +10,9 @@ demo: .venv/installed
 	$(BIN)/python dev/demo.py
 
 # A file stays in one process, since its tests share an engine. With more threads, the two would fight for two cores.
+# xdist's own order would leave the files of a few slow tests to the end.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests of the plugin, on the oldest vLLM that it supports, in an environment of their own.
 test-oldest: .venv/installed

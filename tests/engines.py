@@ -61,6 +61,17 @@ def _start_child(log):
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
+    if not HAS_GPU:
+        _share_imports_between_ranks()
+
+
+def _share_imports_between_ranks():
+    """A spawned rank spends most of its time importing vLLM. Each still unpickles its config and loads the plugin."""
+    from vllm.v1.executor import multiproc_executor
+
+    context = get_context("forkserver")
+    context.set_forkserver_preload([multiproc_executor.__name__, "vllm.v1.worker.gpu_worker"])
+    multiproc_executor.get_mp_context = lambda: context
 
 
 @contextmanager
