@@ -9,16 +9,15 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/python dev/demo.py
 
-# A file stays in one process, since its tests share an engine. With more threads, the two would fight for two cores.
-# xdist's own order would leave the files of a few slow tests to the end.
+# With more threads, the two processes would fight for two cores.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The tests of the plugin, on the oldest vLLM that it supports, in an environment of their own.
 test-oldest: .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest vllm==0.26.0 pytest hypothesis hqq -e . -e dev/cpu-standins
-	.venv-oldest/bin/pytest tests/test_detection.py tests/test_vllm_classes.py tests/test_own_server.py tests/test_engine.py
+	.venv-oldest/bin/pytest tests/methods --deselect tests/methods/test_server.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ from quantplug import QuantLinear
 from quantplug.kernels.bitblas.kernel import rejects_weight
 from quantplug.kernels.cuda import driver, jit
 from quantplug.packing import as_words
-from quantplug.weight import FP8
+from quantplug.scheme import FP8
 
 DTYPE = torch.bfloat16
 

@@ -13,7 +13,7 @@ import torch
 from report import markdown
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from quantplug.hf.rewrite import rewrite
+from quantplug.tools.quantize import quantize_checkpoint
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "vocab_size": 8192}  # 122 MB a layer
 SHARD_BYTES = 250_000_000
@@ -33,10 +33,10 @@ def write_dense(folder, layers, **sizes):
 
 def growth(folder, source, out, recipe, format):
     """Of the resident size, in a process that has already imported all it needs."""
-    rewrite(folder / "tiny", folder / f"tiny-{out}", "int4-g64")
+    quantize_checkpoint(folder / "tiny", folder / f"tiny-{out}", "int4-g64")
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = status("VmRSS")
-    written = rewrite(folder / source, folder / out, recipe, format)
+    written = quantize_checkpoint(folder / source, folder / out, recipe, format)
     return written.source_bytes, written.bytes, status("VmHWM") - before
 
 

@@ -18,9 +18,9 @@ from llama import LAYERS, VOCABULARY, write_checkpoint
 from report import markdown
 
 from quantplug import dequantize_model
-from quantplug.hf.decoding import Decoder, Sampling
-from quantplug.hf.measuring import summarize, timed_run
-from quantplug.hf.torchao import load_by_recipe
+from quantplug.tools.decoding import Decoder, Sampling
+from quantplug.tools.generate import summarize, timed_run
+from quantplug.tools.torchao import load_by_recipe
 
 RECIPES = ("bfloat16", "torchao:int4wo-128", "int4-g128")
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 240, 5

@@ -15,8 +15,8 @@ from gemm import random_dense, symmetric_weight, take_turns
 from report import markdown
 
 from quantplug import QuantExperts
-from quantplug.kernels.cuda.timing import Replay
 from quantplug.packing import as_words
+from quantplug.tools.timing import Replay
 
 EXPERTS, ROUTED, HIDDEN, INNER = 128, 8, 2048, 768
 BATCHES = (1, 4, 16, 64, 256, 1024, 4096)

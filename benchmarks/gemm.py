@@ -20,7 +20,7 @@ from contenders import DTYPE, FP8_PEERS, PEERS, dtype_of
 from report import gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
-from quantplug.kernels.cuda.timing import Replay, cold_copy_count
+from quantplug.tools.timing import Replay, cold_copy_count
 
 MODELS = {  # rows and columns of qkv, o, gate_up and down
     "Llama-3.1-8B": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],

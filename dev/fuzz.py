@@ -24,9 +24,9 @@ from mutations import mutate_json, mutate_shard
 from transformers.utils import logging as transformers_logging
 
 import quantplug
-from quantplug.formats.checkpoint import Checkpoint
-from quantplug.formats.files import read_json
-from quantplug.hf.audit import audit
+from quantplug.checkpoint.config import read_json
+from quantplug.checkpoint.reader import Checkpoint
+from quantplug.tools.inspect import inspect_checkpoint
 
 DATA = Path(__file__).parent.parent / "tests/data"
 LAYERS = sorted(path for path in DATA.rglob("*.safetensors") if path.with_suffix(".json").exists())
@@ -76,7 +76,7 @@ def try_model(rng, folder):
         else:
             config = mutate_json(rng, config)
         path.write_text(json.dumps(config))
-    audit(folder, torch.device("cpu"))
+    inspect_checkpoint(folder, torch.device("cpu"))
     quantplug.load_model(folder, torch.float32, "cpu")
 
 
@@ -116,24 +116,28 @@ def run_case(seed):
     return "loaded"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--cases", type=int, default=50_000)
-    options = parser.parse_args()
+def run_cases(seeds):
     logging.disable(logging.ERROR)
     transformers_logging.disable_progress_bar()
     torch.set_num_threads(1)  # each thread's stack would count against the cap
     quantplug.load_model(MODELS[0], torch.float32, "cpu")  # and so would the first imports
 
     counts = Counter()
-    for seed in range(options.first, options.first + options.cases):
+    for seed in seeds:
         outcome = run_case(seed)
         if outcome not in ("loaded", "refused"):
             print(f"seed {seed}: {' '.join(outcome.split())}", flush=True)
             outcome = "failed"
         counts[outcome] += 1
-    print(json.dumps({outcome: counts[outcome] for outcome in ("loaded", "refused", "failed")}))
+    return {outcome: counts[outcome] for outcome in ("loaded", "refused", "failed")}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--cases", type=int, default=50_000)
+    options = parser.parse_args()
+    print(json.dumps(counts := run_cases(range(options.first, options.first + options.cases))))
     sys.exit(counts["failed"] > 0)
 
 

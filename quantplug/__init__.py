@@ -1,16 +1,22 @@
 """Low-bit LLM checkpoints in vLLM and in plain PyTorch. Importing this needs torch alone."""
 
+import sys
+from importlib import import_module
+
 from quantplug.errors import CheckpointError, KernelError
-from quantplug.formats import Format, decode, decode_experts, encode
+from quantplug.formats import Format, decode, decode_experts, encode, register_format
 from quantplug.hf import dequantize_model, load_model, quantize_model, save_model
 from quantplug.kernels import Kernel
 from quantplug.layers import QuantEmbedding, QuantExperts, QuantLinear
-from quantplug.quantizer import quantize
+from quantplug.quantizers import quantize
+from quantplug.scheme import ActivationQuant, Code, Scheme, ZeroPoint
 from quantplug.version import __version__
-from quantplug.weight import QuantWeight, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
 
 __all__ = [
+    "ActivationQuant",
     "CheckpointError",
+    "Code",
     "Format",
     "Kernel",
     "KernelError",
@@ -28,5 +34,17 @@ __all__ = [
     "load_model",
     "quantize",
     "quantize_model",
+    "register_format",
     "save_model",
 ]
+
+# Pickled models and programs written for 0.1 name these modules by their old paths.
+_MOVED = {
+    "quantplug.formats.hqq_config": "quantplug.formats.hqq",
+    "quantplug.parts": "quantplug.layers.parts",
+    "quantplug.quantizer": "quantplug.quantizers",
+    "quantplug.recipes": "quantplug.quantizers.recipes",
+}
+for _old, _new in _MOVED.items():
+    _package, _, _name = _old.rpartition(".")
+    sys.modules[_old] = vars(sys.modules[_package])[_name] = import_module(_new)

@@ -2,91 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from quantplug.errors import CheckpointError
 from quantplug.packing import ceil_div, pack, row_chunks, unpack
+from quantplug.scheme import Code, Scheme, ZeroPoint
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
-USUAL_ACTIVATION_LIMIT = 1200.0  # FBGEMM's
-
-
-class ZeroPoint(StrEnum):
-    SYMMETRIC = "symmetric"  # always 2**(bits - 1), and not stored
-    INTEGER = "integer"  # uint8, within the range of the codes
-    FLOAT = "float"  # any finite value
-
-    @classmethod
-    def stored_as(cls, dtype: torch.dtype | None) -> "ZeroPoint":
-        """None stands for not stored at all."""
-        return cls.SYMMETRIC if dtype is None else cls.INTEGER if dtype == torch.uint8 else cls.FLOAT
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How a weight is quantized. A `group_size` of None means one scale a row.
-
-    FP8 codes are E4M3 floats, with one scale a row and no zero-point. With an `activation_limit`, each token may be
-    quantized to FP8 too, under the scale `min(its largest magnitude, activation_limit) / 448`.
-    """
-
-    bits: int
-    group_size: int | None = None
-    zero_point: ZeroPoint = ZeroPoint.INTEGER
-    fp8: bool = False
-    activation_limit: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.bits not in range(1, 9):
-            raise ValueError(f"codes have 1 to 8 bits, not {self.bits}")
-        if self.group_size is not None and self.group_size < 1:
-            raise ValueError(f"a group size is positive or None, not {self.group_size}")
-        object.__setattr__(self, "zero_point", ZeroPoint(self.zero_point))
-        if self.fp8 and (self.bits, self.group_size, self.symmetric) != (8, None, True):
-            raise ValueError("FP8 has 8 bits, one scale a row and no zero-points")
-        if self.activation_limit is not None and not (self.fp8 and self.activation_limit > 0):
-            raise ValueError(f"an activation limit is positive and for FP8 only, not {self.activation_limit}")
-
-    @classmethod
-    def of_fp8(cls, activation_limit: float | None = USUAL_ACTIVATION_LIMIT) -> "Scheme":
-        return cls(8, None, ZeroPoint.SYMMETRIC, True, activation_limit)
-
-    @property
-    def symmetric(self) -> bool:
-        return self.zero_point is ZeroPoint.SYMMETRIC
-
-    @property
-    def middle_code(self) -> int:
-        return 1 << (self.bits - 1)
-
-    @property
-    def largest_code(self) -> int:
-        return (1 << self.bits) - 1
-
-    def group_count(self, columns: int) -> int:
-        return ceil_div(columns, self.group_size or columns)
-
-    def consecutive_groups(self, columns: int, device: torch.device) -> Tensor:
-        """The group of each column, when groups are runs of `group_size` columns."""
-        return torch.arange(columns, dtype=torch.int32, device=device) // (self.group_size or columns)
-
-    def __str__(self) -> str:
-        if self.fp8:
-            return "fp8" if self.activation_limit else "fp8-weight-only"
-        group = f"-g{self.group_size}" if self.group_size else ""
-        suffix = {ZeroPoint.SYMMETRIC: "-sym", ZeroPoint.INTEGER: "", ZeroPoint.FLOAT: " (float zero-points)"}
-        return f"int{self.bits}{group}{suffix[self.zero_point]}"
+Matrix = TypeVar("Matrix")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantWeight:
-    """The matrix `(code[n, k] - zeros[r, c]) * scales[r, c]`, of shape `[out_features, in_features]`.
+    """The matrix `(value(code[n, k]) - zeros[r, c]) * scales[r, c]`, of shape `[out_features, in_features]`.
 
     `r = row_group[n]`, by default `n`. `c = column_group[k]`, by default `k // group_size`.
     """
@@ -118,8 +50,6 @@ class QuantWeight:
                 return f"scales have {stored} {axis}s, not {groups}"
             if index is not None and index.shape != (length,):
                 return f"{axis}_group has shape {list(index.shape)}, not [{length}]"
-        if self.scheme.fp8 and (self.row_group is not None or self.column_group is not None):
-            return "FP8 has no groups"
         if self.zeros is None:
             return None if self.scheme.symmetric else "zero-points are missing"
         kind = ZeroPoint.stored_as(self.zeros.dtype)
@@ -175,7 +105,7 @@ class QuantWeight:
         return dense
 
     def _dequantize_at_once(self, dtype: torch.dtype) -> Tensor:
-        values = (self.codes.view(FP8) if self.scheme.fp8 else self.unpack_codes()).to(dtype)
+        values = self.scheme.code.values(self.codes if self.scheme.bits == 8 else self.unpack_codes(), dtype)
         group_size = self.scheme.group_size or self.in_features
         regular = self.column_group is None and self.in_features % group_size == 0
         if regular:
@@ -185,7 +115,7 @@ class QuantWeight:
             table = (table if self.row_group is None else table[self.row_group]).to(dtype)
             return table[..., None] if regular else table.index_select(1, self.column_groups())
 
-        if not self.scheme.fp8:
+        if self.scheme.code is Code.INTEGER:
             values -= self.scheme.middle_code if self.zeros is None else spread(self.zeros)
         values *= spread(self.scales)
         return values.flatten(1)
@@ -291,6 +221,20 @@ def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
         zeros=torch.cat(zeros) if zeros else None,
         row_group=torch.cat(row_groups) if row_groups else None,
     )
+
+
+def split_gate_up(gate_up: QuantWeight) -> tuple[QuantWeight, QuantWeight]:
+    middle, odd = divmod(gate_up.out_features, 2)
+    if odd:
+        raise CheckpointError(f"{gate_up} has no two halves for gate and up")
+    gate, up = (gate_up.slice_rows(start, start + middle).without_unused_scales() for start in (0, middle))
+    return gate, up
+
+
+def by_projection(matrices: Sequence[Matrix]) -> tuple[Sequence[Matrix], ...]:
+    """Every gate, then every up, then every down projection -> those three runs."""
+    count = len(matrices) // 3
+    return matrices[:count], matrices[count : 2 * count], matrices[2 * count :]
 
 
 def unless_consecutive(groups: Tensor, scheme: Scheme) -> Tensor | None:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 from safetensors.torch import save_file
-from support import tiny_llama
 
 from quantplug import quantize
 from quantplug.formats import describe, format_of
 from quantplug.packing import pack
+from tests.support import tiny_llama
 
 
 def six_head_llama(**overrides):

@@ -1,8 +1,13 @@
+import gc
 import logging
 
 import pytest
 import torch
 from hypothesis import settings
+
+from tests.engines import Engines
+
+gc.set_threshold(100_000)  # the default walks the libraries' millions of objects over and over
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,6 +25,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture
+def engines(tmp_path_factory):
+    return Engines(tmp_path_factory.mktemp("engine") / "log")
 
 
 @pytest.fixture(autouse=True)

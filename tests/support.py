@@ -10,10 +10,10 @@ import torch
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from quantplug.kernels.cuda.tiles import Gpu
+from quantplug.kernels.cuda.device import Gpu
 from quantplug.layers import PackedModule
-from quantplug.quantizer import random_weight
-from quantplug.weight import Scheme, ZeroPoint
+from quantplug.quantizers import random_weight
+from quantplug.scheme import Scheme, ZeroPoint
 
 DATA = Path(__file__).parent / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,16 +3,19 @@
 import importlib
 import os
 import threading
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import pytest
 import torch
-from local_server import CPU_ENVIRONMENT, CPU_OPTIONS, HAS_GPU, OPTIONS, PRIVATE_ENVIRONMENT, request_json
-from support import DATA, SMOLLM, save_tiny_llama
+from local_server import CPU_OPTIONS, HAS_GPU, OPTIONS, request_json
 from transformers import AutoTokenizer
 
 import quantplug
+from tests import children
+from tests.commands import as_json, failure
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.support import DATA, SMOLLM, assert_same_weights, save_tiny_llama
+
+IDS = list(range(3, 200, 7))
 
 
 @pytest.mark.parametrize("name", ["bitblas_b4_g64_sym", "gptq_v1_b3_g32_asym_actorder"])
@@ -27,16 +30,46 @@ def test_own_server(name):
 
 
 def _quantize_then_serve(folder):
-    os.environ |= PRIVATE_ENVIRONMENT | ({} if HAS_GPU else CPU_ENVIRONMENT) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    return importlib.import_module("quantize_then_serve").main(
-        SMOLLM, folder, **OPTIONS | ({} if HAS_GPU else CPU_OPTIONS)
-    )
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    options = OPTIONS | ({} if HAS_GPU else CPU_OPTIONS)
+    return importlib.import_module("quantize_then_serve").main(SMOLLM, folder, **options)
 
 
 @pytest.mark.engine
 def test_quantize_then_serve(tmp_path):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        assert "Paris" in pool.submit(_quantize_then_serve, tmp_path / "model").result()
+    assert "Paris" in children.call(_quantize_then_serve, tmp_path / "model")
+
+
+def _use_the_toy_format(dense, out):
+    """In a child, since a format stays registered."""
+    toy = importlib.import_module("toy_format")
+    assert as_json("quantize", dense, out, "--format", "toy", "--skip", "k_proj", "--device", "cpu")["format"] == "toy"
+    report, model = as_json("inspect", out), quantplug.load_model(out, torch.float32, "cpu")
+    assert (report["format"], report["faults"]) == ("toy", [])
+    assert {layer["scheme"] for layer in report["layers"] if layer["kernel"]} == {"int8-g32-sym"}
+    expected = quantplug.load_model(dense, torch.float32, "cpu")
+    assert_same_weights(model, quantplug.quantize_model(expected, "int8-g32-sym", ["k_proj", "lm_head"]))
+    assert "holds plain int8-g32-sym only" in failure(
+        "quantize", dense, out / "x", "--format", "toy", "--recipe", "int4-g32"
+    )
+    with pytest.raises(ValueError, match="'toy' is taken"):
+        quantplug.register_format(type("Rival", (toy.ToyFormat,), {}))
+    return logits_of(model, IDS).tolist()
+
+
+@pytest.mark.engine
+def test_toy_format_works_everywhere(engines, tmp_path):
+    logits = children.call(_use_the_toy_format, save_tiny_llama(tmp_path / "dense"), tmp_path / "toy")
+    (served,) = engines.run(tmp_path / "toy", IDS, imports=["toy_format"])
+    assert largest_gap(served, torch.tensor(logits)) <= LOGPROB_TOLERANCE
+    assert "claims this toy checkpoint for quantplug" in engines.log and "serves int8-g32-sym" in engines.log
+    with pytest.raises(quantplug.CheckpointError, match="quant_method is 'toy'"):
+        quantplug.load_model(tmp_path / "toy")
+
+
+def test_format_that_lacks_a_part_is_not_registered():
+    with pytest.raises(TypeError, match="Half must define from_config, stored_tensors, describe, encode"):
+        quantplug.register_format(type("Half", (quantplug.Format,), {"name": "half", "decode": print}))
 
 
 def test_train_lora(tmp_path):

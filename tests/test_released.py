@@ -9,10 +9,10 @@ import pytest
 import torch
 from pin_release import IDS, RECIPES
 from safetensors.torch import load_file
-from support import DATA
 
 import quantplug
 from quantplug import Scheme
+from tests.support import DATA
 
 RELEASES = sorted((DATA / "released").iterdir())
 releases = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)

@@ -7,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_right, make_weight, weights
 
 from quantplug import CheckpointError, QuantLinear, QuantWeight, Scheme, quantize
 from quantplug.packing import pack, row_chunks, unpack
-from quantplug.weight import FLOAT_DTYPES, concat_rows
+from quantplug.scheme import FLOAT_DTYPES
+from quantplug.weight import concat_rows
+from tests.support import assert_right, make_weight, weights
 
 
 @given(st.integers(1, 8), st.lists(st.integers(0, 255), min_size=1, max_size=70))

@@ -1,12 +1,7 @@
 """`quantplug doctor`."""
 
-import os
 import platform
-import subprocess
-import sys
 from dataclasses import asdict
-from importlib import metadata
-from json import loads
 
 import torch
 import typer
@@ -15,11 +10,7 @@ from quantplug import settings
 from quantplug.cli.options import Device, Json, torch_device
 from quantplug.cli.output import print_table, size_text, to_json, track
 from quantplug.kernels import KERNELS, requested_kernel
-from quantplug.selftest import Trial, run_trials
-from quantplug.version import __version__
-
-_PACKAGES = ("torch", "cuda-bindings", "safetensors", "transformers", "vllm", "bitblas")
-_PROBE_SECONDS = 300
+from quantplug.tools.doctor import Trial, installed_versions, plugin_state, run_trials
 
 
 def doctor(device: Device = None, json: Json = False) -> None:
@@ -27,9 +18,8 @@ def doctor(device: Device = None, json: Json = False) -> None:
     requested_kernel()  # the trials name their kernels, so they would pass with a setting that fails every load
     target = torch_device(device)
     dtype = torch.float16 if target.type == "cuda" else torch.bfloat16
-    versions = {"quantplug": __version__, "Python": platform.python_version(), "CUDA of torch": torch.version.cuda}
-    versions |= {name: _version(name) for name in _PACKAGES}
-    plugin_works, plugin = _plugin_state() if versions["vllm"] else (True, "vLLM is not installed")
+    versions = installed_versions()
+    plugin_works, plugin = plugin_state() if versions["vllm"] else (True, "vLLM is not installed")
     machine = {
         "System": platform.platform(),
         "Device": _describe(target),
@@ -52,10 +42,6 @@ def doctor(device: Device = None, json: Json = False) -> None:
     raise typer.Exit(not healthy)
 
 
-def _version(package: str) -> str | None:
-    return next((each.version for each in metadata.distributions(name=package)), None)
-
-
 def _describe(device: torch.device) -> str:
     if device.type != "cuda":
         return f"{device}{'' if torch.cuda.is_available() else ' (torch finds no CUDA GPU)'}"
@@ -64,24 +50,6 @@ def _describe(device: torch.device) -> str:
         f"{device} of {torch.cuda.device_count()}, {gpu.name}, compute capability {gpu.major}.{gpu.minor}, "
         f"{gpu.multi_processor_count} SMs, {size_text(gpu.total_memory)}"
     )
-
-
-def _plugin_state() -> tuple[bool, str]:
-    """Asks a fresh process, which a broken vLLM may take down with no harm."""
-    command = [sys.executable, "-P", "-m", "quantplug.methods.probe"]
-    try:
-        probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
-    except subprocess.TimeoutExpired:
-        return False, f"vLLM did not load within {_PROBE_SECONDS} s"
-    if probe.returncode:
-        return False, f"vLLM does not load: {(probe.stderr.strip().splitlines() or [str(probe.returncode)])[-1]}"
-    found = loads(next(line for line in reversed(probe.stdout.splitlines()) if line.startswith("{")))
-    if missing := [name for name, is_ours in found.items() if not is_ours]:
-        allowed = os.environ.get("VLLM_PLUGINS")
-        left_out = allowed is not None and "quantplug" not in allowed.split(",")
-        cure = "add quantplug to VLLM_PLUGINS" if left_out else "install quantplug beside it, with no rival plugin"
-        return False, f"vLLM does not get {', '.join(missing)} from quantplug; {cure}"
-    return True, f"vLLM gets {', '.join(found)} from quantplug"
 
 
 def _rows(trials: list[Trial]) -> list[tuple[str, str, str]]:

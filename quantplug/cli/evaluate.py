@@ -4,20 +4,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
+from quantplug.checkpoint.reader import local_folder
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, size_text, to_json, track
-from quantplug.errors import CheckpointError
 from quantplug.hf.load import load_model
-from quantplug.hf.measuring import size_of
-from quantplug.hf.scoring import score, windows_of
-from quantplug.hf.source import local_folder, read_configs
-from quantplug.hf.tokens import check_length, check_tokens, longest_sequence, required_tokenizer
-from quantplug.hf.torchao import check_recipe, load_by_recipe
-
-_USUAL_CONTEXT = 2048
+from quantplug.hf.source import load_configs
+from quantplug.tools.generate import size_of
+from quantplug.tools.score import read_tokens, score, windows_of
+from quantplug.tools.torchao import check_recipe, load_by_recipe
 
 
 def evaluate(
@@ -35,17 +31,8 @@ def evaluate(
     recipes, target, activations = list(dict.fromkeys(recipe or ())), torch_device(device), torch_dtype(dtype)
     for each in recipes:
         check_recipe(each)
-    try:
-        content = text.read_text(encoding="utf-8-sig")
-    except UnicodeError as error:
-        raise CheckpointError(f"{text} is not UTF-8: {error}") from error
-    config, stored_config = read_configs(local_folder(model, ["*.json"]), recipes or None)
-    ids = torch.tensor(required_tokenizer(model)(content, verbose=False)["input_ids"][:max_tokens])
-    if len(ids) < 2:
-        raise CheckpointError(f"{text} has fewer than 2 tokens")
-    context = context or min(_USUAL_CONTEXT, longest_sequence(config))
-    check_length(config, context)
-    check_tokens(config, ids.tolist())
+    config, stored_config = load_configs(local_folder(model, ["*.json"]), recipes or None)
+    ids, context = read_tokens(model, config, text, max_tokens, context)
 
     models = {"dense" if stored_config is None else "as stored": load_model(model, activations, target)}
     if reference:

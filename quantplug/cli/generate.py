@@ -1,6 +1,6 @@
 """`quantplug generate MODEL`."""
 
-import datetime
+import shlex
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -9,19 +9,32 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from quantplug import settings
-from quantplug.cli import conversation, records
+from quantplug.checkpoint.reader import local_folder
+from quantplug.cli.chat import chat as converse
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, to_json
-from quantplug.hf.measuring import Run, summarize, timed_run
-from quantplug.hf.source import local_folder, read_configs
-from quantplug.hf.tokens import check_length, check_tokens, load_tokenizer, longest_sequence, required_tokenizer
-from quantplug.hf.torchao import check_recipe, load_by_recipe
-from quantplug.layers import PackedModule
+from quantplug.hf.source import (
+    check_length,
+    check_tokens,
+    load_configs,
+    load_tokenizer,
+    longest_sequence,
+    required_tokenizer,
+)
 from quantplug.packing import round_up
-from quantplug.version import __version__
+from quantplug.tools.generate import (
+    DEFAULT_PROMPT,
+    Run,
+    end_tokens,
+    prompt_tokens,
+    results_of,
+    text_of,
+    timed_run,
+    write_memory_snapshot,
+    write_trace,
+)
+from quantplug.tools.torchao import check_recipe, load_by_recipe
 
-_USUAL_PROMPT = "Hello, my name is"
 _CHAT_CONTEXT = 2048
 _WARM_TOKENS = 4
 _CACHE_MULTIPLE = 8  # attention kernels copy a mask of any other length
@@ -43,7 +56,7 @@ class KvCache(StrEnum):
 def generate(
     invocation: typer.Context,
     model: Model,
-    prompt: Annotated[str | None, typer.Option(help=f"By default, {_USUAL_PROMPT!r}.")] = None,
+    prompt: Annotated[str | None, typer.Option(help=f"By default, {DEFAULT_PROMPT!r}.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put the prompt through the chat template.")] = False,
     interactive: Annotated[bool, typer.Option("--interactive", help="Chat, a line at a time.")] = False,
     prompt_length: Annotated[int | None, typer.Option(min=1, help="Use this many random tokens as the prompt.")] = None,
@@ -67,7 +80,9 @@ def generate(
     json: Json = False,
 ) -> None:
     """Generate text, and report how fast."""
-    from quantplug.hf.decoding import Decoder, Sampling
+    from transformers import TextStreamer
+
+    from quantplug.tools.decoding import Decoder, Sampling
 
     target = torch_device(device)
     _refuse(
@@ -85,10 +100,11 @@ def generate(
     )
     if recipe is not None:
         check_recipe(recipe)
-    records.check_writable(profile, memory_snapshot, record)
-    config = read_configs(local_folder(model, ["*.json"]), recipe)[0]
+    _check_writable(profile, memory_snapshot, record)
+    config = load_configs(local_folder(model, ["*.json"]), recipe)[0]
     tokenizer = load_tokenizer(model) if prompt_length else required_tokenizer(model)
-    ids = _prompt_tokens(config, tokenizer, prompt, chat or interactive, prompt_length, seed)
+    ids = prompt_tokens(config, tokenizer, prompt, chat or interactive, prompt_length, seed)
+    _refuse((not ids, "the prompt has no tokens"))
     context = context or (min(_CHAT_CONTEXT, longest_sequence(config)) if interactive else len(ids) + max_new_tokens)
     _refuse((len(ids) + max_new_tokens > context, f"the prompt and --max-new-tokens exceed the context of {context}"))
     check_length(config, context)
@@ -97,16 +113,16 @@ def generate(
     loaded = load_by_recipe(model, torch_dtype(dtype), target, recipe, kernel)
     sampling, capacity = Sampling(temperature, top_k), round_up(context, _CACHE_MULTIPLE)
     decoder = Decoder(loaded, batch_size, capacity, sampling, compile=compile, int8=kv_cache is KvCache.int8)
-    ends = set() if ignore_eos or prompt_length else conversation.end_tokens(loaded, tokenizer)
+    ends = set() if ignore_eos or prompt_length else end_tokens(loaded, tokenizer)
 
     def run(ids: list[int], new_tokens: int = max_new_tokens, streams: bool = not (json or prompt_length)) -> Run:
         stream = decoder.stream(torch.tensor([ids] * batch_size), new_tokens)
         if not streams:
             return timed_run(stream, ends)
-        printer = conversation.Printer(tokenizer)
-        result = timed_run(stream, ends, printer)
-        printer(result.tokens[0], is_last=True)
-        print("", *(f"\n{conversation.text_of(tokenizer, other)}" for other in result.tokens[1:]), "", sep="\n")
+        streamer = TextStreamer(tokenizer, skip_special_tokens=True)
+        result = timed_run(stream, ends, lambda token: streamer.put(torch.tensor([token])))
+        streamer.end()
+        print(*(f"\n{text_of(tokenizer, other)}" for other in result.tokens[1:]), "", sep="\n")
         return result
 
     run(ids, min(_WARM_TOKENS, max_new_tokens), streams=False)
@@ -115,13 +131,13 @@ def generate(
         torch.cuda.reset_peak_memory_stats(target)
     torch.manual_seed(seed)
     room = context - max_new_tokens
-    runs = list(conversation.chat(tokenizer, run, room)) if interactive else [run(ids) for _ in range(samples)]
+    runs = list(converse(tokenizer, run, room)) if interactive else [run(ids) for _ in range(samples)]
     if not runs:
         return
-    command = records.command_line(invocation, device=target, dtype=str(loaded.dtype).removeprefix("torch."))
-    results = _results(runs, loaded, tokenizer, command)
+    command = _command_line(invocation, device=target, dtype=str(loaded.dtype).removeprefix("torch."))
+    results = results_of(runs, loaded, tokenizer, command)
     _report(results, json, record)
-    for path, write in ((profile, records.write_trace), (memory_snapshot, records.write_memory_snapshot)):
+    for path, write in ((profile, write_trace), (memory_snapshot, write_memory_snapshot)):
         if path:
             write(path, partial(run, ids, streams=False))
 
@@ -132,33 +148,25 @@ def _refuse(*faults: tuple[object, str]) -> None:
             raise typer.BadParameter(message)
 
 
-def _prompt_tokens(
-    config: Any, tokenizer: Any, prompt: str | None, is_chat: bool, length: int | None, seed: int
-) -> list[int]:
-    if length:
-        generator = torch.Generator().manual_seed(seed)
-        return torch.randint(config.get_text_config().vocab_size, (length,), generator=generator).tolist()
-    prompt = _USUAL_PROMPT if prompt is None else prompt
-    if is_chat:
-        return conversation.chat_tokens(tokenizer, [{"role": "user", "content": prompt}])
-    ids = tokenizer(prompt)["input_ids"]
-    _refuse((not ids, "the prompt has no tokens"))
-    return ids
+def _check_writable(*paths: Path | None) -> None:
+    """Before minutes of loading and compiling."""
+    for path in filter(None, paths):
+        existed = path.exists()
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
 
 
-def _results(runs: list[Run], model: Any, tokenizer: Any, command: str) -> dict[str, Any]:
-    sequences = [tokens for run in runs for tokens in run.tokens]
-    packed = (module for module in model.modules() if isinstance(module, PackedModule))
-    return {
-        **summarize(runs, model),
-        "kernels": sorted({kernel for module in packed for kernel in module.kernels}),
-        "command": settings.as_shell_prefix() + command,
-        "hardware": torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type,
-        "versions": {"quantplug": __version__, "torch": torch.__version__},
-        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "tokens": sequences,
-        "texts": None if tokenizer is None else [conversation.text_of(tokenizer, tokens) for tokens in sequences],
-    }
+def _command_line(context: typer.Context, **settled: Any) -> str:
+    """With every default spelled out, so that it means the same in a later release."""
+    words, values = ["quantplug", str(context.info_name)], context.params | settled
+    for parameter in context.command.params:
+        value, flag = values[parameter.name], parameter.opts[0]
+        if not flag.startswith("-"):
+            words.append(str(value))
+        elif value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={value}")
+    return shlex.join(words)
 
 
 def _report(results: dict[str, Any], json: bool, record: Path | None) -> None:

@@ -11,9 +11,9 @@ from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device
 from quantplug.cli.output import print_table, size_text, to_json
 
 if TYPE_CHECKING:
-    from quantplug.hf.audit import Audit, LayerReport
+    from quantplug.tools.inspect import LayerReport, Report
 
-_MOST_FAULTS_SHOWN = 20
+_MAX_FAULTS_SHOWN = 20
 
 
 def inspect(
@@ -26,10 +26,10 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show a checkpoint's format, schemes, size, kernels and faults. Reads no weights. Exits with 1 on a fault."""
-    from quantplug.hf.audit import audit
+    from quantplug.tools.inspect import inspect_checkpoint
 
     target = torch_device(device)
-    report = audit(model, target, torch_dtype(dtype))
+    report = inspect_checkpoint(model, target, torch_dtype(dtype))
     report.layers.sort(key=lambda layer: re.sub(r"\d+", lambda number: number[0].zfill(9), layer.name))
     if json:
         print(to_json({"model": model, "device": target, **asdict(report)}))
@@ -38,7 +38,7 @@ def inspect(
     raise typer.Exit(bool(report.faults))
 
 
-def _show(report: "Audit", every_layer: bool, kernel_heading: str) -> None:
+def _show(report: "Report", every_layer: bool, kernel_heading: str) -> None:
     groups: dict[tuple[str, str, str, str | None], list[LayerReport]] = {}
     for layer in report.layers:
         name = layer.name if every_layer else re.sub(r"\.\d+(?=\.)", ".*", layer.name)
@@ -54,9 +54,9 @@ def _show(report: "Audit", every_layer: bool, kernel_heading: str) -> None:
         )
     print_table(("Layer", "Count", "Shape", "Scheme", "Bits a weight", "Size", kernel_heading), rows)
     print("", *report.notes, sep="\n")
-    for fault in report.faults[:_MOST_FAULTS_SHOWN]:
+    for fault in report.faults[:_MAX_FAULTS_SHOWN]:
         print(f"Fault: {fault}")
-    if len(report.faults) > _MOST_FAULTS_SHOWN:
-        print(f"And {len(report.faults) - _MOST_FAULTS_SHOWN} more, which --json lists.")
+    if len(report.faults) > _MAX_FAULTS_SHOWN:
+        print(f"And {len(report.faults) - _MAX_FAULTS_SHOWN} more, which --json lists.")
     elif not report.faults:
         print("No fault found. The values of the weights were not read.")

@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from quantplug.hf.load import usual_device
+from quantplug.hf.load import default_device
 
 
 class Dtype(StrEnum):
@@ -27,7 +27,7 @@ def torch_dtype(dtype: Dtype | None) -> torch.dtype | None:
 
 def torch_device(name: str | None) -> torch.device:
     try:
-        probe = torch.zeros(1, device=name or usual_device())
+        probe = torch.zeros(1, device=name or default_device())
         probe.item()  # the meta device holds no values
         return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -9,6 +9,7 @@ import typer
 
 from quantplug.cli.options import Device, Json, Model, torch_device
 from quantplug.cli.output import print_table, size_text, to_json, track
+from quantplug.formats import FORMATS
 
 
 def quantize(
@@ -18,7 +19,7 @@ def quantize(
         str | None, typer.Option(help="For a dense model. By default, one that suits the format.")
     ] = None,
     format: Annotated[
-        str | None, typer.Option(help="gptq, bitblas, hqq or fbgemm_fp8. By default, one that suits the recipe.")
+        str | None, typer.Option(help=f"{', '.join(FORMATS)}. By default, one that suits the recipe.")
     ] = None,
     skip: Annotated[
         list[str] | None, typer.Option(help="Leave these layers dense, such as mlp or layers.0. May be repeated.")
@@ -27,9 +28,9 @@ def quantize(
     json: Json = False,
 ) -> None:
     """Quantize a dense model, or convert a quantized one to another format with no loss."""
-    from quantplug.hf.rewrite import rewrite
+    from quantplug.tools.quantize import quantize_checkpoint
 
-    written = rewrite(model, out, recipe, format, skip or (), torch_device(device), track)
+    written = quantize_checkpoint(model, out, recipe, format, skip or (), torch_device(device), track)
     if json:
         print(to_json({"out": out, **asdict(written)}))
         return

@@ -10,11 +10,10 @@ from rich.table import Table
 
 from quantplug import settings
 from quantplug.errors import KernelError
-from quantplug.hf.shapes import layer_shapes
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS
-from quantplug.kernels.cuda.search import tune_layer
+from quantplug.kernels.cuda.tiles import BATCH_BOUNDS
 from quantplug.kernels.cuda.tuning import read_entries
-from quantplug.quantizer import random_weight
+from quantplug.quantizers import random_weight
+from quantplug.tools.tune import layer_shapes, tune_layer
 
 
 def tune(

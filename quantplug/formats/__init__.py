@@ -1,23 +1,27 @@
-"""Formats: each turns a checkpoint's tensors into a `QuantWeight` and back, and knows nothing of kernels."""
+"""The registry of formats. Each turns a checkpoint's tensors into a `QuantWeight` and back, and knows no kernel."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from quantplug.errors import CheckpointError, blaming
-from quantplug.formats.base import Format, StoredTensor
+from quantplug.formats.base import Format, StoredTensor, require
 from quantplug.formats.bitblas import BitBLASFormat
-from quantplug.formats.config import claimed_layout, parse_config
-from quantplug.formats.fbgemm import FbgemmFp8Format, parse_fp8_config
+from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, check_limits
+from quantplug.formats.fbgemm import FbgemmFp8Format
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.hqq import HQQFormat
-from quantplug.formats.hqq_config import parse_hqq_config
-from quantplug.weight import QuantWeight, Scheme, ZeroPoint
+from quantplug.scheme import Scheme
+from quantplug.weight import QuantWeight
 
 __all__ = [
     "FORMATS",
+    "CheckpointConfig",
     "Format",
+    "Keys",
+    "LayerSettings",
     "StoredTensor",
     "claimed_layout",
     "decode",
@@ -27,31 +31,64 @@ __all__ = [
     "format_of",
     "name_of",
     "named",
+    "recognized_format",
+    "register_format",
+    "require",
     "usual_format",
 ]
 
-FORMATS: dict[str, type[Format]] = {
-    "bitblas": BitBLASFormat,
-    "gptq": GPTQFormat,
-    "hqq": HQQFormat,
-    "fbgemm_fp8": FbgemmFp8Format,
-}
+FormatClass = TypeVar("FormatClass", bound=type[Format])
+
+FORMATS: dict[str, type[Format]] = {}
+
+
+def register_format(cls: FormatClass) -> FormatClass:
+    """Makes a format known to every function, command and vLLM method in this process. May be used as a decorator."""
+    needed = ("name", "from_config", "stored_tensors", "decode", "describe", "encode")
+    own = {name for base in cls.__mro__ if base is not Format for name in vars(base)}
+    if missing := [name for name in needed if name not in own]:
+        raise TypeError(f"{cls.__name__} must define {', '.join(missing)}")
+    if FORMATS.setdefault(cls.name, cls) is not cls:
+        raise ValueError(f"the name {cls.name!r} is taken by {FORMATS[cls.name]}; choose another")
+    return cls
+
+
+# The most widely read first: the earliest that fits is chosen for writing.
+for _format in (GPTQFormat, HQQFormat, FbgemmFp8Format, BitBLASFormat):
+    register_format(_format)
 
 
 def format_of(config: Mapping[str, Any]) -> Format:
-    if claimed_layout(config) == "hqq":
-        return HQQFormat(parse_hqq_config(config))
-    if claimed_layout(config) == "fbgemm_fp8":
-        return FbgemmFp8Format(parse_fp8_config(config))
-    parsed = parse_config(config)
-    return (BitBLASFormat if parsed.layout == "bitblas" else GPTQFormat)(parsed)
+    """The reader of a checkpoint with this `quantization_config`."""
+    check_limits(config, "quantization_config")
+    keys = Keys(config, "quantization_config")
+    if cls := next((cls for cls in FORMATS.values() if cls.layout_of(keys)), None):
+        return cls.from_config(keys)
+    method = keys.text("quant_method", "method")
+    cause = f"quant_method is {method!r:.80}" if method else "quantization_config has no 'quant_method' and no 'bits'"
+    raise CheckpointError(f"{cause}; the formats are {', '.join(FORMATS)}")
+
+
+def recognized_format(config: Mapping[str, Any]) -> type[Format] | None:
+    """None for a config of any other kind. Never raises, since vLLM shows us every config."""
+    for cls in FORMATS.values():
+        with suppress(CheckpointError):
+            if cls.layout_of(Keys(config, "quantization_config")):
+                return cls
+    return None
+
+
+def claimed_layout(raw: Mapping[str, Any]) -> str | None:
+    """As `recognized_format`, but the name of the format's variant."""
+    cls = recognized_format(raw)
+    return cls.layout_of(Keys(raw, "quantization_config")) if cls else None
 
 
 def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any], module: str | None = None) -> QuantWeight:
     """One layer's tensors, without their prefix, under the checkpoint's `quantization_config`."""
-    stored_as = format_of(config)
+    fmt = format_of(config)
     with blaming(module):
-        return stored_as.decode(tensors, module)
+        return fmt.decode(tensors, module)
 
 
 def decode_experts(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, list[QuantWeight]]:
@@ -77,12 +114,13 @@ def named(format: str) -> type[Format]:
 
 
 def name_of(stored_as: Format) -> str:
-    return next(name for name, kind in FORMATS.items() if isinstance(stored_as, kind))
+    return stored_as.name
 
 
 def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False) -> str:
-    """The most widely read format that can hold these schemes. GPTQ has no embedding with scales for each token."""
-    if any(scheme.fp8 for scheme in schemes):
-        return "fbgemm_fp8"
-    beyond_gptq = any(scheme.zero_point is ZeroPoint.FLOAT or scheme.bits == 1 for scheme in schemes)
-    return "hqq" if beyond_gptq or embedding_by_token else "gptq"
+    """The most widely read format that can hold these schemes, and perhaps an embedding with scales for each token."""
+    for name, cls in FORMATS.items():
+        if all(cls.holds(scheme, embedding_by_token) for scheme in schemes):
+            return name
+    wanted = " beside ".join(sorted(set(map(str, schemes)))) + " with a quantized embedding" * embedding_by_token
+    raise CheckpointError(f"no format can hold {wanted}; choose another recipe")

@@ -1,20 +1,18 @@
 """What a format is, and the checks that formats share."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.config import PER_CHANNEL, CheckpointConfig, LayerSettings, describe_layers
-from quantplug.weight import QuantWeight, Scheme, ZeroPoint
-
-logger = logging.getLogger(__name__)
+from quantplug.formats.config import CheckpointConfig, Keys
+from quantplug.quantizers.recipes import DEFAULT_RECIPE
+from quantplug.scheme import Code, Scheme
+from quantplug.weight import QuantWeight
 
 
 @dataclass(frozen=True)
@@ -23,8 +21,8 @@ class StoredTensor:
 
     name: str
     usual_dtype: torch.dtype
-    output_axis: int | None
-    packed_axis: int | None = None
+    output_axis: int | None  # along which it has one entry for each output, if it does
+    packed_axis: int | None = None  # along which several codes share an element
 
 
 @dataclass(frozen=True)
@@ -34,27 +32,56 @@ class Outline:
     scheme: Scheme
     shape: tuple[int, int]
     act_order: bool = False
-    down_columns: bool = False  # the way that groups run
+    down_columns: bool = False  # if so, the scheme's group size counts rows
 
 
 class Format(ABC):
-    """One way to store weights, under one checkpoint's config. Every quirk of a format ends here."""
+    """One way to store weights. The class knows the format; an instance reads one checkpoint, by its config."""
 
+    name: ClassVar[str]  # as `save_model` and `--format` take it
     marker_name = "qweight"  # a layer is quantized if it has this tensor
-    widths: tuple[int, ...] = ()  # of integer codes, that the format's own tools read
     header_names: tuple[str, ...] = ()  # tiny tensors whose values `outline` needs
+    fused_names: tuple[str, ...] = ()  # the tensors of experts that are stored together. The last marks them
+    side_files: tuple[str, ...] = ()  # beside config.json, that may hold the config. The first is written
+    widths: tuple[int, ...] = ()  # of integer codes, that the format's own tools read
+    default_recipe = DEFAULT_RECIPE
+    needs_calibration = False  # when transformers' own config of this name quantizes a dense model
+    stock_vllm_fault: str | None = "stock vLLM does not know it"  # None if that depends on the config
 
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
 
+    # The config.
+
+    @classmethod
+    def layout_of(cls, config: Keys) -> str | None:
+        """The variant of this format that a `quantization_config` names. None if it is another format's."""
+        return cls.name if config.text("quant_method", "method") == cls.name else None
+
+    @classmethod
+    def from_config(cls, config: Keys) -> Self:
+        """Refuses by name whatever the config asks for that the format does not implement."""
+        raise NotImplementedError
+
+    @classmethod
+    def merge_side_file(cls, own: Mapping[str, Any], side: Mapping[str, Any], file: str) -> dict[str, Any]:
+        """`own` is the one in config.json, without its empty values."""
+        return {**side, **own}
+
     def scheme_for(self, module: str) -> Scheme | None:
         """What the config says of a layer; None if left dense. The layer's tensors outrank it."""
         settings = self.config.settings_for(module)
-        return settings.scheme if settings else None
+        return settings.decoded_scheme if settings else None
+
+    # Reading.
 
     @abstractmethod
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         """All that a layer may have, its bias aside."""
+
+    def is_dense(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether one of a layer's tensors is its unquantized weight. Some formats call their codes `weight` too."""
+        return name == "weight" and dtype.is_floating_point and dtype.itemsize > 1
 
     def is_complete(self, names: Collection[str]) -> bool:
         """Whether a layer with these tensors can have no more."""
@@ -64,17 +91,25 @@ class Format(ABC):
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         """On the device of the tensors. `module` is the checkpoint's name for the layer."""
 
-    @abstractmethod
     def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
-        """Makes all the checks of `decode` that need no values, so the tensors may be on the meta device."""
+        """The checks of `decode` that need no values: the tensors are on the meta device."""
+        weight = self.decode(tensors, module)
+        return Outline(weight.scheme, weight.shape)
 
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
-        """For formats that fuse a layer's experts into one tensor."""
+        """From the tensors of `fused_names`."""
         raise CheckpointError(f"{self.config.layout} files store each expert as a layer; decode them one by one")
 
-    @abstractmethod
-    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        """Raises CheckpointError rather than lose anything."""
+    def unfused_tensor(self, name: str, tensor: Tensor) -> Tensor:
+        """One expert's slice of a fused tensor, as vLLM cuts it -> the tensor that `decode` takes."""
+        return tensor
+
+    # Writing.
+
+    @classmethod
+    def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
+        """For choosing a format when none is named. `encode` has the last word."""
+        return False
 
     @classmethod
     def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:
@@ -82,14 +117,22 @@ class Format(ABC):
         return weight
 
     @classmethod
-    @abstractmethod
     def layout_for(cls, schemes: Collection[Scheme]) -> str:
-        """The value of `checkpoint_format` in a file that holds these schemes."""
+        """The variant in which a file holds these schemes."""
+        return cls.name
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
         """The `quantization_config` of a file with these layers, by module name, beside `dense` linear layers."""
-        return describe_layers(weights, dense, cls.layout_for([weight.scheme for weight in weights.values()]))
+        raise NotImplementedError
+
+    @abstractmethod
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        """Raises CheckpointError rather than lose anything."""
+
+    def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
+        """The inverse of `decode_experts`, for a format that has `fused_names`."""
+        raise NotImplementedError
 
 
 def require_present(tensors: Mapping[str, Tensor], name: str) -> Tensor:
@@ -108,44 +151,11 @@ def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.d
     return tensor
 
 
-def contradiction(tensors: Mapping[str, Tensor], settings: LayerSettings) -> CheckpointError:
-    shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
-    return CheckpointError(
-        f"the shapes ({shapes}) contradict the config's {settings.bits} bits and group size {settings.group_size}; "
-        "check that the config belongs to these weights"
-    )
+def is_plain_integer(scheme: Scheme) -> bool:
+    """All that the older formats can say: they know no other code, and nothing of activations."""
+    return scheme.code is Code.INTEGER and not scheme.activations
 
 
-def stored_group_size(settings: LayerSettings, inferred: int, columns: int) -> int:
-    return columns if settings.group_size == PER_CHANNEL else settings.group_size or inferred
-
-
-def decoded_scheme(settings: LayerSettings, group_size: int, columns: int, zeros: Tensor | None) -> Scheme:
-    kind = ZeroPoint.stored_as(None if zeros is None else zeros.dtype)
-    per_channel = group_size == columns and settings.group_size in (None, PER_CHANNEL)
-    return Scheme(settings.bits, None if per_channel else group_size, kind)
-
-
-def stated_scheme(settings: LayerSettings, group_size: int, columns: int) -> Scheme:
-    """With the config's word for the zero-points."""
-    return replace(decoded_scheme(settings, group_size, columns, None), zero_point=settings.scheme.zero_point)
-
-
-def refuse_fp8(weight: QuantWeight) -> None:
-    if weight.scheme.fp8:
-        raise CheckpointError("only an fbgemm_fp8 file can hold FP8 codes")
-
-
-def whole_zeros(weight: QuantWeight, format_name: str) -> Tensor:
-    """uint8 `[out_features, groups]`, spelled out even for a symmetric weight."""
-    refuse_fp8(weight)
-    if weight.zeros is None:
-        return torch.full_like(weight.scales, weight.scheme.middle_code, dtype=torch.uint8)
-    if weight.zeros.is_floating_point():
-        raise CheckpointError(f"this weight has float zero-points, which a {format_name} file cannot hold")
-    return weight.zeros
-
-
-@cache
-def warn_once(message: str) -> None:
-    logger.warning(message)
+def require_integer_codes(weight: QuantWeight, format_name: str) -> None:
+    if not is_plain_integer(weight.scheme):
+        raise CheckpointError(f"{format_name} files cannot hold {weight.scheme}, but only plain integer codes")

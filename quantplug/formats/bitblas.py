@@ -1,26 +1,21 @@
 """BitBLAS files, as GPTQModel and the AutoGPTQ fork write them."""
 
+import logging
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import (
-    Format,
-    Outline,
-    StoredTensor,
-    contradiction,
-    decoded_scheme,
-    require,
-    stated_scheme,
-    stored_group_size,
-    warn_once,
-    whole_zeros,
-)
-from quantplug.formats.config import LayerSettings
+from quantplug.formats.base import Outline, StoredTensor, is_plain_integer, require
+from quantplug.formats.config import Keys
+from quantplug.formats.gptq_config import GPTQFamily, GPTQSettings, method_and_layout, whole_zeros
+from quantplug.logs import warn_once
 from quantplug.packing import as_bytes, ceil_div, deinterleave, interleave, pack, unpack
-from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme
+from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
 
 BITS = (1, 2, 4, 8)
 
@@ -28,8 +23,14 @@ _BYTES = (torch.int8, torch.uint8)
 _ZERO_NAMES = ("zeros", "qzeros")  # before GPTQModel 5, and since
 
 
-class BitBLASFormat(Format):
+class BitBLASFormat(GPTQFamily):
+    name = "bitblas"
     widths = (2, 4, 8)
+    stock_vllm_fault = "stock vLLM would not see that it is packed for BitBLAS"
+
+    @classmethod
+    def layout_of(cls, config: Keys) -> str | None:
+        return cls.name if method_and_layout(config)[1] == cls.name else None
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         float_zeros = self.config.zeros_mode in ("original", "rescale")
@@ -49,7 +50,7 @@ class BitBLASFormat(Format):
         settings, codes, scales, _ = self._checked(tensors, module)
         self._is_interleaved(settings.bits, scales.dtype)
         columns = codes.shape[1] * 8 // settings.bits
-        return Outline(stated_scheme(settings, columns // scales.shape[1], columns), (len(codes), columns))
+        return Outline(settings.scheme_expected(columns // scales.shape[1], columns), (len(codes), columns))
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         settings, codes, scales, zeros = self._checked(tensors, module)
@@ -68,13 +69,15 @@ class BitBLASFormat(Format):
         zeros = _unless_symmetric(zeros, settings)
         if bits == 8 and zeros is None:
             warn_once(
-                "Reading symmetric 8-bit BitBLAS codes as offset by 128, as GPTQModel writes them, not as signed."
+                logger,
+                "Reading symmetric 8-bit BitBLAS codes as offset by 128, as GPTQModel writes them, not as signed.",
             )
         group_size = columns // scales.shape[1]
-        return QuantWeight(decoded_scheme(settings, group_size, columns, zeros), columns, codes, scales, zeros)
+        return QuantWeight(settings.scheme_found(group_size, columns, zeros), columns, codes, scales, zeros)
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()
+        zeros = whole_zeros(weight, "BitBLAS")
         bits, (rows, columns), group_size = weight.scheme.bits, weight.shape, weight.scheme.group_size
         if weight.column_group is not None or columns % (group_size or columns):
             raise CheckpointError(
@@ -90,16 +93,16 @@ class BitBLASFormat(Format):
         return {
             "qweight": codes.contiguous().view(torch.int8),
             "scales": weight.scales.contiguous(),
-            "zeros": pack(whole_zeros(weight, "BitBLAS").T, bits).view(torch.int8),
+            "zeros": pack(zeros.T, bits).view(torch.int8),
         }
 
     @classmethod
-    def layout_for(cls, schemes: Collection[Scheme]) -> str:
-        return "bitblas"
+    def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
+        return is_plain_integer(scheme) and scheme.zero_point is not ZeroPoint.FLOAT and scheme.bits in cls.widths
 
     def _checked(
         self, tensors: Mapping[str, Tensor], module: str | None
-    ) -> tuple[LayerSettings, Tensor, Tensor, Tensor | None]:
+    ) -> tuple[GPTQSettings, Tensor, Tensor, Tensor | None]:
         """The settings that fit the tensors, and the codes, scales and zero-points as they are stored."""
         if "qweight" in tensors and tensors["qweight"].dim() == 4:
             raise CheckpointError(
@@ -113,7 +116,7 @@ class BitBLASFormat(Format):
         candidates = self.config.candidates_for(module)
         settings = next((each for each in candidates if _agrees(each, codes, scales, zeros)), None)
         if settings is None:
-            raise contradiction(tensors, candidates[0])
+            raise candidates[0].contradiction(tensors)
         # With no word from the config, an empty tensor shows that the writer meant to store none.
         symmetric = self.is_complete(tensors) if settings.symmetric is None else settings.symmetric
         if zeros is None and not symmetric:
@@ -155,12 +158,12 @@ class BitBLASFormat(Format):
         return zeros.to(torch.uint8) if whole and zeros.max() <= scheme.largest_code else zeros
 
 
-def _agrees(settings: LayerSettings, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> bool:
+def _agrees(settings: GPTQSettings, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> bool:
     (rows, groups), columns = scales.shape, codes.shape[1] * 8 // settings.bits
     packed_shape = groups, ceil_div(rows * settings.bits, 8)
     return (
         len(codes) == rows
-        and groups * min(stored_group_size(settings, columns // groups, columns), columns) == columns
+        and groups * min(settings.stored_group_size(columns // groups, columns), columns) == columns
         and (zeros is None or zeros.shape == (scales.shape if zeros.is_floating_point() else packed_shape))
     )
 
@@ -175,7 +178,7 @@ def _from_rescale(codes: Tensor, scales: Tensor, offsets: Tensor, scheme: Scheme
     return codes, scales, (offsets.float() / scales.float()).masked_fill(scales == 0, scheme.middle_code)
 
 
-def _unless_symmetric(zeros: Tensor | None, settings: LayerSettings) -> Tensor | None:
+def _unless_symmetric(zeros: Tensor | None, settings: GPTQSettings) -> Tensor | None:
     if zeros is None or settings.symmetric is False:
         return zeros
     if (zeros == settings.scheme.middle_code).all():

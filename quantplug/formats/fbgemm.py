@@ -1,33 +1,43 @@
 """FBGEMM FP8 files, as transformers writes them: E4M3 weights with one scale a row."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, Outline, StoredTensor, require, require_present
-from quantplug.formats.config import CheckpointConfig, LayerSettings
-from quantplug.formats.keys import Keys, check_limits
+from quantplug.formats.base import Format, StoredTensor, require, require_present
+from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
+from quantplug.module_names import FUSED_WEIGHTS, HEAD
 from quantplug.packing import row_chunks
-from quantplug.weight import FLOAT_DTYPES, FP8, USUAL_ACTIVATION_LIMIT, QuantWeight, Scheme
-
-METHOD = "fbgemm_fp8"
-FUSED_WEIGHTS = ("gate_up_proj", "down_proj")
-FUSED_TENSORS = (*FUSED_WEIGHTS, *(f"{name}_scale" for name in FUSED_WEIGHTS))
+from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT, FLOAT_DTYPES, FP8, Scheme
+from quantplug.weight import QuantWeight
 
 
 class FbgemmFp8Format(Format):
+    name = "fbgemm_fp8"
     marker_name = "weight_scale"
+    fused_names = (*FUSED_WEIGHTS, *(f"{weight}_scale" for weight in FUSED_WEIGHTS))
+    default_recipe = "fp8"
+    stock_vllm_fault = "stock vLLM has deprecated it"
+
+    @classmethod
+    def from_config(cls, config: Keys) -> Self:
+        stated = config.text("activation_scale_ub") or DEFAULT_ACTIVATION_LIMIT
+        try:
+            limit = float(stated)
+        except ValueError:
+            limit = math.nan
+        if not 1e-30 <= limit <= 1e30:  # the kernels divide by it in float32
+            raise config.invalid("activation_scale_ub", stated, "a positive number, from 1e-30 to 1e30")
+        settings = LayerSettings(Scheme.of_fp8(None if config.flag("weight_only") else limit))
+        skipped = config.names("modules_to_not_convert") or ()
+        return cls(CheckpointConfig(cls.name, cls.name, settings, (), skipped, bool(config.flag("lm_head"))))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return StoredTensor("weight", FP8, output_axis=0), StoredTensor("weight_scale", torch.float32, output_axis=0)
-
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
-        weight = self.decode(tensors)
-        return Outline(weight.scheme, weight.shape)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         weight = require_present(tensors, "weight")
@@ -61,13 +71,17 @@ class FbgemmFp8Format(Format):
             raise CheckpointError("'gate_up_proj' and 'down_proj' hold different numbers of experts")
         return decoded
 
+    def unfused_tensor(self, name: str, tensor: Tensor) -> Tensor:
+        """The down projection's scales are on the other axis."""
+        return tensor.squeeze(0) if name == self.marker_name else tensor
+
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        if not weight.scheme.fp8:
+        if not self.holds(weight.scheme, is_embedding=False):
             raise CheckpointError(f"an FBGEMM FP8 file cannot hold {weight.scheme}; quantize with the recipe fp8")
-        return {"weight": weight.codes.contiguous().view(FP8), "weight_scale": weight.scales.float().contiguous()}
+        scales = weight.with_scales_by_row().scales.float().contiguous()
+        return {"weight": weight.codes.contiguous().view(FP8), "weight_scale": scales}
 
     def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
-        """The inverse of `decode_experts`."""
         tensors = {}
         for name, experts in zip(FUSED_WEIGHTS, (gate_up, down), strict=True):
             encoded = [self.encode(expert) for expert in experts]
@@ -76,37 +90,22 @@ class FbgemmFp8Format(Format):
         return tensors | {"gate_up_proj_scale": tensors["gate_up_proj_scale"].mT.contiguous()}
 
     @classmethod
-    def layout_for(cls, schemes: Collection[Scheme]) -> str:
-        return METHOD
+    def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
+        return scheme == Scheme.of_fp8(scheme.activation_limit)
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
         limit, *others = {weight.scheme.activation_limit for weight in weights.values()}
         if others:
             raise CheckpointError("an FBGEMM FP8 file has one activation limit, but these layers have several")
-        has_head = any(module.endswith("lm_head") for module in weights)
+        has_head = any(map(HEAD.search, weights))
         return describe_fp8(limit, [*dense, *(() if has_head else ("lm_head",))])
 
 
 def describe_fp8(activation_limit: float | None, skipped: Iterable[str]) -> dict[str, Any]:
     return {
-        "quant_method": METHOD,
-        "activation_scale_ub": USUAL_ACTIVATION_LIMIT if activation_limit is None else activation_limit,
+        "quant_method": FbgemmFp8Format.name,
+        "activation_scale_ub": DEFAULT_ACTIVATION_LIMIT if activation_limit is None else activation_limit,
         "modules_to_not_convert": list(skipped),
         **({"weight_only": True} if activation_limit is None else {}),
     }
-
-
-def parse_fp8_config(raw: Mapping[str, Any]) -> CheckpointConfig:
-    check_limits(raw, "quantization_config")
-    keys = Keys(raw, "quantization_config")
-    stated = keys.text("activation_scale_ub") or USUAL_ACTIVATION_LIMIT
-    try:
-        limit = float(stated)
-    except ValueError:
-        limit = math.nan
-    if not 1e-30 <= limit <= 1e30:  # the kernels divide by it in float32
-        raise keys.invalid("activation_scale_ub", stated, "a positive number, from 1e-30 to 1e30")
-    settings = LayerSettings(8, symmetric=True, fp8=Scheme.of_fp8(None if keys.flag("weight_only") else limit))
-    skipped = keys.names("modules_to_not_convert") or ()
-    return CheckpointConfig(METHOD, METHOD, settings, quantized_head=bool(keys.flag("lm_head")), skipped=skipped)

@@ -1,6 +1,6 @@
 """GPTQ files: layouts `gptq` (v1), `gptq_v2` and `gptq_p`."""
 
-import re
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -9,32 +9,35 @@ from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import (
-    Format,
-    Outline,
-    StoredTensor,
-    contradiction,
-    decoded_scheme,
-    require,
-    stated_scheme,
-    stored_group_size,
-    warn_once,
-    whole_zeros,
-)
-from quantplug.formats.config import LayerSettings
+from quantplug.formats.base import Outline, StoredTensor, is_plain_integer, require
+from quantplug.formats.config import Keys
+from quantplug.formats.gptq_config import GPTQFamily, GPTQSettings, method_and_layout, whole_zeros
+from quantplug.logs import warn_once
+from quantplug.module_names import EMBEDDING
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
-from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme, unless_consecutive
+from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight, unless_consecutive
+
+logger = logging.getLogger(__name__)
 
 _WORDS = (torch.int8, torch.int16, torch.int32)
 _PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}  # widths in `gptq_p`, from the low bits up
-EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
 
 # What GPTQModel took from each whole word of zero-points in v1, repeating along a row.
 _WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (0x11111111,), 8: (0x01010101,)}
 
 
-class GPTQFormat(Format):
+class GPTQFormat(GPTQFamily):
+    name = "gptq"
     widths = tuple(_WORD_OFFSETS)
+    default_recipe = "int4-g64-sym"
+    stock_vllm_fault = None  # methods/gptq.py asks the installed version
+
+    @classmethod
+    def layout_of(cls, config: Keys) -> str | None:
+        method, layout = method_and_layout(config)
+        is_stated = config.first("quant_method", "method", "bits", "wbits", "w_bit") is not None
+        return layout if is_stated and method == cls.name and layout != "bitblas" else None
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return (
@@ -46,7 +49,7 @@ class GPTQFormat(Format):
 
     def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
         settings, rows, columns, group_size = self._measure(tensors, module)
-        scheme = stated_scheme(settings, group_size, columns)
+        scheme = settings.scheme_expected(group_size, columns)
         if EMBEDDING.search(module):
             return Outline(scheme, (columns, rows), down_columns=True)
         return Outline(scheme, (rows, columns), act_order=bool(settings.act_order) and columns > group_size)
@@ -55,14 +58,14 @@ class GPTQFormat(Format):
         settings, rows, columns, group_size = self._measure(tensors, module)
         qweight, qzeros, scales, g_idx = tensors["qweight"], tensors["qzeros"], tensors["scales"], tensors.get("g_idx")
         if g_idx is None and settings.act_order is None and len(scales) > 1:
-            warn_once("This GPTQ checkpoint has neither 'g_idx' nor desc_act. Taking it to have no act-order.")
+            warn_once(logger, "This GPTQ checkpoint has neither 'g_idx' nor desc_act. Taking it to have no act-order.")
 
         bits = settings.bits
         codes = as_bytes(qweight.T)[:, : ceil_div(columns * bits, 8)]
         if self._is_planar(bits):
             codes = torch.cat([pack(_unpack_planes(codes[chunk], bits), bits) for chunk in row_chunks(rows, columns)])
         zeros = self._zero_points(qzeros, settings, rows)
-        scheme = decoded_scheme(settings, group_size, columns, zeros)
+        scheme = settings.scheme_found(group_size, columns, zeros)
         column_group = None if g_idx is None else unless_consecutive(g_idx, scheme)
         weight = QuantWeight(scheme, columns, codes, scales.T, None if zeros is None else zeros.T, None, column_group)
         if module and EMBEDDING.search(module):
@@ -96,6 +99,16 @@ class GPTQFormat(Format):
         }
 
     @classmethod
+    def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
+        """Its embeddings are grouped across tokens, which no recipe does."""
+        return (
+            is_plain_integer(scheme)
+            and scheme.zero_point is not ZeroPoint.FLOAT
+            and scheme.bits > 1
+            and not is_embedding
+        )
+
+    @classmethod
     def layout_for(cls, schemes: Collection[Scheme]) -> str:
         if any(scheme.bits in (5, 6, 7) for scheme in schemes):
             return "gptq_p"
@@ -111,7 +124,7 @@ class GPTQFormat(Format):
         scheme = replace(weight.scheme, group_size=int(weight.row_group.bincount().max()))
         return _transposed(weight, scheme, column_group=unless_consecutive(weight.row_group, scheme))
 
-    def _measure(self, tensors: Mapping[str, Tensor], module: str | None) -> tuple[LayerSettings, int, int, int]:
+    def _measure(self, tensors: Mapping[str, Tensor], module: str | None) -> tuple[GPTQSettings, int, int, int]:
         """The settings that fit the tensors, the rows, the columns and the group size."""
         qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
         scales = require(tensors, "scales", FLOAT_DTYPES)
@@ -125,7 +138,7 @@ class GPTQFormat(Format):
             if geometry := _geometry(settings, qweight, qzeros, scales, g_idx):
                 break
         else:
-            raise contradiction(tensors, candidates[0])
+            raise candidates[0].contradiction(tensors)
         if g_idx is None and settings.act_order and len(scales) > 1:
             raise CheckpointError("tensor 'g_idx' is missing, and the config sets desc_act: the column order is lost")
         self._check_width(settings.bits, scales.shape[1], geometry[0])
@@ -140,7 +153,7 @@ class GPTQFormat(Format):
         if self._is_planar(bits) and (rows % 32 or columns % 32):
             raise CheckpointError(f"{bits}-bit planes need sizes that are multiples of 32, not {rows} x {columns}")
 
-    def _zero_points(self, qzeros: Tensor, settings: LayerSettings, rows: int) -> Tensor | None:
+    def _zero_points(self, qzeros: Tensor, settings: GPTQSettings, rows: int) -> Tensor | None:
         """`[groups, rows]`, or None if symmetric."""
         bits, middle = settings.bits, settings.scheme.middle_code
         stored = (
@@ -152,7 +165,7 @@ class GPTQFormat(Format):
         if (zeros == middle).all():
             return None
         if (stored == middle).all():
-            warn_once("This GPTQ checkpoint is labelled v1, but its zero-points are v2's. Reading it as v2.")
+            warn_once(logger, "This GPTQ checkpoint is labelled v1, but its zero-points are v2's. Reading it as v2.")
             return None
         if settings.symmetric or (zeros == middle - 1).all():
             raise CheckpointError(
@@ -190,13 +203,13 @@ class GPTQFormat(Format):
 
 
 def _geometry(
-    settings: LayerSettings, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None
+    settings: GPTQSettings, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None
 ) -> tuple[int, int] | None:
     """The number of columns and the group size, if the shapes agree with these settings."""
     groups, rows = scales.shape
     columns = len(qweight) * 8 * qweight.element_size() // settings.bits if g_idx is None else len(g_idx)
     largest_group = ceil_div(columns, groups) if g_idx is None or g_idx.is_meta else int(g_idx.bincount().max())
-    group_size = stored_group_size(settings, largest_group, columns)
+    group_size = settings.stored_group_size(largest_group, columns)
     agrees = (
         qweight.shape == (ceil_div(columns * settings.bits, 8 * qweight.element_size()), rows)
         and qzeros.shape == (groups, ceil_div(rows * settings.bits, 8 * qzeros.element_size()))

@@ -1,19 +1,46 @@
 """HQQ layers, as the `hqq` package saves them through transformers. Each layer describes itself."""
 
+import logging
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, Outline, StoredTensor, refuse_fp8, require, require_present, warn_once
-from quantplug.formats.hqq_config import CODE_BITS, describe_hqq
+from quantplug.formats.base import (
+    Format,
+    Outline,
+    StoredTensor,
+    is_plain_integer,
+    require,
+    require_integer_codes,
+    require_present,
+)
+from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
+from quantplug.logs import warn_once
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks
-from quantplug.weight import FLOAT_DTYPES, QuantWeight, Scheme, ZeroPoint
+from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD
+from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
+
+# HQQ's `nbits` -> the bits of a code. 1.58 means three levels.
+_CODE_BITS = {1: 1, 1.58: 2, 2: 2, 3: 3, 4: 4, 5: 5, 6: 6, 7: 7, 8: 8}
+
+
+@dataclass(frozen=True)
+class HQQCheckpointConfig(CheckpointConfig):
+    by_tag: Mapping[str, LayerSettings] = field(default_factory=dict)  # empty if one setting serves all
+
+    def settings_for(self, module: str) -> LayerSettings | None:
+        settings = super().settings_for(module)
+        return self.by_tag.get(_tag_of(module)) if settings and self.by_tag else settings
 
 
 @dataclass(frozen=True)
@@ -43,9 +70,27 @@ _FALSE_FLAGS = ("view_as_float", "round_zero", "quant_scale", "quant_zero", "off
 
 
 class HQQFormat(Format):
+    name = "hqq"
     marker_name = "W_q"
     widths = (1, 2, 3, 4, 5, 6, 8)
     header_names = ("shape", *_NUMBERS, "packing", "channel_wise", "view_as_float", "quant_scale", "quant_zero")
+    default_recipe = DEFAULT_RECIPE_ON_LOAD
+    stock_vllm_fault = "stock vLLM has dropped HQQ"
+
+    @classmethod
+    def from_config(cls, config: Keys) -> Self:
+        skipped = config.names("skip_modules")
+        stated, by_tag = config.first("quant_config"), {}
+        if stated is None:
+            raise CheckpointError("quantization_config says HQQ, but has no 'quant_config'; copy it from the original")
+        if Keys(stated, "quant_config").first("weight_quant_params") is None:
+            by_tag = {
+                tag: _settings(own, f"quant_config[{tag!r:.80}]") for tag, own in stated.items() if own is not None
+            }
+        default = next(iter(by_tag.values())) if by_tag else _settings(stated, "quant_config")
+        skipped = ("lm_head",) if skipped is None else skipped
+        quantized_head = "lm_head" not in skipped and ("lm_head" in by_tag or bool(config.flag("lm_head")))
+        return cls(HQQCheckpointConfig(cls.name, cls.name, default, (), skipped, quantized_head, by_tag))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         dtypes = {"scale": torch.float16, "zero": torch.float16, "shape": torch.int64}
@@ -62,8 +107,8 @@ class HQQFormat(Format):
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         rows, columns, bits, group_size, axis = _read_header(tensors)
-        if module and (stated := self.config.settings_for(module)) and stated.bits != bits:
-            warn_once(f"The config says {stated.bits} bits of an HQQ layer that says {bits}. Going by the layer.")
+        if module and (stated := self.config.settings_for(module)) and stated.scheme.bits != bits:
+            warn_once(logger, f"The config says {stated.scheme} of an HQQ layer of {bits} bits. Going by the layer.")
         words, scale, zero = _checked(tensors, rows, columns, bits, group_size, axis)
         flat = words.flatten()
         chunks = (_read_codes(flat, bits, c.start * columns, c.stop * columns) for c in row_chunks(rows, columns))
@@ -75,7 +120,7 @@ class HQQFormat(Format):
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         bits, (rows, columns) = weight.scheme.bits, weight.shape
-        refuse_fp8(weight)
+        require_integer_codes(weight, "HQQ")
         if bits == 7:
             raise CheckpointError("the hqq package reads 1 to 6 or 8 bits, not 7; save as gptq")
         group_size, axis = _grouping(weight)
@@ -104,8 +149,8 @@ class HQQFormat(Format):
         }
 
     @classmethod
-    def layout_for(cls, schemes: Collection[Scheme]) -> str:
-        return "hqq"
+    def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
+        return is_plain_integer(scheme) and scheme.bits in cls.widths
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
@@ -114,6 +159,50 @@ class HQQFormat(Format):
             group_size, axis = _grouping(weight)
             layers[module] = weight.scheme.bits, weight.scheme.group_size and group_size, axis
         return describe_hqq(layers, dense)
+
+
+def describe_hqq(layers: Mapping[str, tuple[int, int | None, int]], dense: Iterable[str]) -> dict[str, Any]:
+    """`layers` gives each module's bits, group size and axis."""
+    by_tag: dict[str, Counter[tuple[int, int | None, int]]] = {}
+    for module, setting in layers.items():
+        by_tag.setdefault(_tag_of(module), Counter())[setting] += 1
+    entries = {tag: _entry(*settings.most_common(1)[0][0]) for tag, settings in by_tag.items()}
+    return {
+        "quant_method": "hqq",
+        "quant_config": next(iter(entries.values())) if len(set(layers.values())) == 1 else entries,
+        "skip_modules": [*dense, *(() if "lm_head" in by_tag else ("lm_head",))],
+    }
+
+
+def _entry(bits: int, group_size: int | None, axis: int) -> dict[str, Any]:
+    flags = {"channel_wise": True, "optimize": True, "round_zero": False, "view_as_float": False}
+    return {
+        "weight_quant_params": {"nbits": bits, "group_size": group_size, "axis": axis, **flags},
+        "scale_quant_params": None,
+        "zero_quant_params": None,
+        "offload_meta": False,
+    }
+
+
+def _settings(entry: Any, where: str) -> LayerSettings:
+    outer = Keys(entry, where)
+    for name in ("scale_quant_params", "zero_quant_params"):
+        if outer.first(name):
+            raise CheckpointError(f"{where} sets {name!r}; quantize again without it, as current hqq does")
+    keys = Keys(outer.first("weight_quant_params"), f"weight_quant_params of {where}")
+    nbits = 1.58 if keys.text("nbits") == "1.58" else keys.whole("nbits")
+    if nbits is None or nbits not in _CODE_BITS:
+        raise keys.invalid("nbits", nbits, f"one of {', '.join(map(str, _CODE_BITS))}")
+    group_size, axis = keys.whole("group_size"), keys.whole("axis")
+    if group_size is not None and group_size < 1:
+        raise keys.invalid("group_size", group_size, "positive, or null")
+    if axis not in (None, 0, 1):
+        raise keys.invalid("axis", axis, "0 or 1")
+    return LayerSettings(Scheme(_CODE_BITS[nbits], group_size, ZeroPoint.FLOAT), down_columns=axis == 0)
+
+
+def _tag_of(module: str) -> str:
+    return ".".join(part for part in module.split(".") if part not in ("model", "layers") and not part.isdigit())
 
 
 def _number(tensors: Mapping[str, Tensor], name: str) -> float:
@@ -130,11 +219,11 @@ def _read_header(tensors: Mapping[str, Tensor]) -> tuple[int, int, int, int, int
             raise CheckpointError(f"{name!r} is set; quantize again without it, as current hqq does")
     shape = require(tensors, "shape", (torch.int64, torch.int32), axes=1)[:3].tolist()
     nbits, group_size, axis = (_number(tensors, name) for name in _NUMBERS)
-    if len(shape) != 2 or min(shape) < 1 or nbits not in CODE_BITS or axis not in (0, 1):
+    if len(shape) != 2 or min(shape) < 1 or nbits not in _CODE_BITS or axis not in (0, 1):
         raise CheckpointError(f"'shape' {shape}, 'nbits' {nbits} and 'axis' {axis} are not those of an HQQ layer")
     if not group_size >= 1 or group_size % 1 or math.prod(shape) % group_size:
         raise CheckpointError(f"'group_size' {group_size} does not divide a layer of 'shape' {shape}")
-    return shape[0], shape[1], CODE_BITS[nbits], int(group_size), int(axis)
+    return shape[0], shape[1], _CODE_BITS[nbits], int(group_size), int(axis)
 
 
 def _checked(
@@ -191,7 +280,9 @@ def _down_columns(codes: Tensor, bits: int, columns: int, scale: Tensor, zero: T
     groups = scale.numel()
     repeats = math.lcm(groups, columns) // groups
     if repeats > 1:
-        warn_once(f"An axis-0 HQQ layer's group size does not divide its rows, so its scales take {repeats}x the room.")
+        warn_once(
+            logger, f"An axis-0 HQQ layer's groups do not divide its rows, so its scales take {repeats}x the room."
+        )
     scales, zeros = (table.repeat(1, repeats).view(-1, columns) for table in (scale, zero))
     row_group = torch.arange(len(codes), dtype=torch.int32, device=codes.device) % len(scales)
     return QuantWeight(Scheme(bits, 1, ZeroPoint.FLOAT), columns, codes, scales, zeros, row_group)

@@ -7,9 +7,9 @@ from typing import Any
 
 from quantplug.errors import CheckpointError
 
-MOST_CHARACTERS = 1 << 16
+_MAX_CHARACTERS = 1 << 16
 
-_MOST_REPEATS = 100_000  # compiling writes out each counted repeat
+_MAX_REPEATS = 100_000  # compiling writes out each counted repeat
 _SECONDS = 1
 
 
@@ -25,10 +25,10 @@ class Pattern:
     def __post_init__(self) -> None:
         import regex  # unlike `re`, it takes PCRE's syntax and a time limit
 
-        if len(self.text) > MOST_CHARACTERS:
-            raise self._error(f"is longer than the limit of {MOST_CHARACTERS} characters")
+        if len(self.text) > _MAX_CHARACTERS:
+            raise self._error(f"is longer than the limit of {_MAX_CHARACTERS} characters")
         counts = (max(int(count[:9]), 1) for count in re.findall(r"\{\s*0*([0-9]+)", self.text))
-        if math.prod(counts) > _MOST_REPEATS:
+        if math.prod(counts) > _MAX_REPEATS:
             raise self._error("repeats too often to compile")
         try:
             object.__setattr__(self, "_compiled", regex.compile(self.text))

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from quantplug import formats
+from quantplug.checkpoint.layers import StoredLayer, dense_modules
 from quantplug.errors import CheckpointError
 from quantplug.hf.experts import is_llama4
+from quantplug.hf.modules import output_head, tied_pair, token_embedding, untie_config
 from quantplug.hf.naming import Naming
-from quantplug.hf.stored import StoredLayer, dense_modules
-from quantplug.hf.ties import output_head, tied_pair, token_embedding, untie_config
 from quantplug.layers import PackedModule, QuantEmbedding, QuantExperts
 from quantplug.weight import QuantWeight
 
@@ -45,13 +45,13 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
     for name, own in weights.items():
         layers[name], module = StoredLayer(name), model.get_submodule(name)
         if isinstance(module, QuantExperts):
-            leaves = naming.expert_leaves(stored_names[name])
-            layers[name] = StoredLayer(name, module.num_experts, leaves, is_llama4(module))
+            projections = naming.expert_projections(stored_names[name])
+            layers[name] = StoredLayer(name, module.num_experts, projections, is_llama4(module))
         outlines |= replace(layers[name], name=stored_names[name]).outlines(format, own)
     config = formats.describe(outlines, format, [stored_names[name] for name in dense])
-    stored_as = formats.format_of(config)
+    fmt = formats.format_of(config)
     for name, layer in layers.items():
-        tensors |= layer.encode(stored_as, weights.pop(name))
+        tensors |= layer.encode(fmt, weights.pop(name))
     return tensors, config
 
 

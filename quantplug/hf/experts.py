@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.fbgemm import FUSED_WEIGHTS
 from quantplug.kernels import ACTIVATIONS
 from quantplug.layers import QuantExperts
-from quantplug.stacks import projections
-from quantplug.weight import QuantWeight
+from quantplug.module_names import FUSED_WEIGHTS
+from quantplug.weight import QuantWeight, by_projection
 
 
 class ModelExperts(QuantExperts):
@@ -21,7 +20,7 @@ class ModelExperts(QuantExperts):
     def __init__(self, original: Any, weights: Sequence[QuantWeight], dtype: torch.dtype, kernel: str | None) -> None:
         if reason := unsupported(original):
             raise CheckpointError(f"{type(original).__name__} cannot be quantized: it has {reason}")
-        gate, up, down = projections(weights)
+        gate, up, down = by_projection(weights)
         super().__init__(gate, up, down, dtype, kernel, _activation(original) or "")
         shell = copy.copy(original)
         shell._parameters = {}
@@ -38,7 +37,7 @@ class ModelExperts(QuantExperts):
         dense = copy.copy(self.__dict__["shell"])
         dense._parameters = {}
         matrices = [weight.dequantize(self.dtype) for weight in self.all_weights() if isinstance(weight, QuantWeight)]
-        gate, up, down = (torch.stack(list(projection)) for projection in projections(matrices))
+        gate, up, down = (torch.stack(list(projection)) for projection in by_projection(matrices))
         for name, tensor in zip(FUSED_WEIGHTS, (torch.cat([gate, up], 1), down), strict=True):
             setattr(dense, name, nn.Parameter(tensor.mT.contiguous() if _is_transposed(dense) else tensor))
         return dense

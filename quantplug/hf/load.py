@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
+from quantplug.checkpoint.index import check_dense
+from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
 from quantplug.errors import CheckpointError
-from quantplug.formats.checkpoint import Checkpoint
-from quantplug.formats.files import map_tensors
+from quantplug.formats import FORMATS
 from quantplug.hf.convert import quantize_model
-from quantplug.hf.source import MODEL_FILES, local_folder, own_config, read_configs, skeleton_of
-from quantplug.hf.stored import check_dense
+from quantplug.hf.source import load_configs, own_config, skeleton_of
 from quantplug.kernels import requested_kernel
-from quantplug.recipes import Recipe
-from quantplug.weight import Scheme
+from quantplug.quantizers import Recipe
+from quantplug.scheme import Scheme
+
+_displaced: list[tuple[dict[str, Any], str, Any]] = []  # by `register`
 
 
 def load_model(
@@ -36,19 +38,19 @@ def load_model(
         Recipe.parse(recipe)  # before any download
     requested_kernel(kernel)
     folder = local_folder(path_or_hub_id, MODEL_FILES)
-    config, stored_config = read_configs(folder, recipe)
-    dtype, device = dtype or config.dtype or torch.float32, device or usual_device()
+    config, stored_config = load_configs(folder, recipe)
+    dtype, device = dtype or config.dtype or torch.float32, device or default_device()
 
     checkpoint = Checkpoint.in_folder(folder)
-    shards = sorted(set(checkpoint.homes.values()))
     model_class, config = type(skeleton_of(config)), own_config(config)
     if stored_config is not None:
-        arguments = {"shards": list(map(str, shards)), "device": str(device), "kernel": kernel, "stored": stored_config}
+        shards = list(map(str, checkpoint.shards))
+        arguments = {"shards": shards, "device": str(device), "kernel": kernel, "stored": stored_config}
         config.quantization_config = {"quant_method": OWN_METHOD, **arguments}
     else:
-        check_dense(checkpoint)
+        check_dense(checkpoint.dtypes)
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = model_class.from_pretrained(None, config=config, state_dict=map_tensors(shards), **options)
+    model, report = model_class.from_pretrained(None, config=config, state_dict=checkpoint.map_tensors(), **options)
     if faults := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise CheckpointError(f"{folder}: {', '.join(faults[:3])} is missing, or does not fit the model's config")
 
@@ -61,5 +63,27 @@ def load_model(
     return model.to(device) if recipe is None else quantize_model(model, recipe, device=device, kernel=kernel)
 
 
-def usual_device() -> str:
+def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def register() -> None:
+    """From now on, `from_pretrained` loads checkpoints of the registered formats through quantplug."""
+    from quantplug.hf.quantizer import TABLES
+
+    if _displaced:
+        return
+    for table, ours in TABLES:  # directly, since `register_quantizer` refuses a name that is taken
+        for method in FORMATS:
+            _displaced.append((table, method, table.get(method)))
+            table[method] = ours
+
+
+def unregister() -> None:
+    """Undoes `register`. Models that are loaded keep working."""
+    while _displaced:
+        table, method, theirs = _displaced.pop()
+        if theirs is None:
+            del table[method]
+        else:
+            table[method] = theirs

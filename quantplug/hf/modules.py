@@ -1,4 +1,4 @@
-"""The kinds of module that can be quantized, and the twin that stands in for each."""
+"""The kinds of module that can be quantized, the replacement of each, and the tie between embedding and head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def can_pack(module: nn.Module) -> bool:
 
 
 def matrices_of(module: Any) -> list[Tensor]:
-    """`[out, in]` views, in the order that `packed_twin` takes."""
+    """`[out, in]` views, in the order that `packed_replacement` takes."""
     return split_fused(module, module.gate_up_proj, module.down_proj) if is_experts(module) else [module.weight]
 
 
@@ -34,20 +34,20 @@ def check_shapes(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> None:
             raise CheckpointError(f"its shape {list(found)} does not fit the model's config, which has {list(wanted)}")
 
 
-def packed_twin(
+def packed_replacement(
     module: Any, weights: Sequence[QuantWeight], bias: Tensor | None, dtype: torch.dtype, kernel: str | None
 ) -> PackedModule:
     """On the device of the weights."""
     if is_experts(module):
-        twin: PackedModule = ModelExperts(module, weights, dtype, kernel)
+        packed: PackedModule = ModelExperts(module, weights, dtype, kernel)
     elif isinstance(module, nn.Embedding):  # a named kernel is meant for the linear layers
-        twin = QuantEmbedding(weights[0], dtype, None, module.padding_idx)
+        packed = QuantEmbedding(weights[0], dtype, None, module.padding_idx)
     else:
-        twin = QuantLinear(weights, bias, dtype, kernel)
-    return twin.train(module.training)
+        packed = QuantLinear(weights, bias, dtype, kernel)
+    return packed.train(module.training)
 
 
-def dense_twin(module: nn.Module) -> nn.Module | None:
+def dense_replacement(module: nn.Module) -> nn.Module | None:
     """None if torch and transformers have none."""
     if isinstance(module, ModelExperts):
         return module.to_dense().train(module.training)
@@ -60,3 +60,40 @@ def dense_twin(module: nn.Module) -> nn.Module | None:
     if module.bias is not None:
         linear.bias = nn.Parameter(module.bias)
     return linear.train(module.training)
+
+
+def output_head(model: Any) -> Any:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def token_embedding(model: Any) -> Any:
+    if hasattr(model, "get_input_embeddings"):
+        return model.get_input_embeddings()
+    return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def tied_pair(model: nn.Module) -> tuple[str, str] | None:
+    """The names of the embedding and the head, if they are one matrix."""
+    if (head := output_head(model)) is None:
+        return None
+    embedding, names = token_embedding(model), {module: name for name, module in model.named_modules()}
+    is_tied = getattr(head, "weight", 0) is getattr(embedding, "weight", 1) or getattr(head, "is_tied", False)
+    return (names[embedding], names[head]) if is_tied else None
+
+
+def forget_tie(model: Any, head: str) -> None:
+    """transformers can tie only parameters."""
+    ties = {name: getattr(model, name, None) for name in ("_tied_weights_keys", "all_tied_weights_keys")}
+    model.__dict__.setdefault("forgotten_ties", ties)
+    for name, targets in ties.items():
+        setattr(model, name, {key: source for key, source in (targets or {}).items() if not key.startswith(f"{head}.")})
+
+
+def recall_tie(model: nn.Module) -> None:
+    """Undoes `forget_tie`."""
+    model.__dict__.update(model.__dict__.pop("forgotten_ties", {}))
+
+
+def untie_config(config: Any) -> None:
+    """Readers differ in which of the two they go by."""
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

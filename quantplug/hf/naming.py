@@ -8,13 +8,13 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 
+from quantplug.checkpoint.layers import StoredLayer, stored_layers
+from quantplug.checkpoint.reader import Checkpoint
 from quantplug.errors import CheckpointError
 from quantplug.formats import Format
-from quantplug.formats.checkpoint import Checkpoint
-from quantplug.formats.fbgemm import FUSED_WEIGHTS
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import can_pack
-from quantplug.hf.stored import EXPERT_LEAVES, StoredLayer, stored_layers
+from quantplug.module_names import EXPERT_PROJECTIONS, FUSED_WEIGHTS
 
 _EXPERT = re.compile(r"(?P<layer>.+)\.\d+\.(?P<leaf>\w+)")
 _MATRICES = ("weight", *FUSED_WEIGHTS)
@@ -66,8 +66,8 @@ class Naming:
         keys, found = set(keys), {}
         for stored in dict.fromkeys(key.rpartition(".")[0] for key in sorted(keys)):
             if (expert := _EXPERT.fullmatch(stored)) and (name := self._experts_at(expert["layer"], fused=False)):
-                leaves = next((leaves for leaves in EXPERT_LEAVES if expert["leaf"] in leaves), EXPERT_LEAVES[0])
-                found[name] = StoredLayer(expert["layer"], self._expert_count(name), leaves)
+                names = next((names for names in EXPERT_PROJECTIONS if expert["leaf"] in names), EXPERT_PROJECTIONS[0])
+                found[name] = StoredLayer(expert["layer"], self._expert_count(name), names)
             elif f"{stored}.{FUSED_WEIGHTS[0]}" in keys and (name := self._experts_at(stored, fused=True)):
                 found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
             else:
@@ -76,16 +76,16 @@ class Naming:
                     found[parameter.rpartition(".")[0]] = StoredLayer(stored)
         return {name: layer for name, layer in found.items() if can_pack(self._model.get_submodule(name))}
 
-    def locate_quantized(self, checkpoint: Checkpoint, stored_as: Format) -> dict[str, StoredLayer]:
+    def locate_quantized(self, checkpoint: Checkpoint, fmt: Format) -> dict[str, StoredLayer]:
         """Refuses a quantized layer that the model needs but cannot hold. It needs no vision tower if it has none."""
-        unplaced = {layer.name for layer in stored_layers(checkpoint, stored_as)}
+        unplaced = {layer.name for layer in stored_layers(checkpoint, fmt)}
         located = {}
         for name, layer in self.locate(checkpoint.entries).items():
-            own = {layer.name} if layer.fused else set(layer.pieces)
+            own = {layer.name} if layer.fused else set(layer.matrix_names)
             if own & unplaced:
                 located[name], unplaced = layer, unplaced - own
             elif not layer.keys(checkpoint, None) and f"{name}.weight" not in self._ties:
-                raise CheckpointError(f"{layer.pieces[0]}: its weight is missing. Is a shard absent?")
+                raise CheckpointError(f"{layer.matrix_names[0]}: its weight is missing. Is a shard absent?")
         needed = {name for name in unplaced for leaf in _MATRICES if self._is_known(f"{name}.{leaf}")}
         if needed or (unplaced and self.missing(checkpoint.entries, located)):
             raise CheckpointError(
@@ -94,10 +94,10 @@ class Naming:
             )
         return located
 
-    def expert_leaves(self, stored: str) -> tuple[str, ...]:
+    def expert_projections(self, stored: str) -> tuple[str, ...]:
         """The names under which this model's checkpoints keep an expert's three matrices."""
-        known = (leaves for leaves in EXPERT_LEAVES if self.parameter(f"{stored}.0.{leaves[0]}.weight")[1])
-        return next(known, EXPERT_LEAVES[0])
+        known = (names for names in EXPERT_PROJECTIONS if self.parameter(f"{stored}.0.{names[0]}.weight")[1])
+        return next(known, EXPERT_PROJECTIONS[0])
 
     def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
         """What `save_pretrained` will call each."""

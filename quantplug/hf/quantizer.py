@@ -12,15 +12,15 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantplug import formats
+from quantplug.checkpoint.config import files_of, side_files, with_side_file
+from quantplug.checkpoint.reader import Checkpoint
+from quantplug.checkpoint.targets import Targets
 from quantplug.errors import CheckpointError
-from quantplug.formats.checkpoint import Checkpoint
-from quantplug.formats.files import SIDE_FILES, read_quantization_config
-from quantplug.hf.choice import choose_modules
-from quantplug.hf.convert import dequantize_model, quantize_modules
 from quantplug.hf.encoding import encode_model
-from quantplug.hf.vacancies import Vacancies
+from quantplug.hf.placeholders import PlaceholderLayers
+from quantplug.hf.replace import choose_modules, dequantize_modules, quantize_modules
 from quantplug.layers import PackedModule
-from quantplug.recipes import Recipe
+from quantplug.quantizers import Recipe
 
 OWN_METHOD = "quantplug"
 
@@ -38,7 +38,7 @@ class Quantizer(HfQuantizer):
     quantization_config: Any
     pre_quantized: bool
     format: str | None = None  # to save in; None leaves it to the schemes
-    _vacancies: Vacancies | None = None
+    _placeholders: PlaceholderLayers | None = None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         raw, self._dtype = self.quantization_config.to_dict(), model.dtype
@@ -48,36 +48,34 @@ class Quantizer(HfQuantizer):
             self._device, self._kernel = raw["device"], raw["kernel"]
             checkpoint_files, raw = raw["shards"], raw["stored"]
         elif self.pre_quantized:
-            raw = _with_side_file(raw, model, checkpoint_files)
-        elif raw["quant_method"] not in ("hqq", "fbgemm_fp8"):
+            raw = _completed(raw, model, checkpoint_files)
+        elif formats.named(raw["quant_method"]).needs_calibration:
             raise CheckpointError("quantplug has no calibration, which this config asks for; use quantize_model")
-        self._stored_as = formats.format_of(raw)
-        self.format = formats.name_of(self._stored_as)
-        self.quantization_config = StoredConfig(**raw | {"quant_method": raw.get("quant_method", "gptq")})
+        fmt = formats.format_of(raw)
+        self.format, self._config = fmt.name, fmt.config
+        self.quantization_config = StoredConfig(**raw | {"quant_method": raw.get("quant_method", fmt.config.method)})
         if self.pre_quantized:
-            self._vacancies = Vacancies(model, Checkpoint(map(Path, checkpoint_files)), self._stored_as)
+            self._placeholders = PlaceholderLayers(model, Checkpoint(map(Path, checkpoint_files)), fmt)
         self.pre_quantized = False  # what is left for transformers to load is dense, and is to be cast as usual
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if len(set(getattr(model, "hf_device_map", {}).values()) | {"disk"}) > 2 or hasattr(model, "_hf_hook"):
             raise CheckpointError("quantplug loads a model onto one device; name one in device_map")
-        vacancies, self._vacancies = self._vacancies, None
-        if vacancies:
-            vacancies.fill(model, self._dtype, self._device, self._kernel)
+        placeholders, self._placeholders = self._placeholders, None
+        if placeholders:
+            placeholders.fill(model, self._dtype, self._device, self._kernel)
         else:
             quantize_modules(model, self._recipes(model), None, None)
+        del self._config  # or a pickle of the model would hold the format's own classes
         # By these, transformers would refuse `half()` and `to()`, or import the format's own library.
         model.is_quantized, model.quantization_method = False, OWN_METHOD
         return model
 
     def _recipes(self, model: Any) -> dict[str, Recipe]:
-        config = self._stored_as.config
-        chosen = choose_modules(model, head=config.quantized_head)
-        settings = {name: own for name in chosen if (own := config.settings_for(name))}
-        if not settings:
-            raise CheckpointError(f"the quantization config selects none of the layers, such as {next(iter(chosen))}")
+        chosen = choose_modules(model, Targets.of_config(self._config))
+        settings = {name: own for name in chosen if (own := self._config.settings_for(name))}
         if any(own.down_columns for own in settings.values()):
-            raise CheckpointError("quantplug reads HQQ's axis 0, but quantizes along axis 1 only")
+            raise CheckpointError("quantplug reads groups that run down the columns, but quantizes along axis 1 only")
         return {name: Recipe(own.scheme) for name, own in settings.items()}
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
@@ -91,7 +89,9 @@ class Quantizer(HfQuantizer):
         return tensors, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        return dequantize_model(model).to(dtype or model.dtype)
+        dequantize_modules(model)
+        detach_quantizer(model)
+        return model.to(dtype or model.dtype)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -118,15 +118,15 @@ def detach_quantizer(model: Any) -> None:
         model.config.__dict__.pop("quantization_config", None)
 
 
-def _with_side_file(raw: dict[str, Any], model: Any, checkpoint_files: list[str] | None) -> dict[str, Any]:
+def _completed(raw: dict[str, Any], model: Any, checkpoint_files: list[str] | None) -> dict[str, Any]:
     if not checkpoint_files or not str(checkpoint_files[0]).endswith(".safetensors"):
         raise CheckpointError("quantplug reads a quantized checkpoint only from safetensors files")
     folder = Path(checkpoint_files[0]).parent
     if folder.parent.name == "snapshots" and not Path(model.name_or_path).is_dir():  # transformers fetches no such file
         with suppress(OSError, ValueError):
             cache = folder.parents[2]
-            snapshot_download(model.name_or_path, revision=folder.name, cache_dir=cache, allow_patterns=[*SIDE_FILES])
-    return read_quantization_config(folder, raw) or raw
+            snapshot_download(model.name_or_path, revision=folder.name, cache_dir=cache, allow_patterns=side_files())
+    return with_side_file(raw, files_of(folder)) or raw
 
 
 TABLES = (AUTO_QUANTIZER_MAPPING, Quantizer), (AUTO_QUANTIZATION_CONFIG_MAPPING, StoredConfig)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from quantplug import formats
+from quantplug.checkpoint.config import read_json
+from quantplug.checkpoint.writer import new_folder, write_configs
 from quantplug.errors import CheckpointError
-from quantplug.formats.files import new_folder, read_json
-from quantplug.formats.writer import write_configs
-from quantplug.hf.tokens import load_tokenizer
+from quantplug.hf.source import load_tokenizer
 from quantplug.layers import PackedModule
 
 logger = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ def save_model(model: Any, folder: str | Path, format: str = "bitblas", tokenize
     attach_quantizer(model)
     quantizer = model.hf_quantizer
     with new_folder(Path(folder)) as draft:
-        usual, quantizer.format = quantizer.format, format
+        previous, quantizer.format = quantizer.format, format
         try:
             model.save_pretrained(draft)
         finally:
-            quantizer.format = usual
+            quantizer.format = previous
         write_configs(draft, read_json(draft / "config.json"), quantizer.quantization_config.to_dict())
         if tokenizer is None and model.name_or_path:
             with suppress(CheckpointError):  # a tokenizer is not worth losing the checkpoint

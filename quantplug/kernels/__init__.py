@@ -1,7 +1,7 @@
 """Kernels: each multiplies by a `QuantWeight`, and knows nothing of checkpoints."""
 
-from quantplug.kernels.base import Kernel, Prepared, Spec
-from quantplug.kernels.mixture import ACTIVATIONS, experts, grouped_matmul
+from quantplug.kernels.base import ACTIVATIONS, Kernel, Prepared, Spec
+from quantplug.kernels.moe import experts, grouped_matmul
 from quantplug.kernels.op import dequantize, lookup, matmul, reassemble
 from quantplug.kernels.selection import KERNELS, likely_kernel, prepare, prepare_stack, requested_kernel, restore
 

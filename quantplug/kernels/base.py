@@ -1,18 +1,28 @@
 """What a kernel is, and what it leaves behind once it has prepared a weight."""
 
 import json
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from quantplug import settings
-from quantplug.weight import FLOAT_DTYPES, FP8, FP8_LARGEST, QuantWeight, Scheme
+from quantplug.scheme import FLOAT_DTYPES, FP8, FP8_MAX, Scheme
+from quantplug.weight import QuantWeight
 
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}  # the most relative error of a kernel that is right
+
+# Of experts, in the order by which csrc/routing.cu numbers them.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, torch.float64, torch.uint8)}
 
@@ -116,7 +126,7 @@ class Kernel(ABC):
         quantizes_from: int | None = None,
         experts: int | None = None,
     ) -> Prepared:
-        if weight.scheme.activation_limit is None:
+        if weight.scheme.activations is None:
             quantizes_from = None
         elif settings.always_quantizes_activations():
             quantizes_from = 1
@@ -130,6 +140,6 @@ def rounded_to_fp8(x: Tensor, spec: Spec) -> Tensor:
     """float32 `x`, as FBGEMM's quantizer leaves it if the spec asks for that. For devices with no FP8 units."""
     if not spec.quantizes(len(x)):
         return x.float()
-    peaks = x.abs().amax(-1, keepdim=True).float().clamp(max=spec.scheme.activation_limit)
-    scales = (peaks / FP8_LARGEST).clamp(min=1 / (FP8_LARGEST * 512))
-    return (x * scales.reciprocal()).clamp(-FP8_LARGEST, FP8_LARGEST).to(FP8).float() * scales
+    peaks = x.abs().amax(-1, keepdim=True).float().clamp(max=spec.scheme.activation_limit or math.inf)
+    scales = (peaks / FP8_MAX).clamp(min=1 / (FP8_MAX * 512))
+    return (x * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scales

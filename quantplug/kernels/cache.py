@@ -3,11 +3,11 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
 from quantplug import settings
-from quantplug.staging import write_atomically
+from quantplug.atomic import write_atomically
+from quantplug.logs import warn_once
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,8 @@ def cached_code(name: str, key: object, build: Callable[[], bytes]) -> bytes:
     try:
         write_atomically(path, _digest(path, code) + code)
     except OSError as error:
-        _warn_unwritable(path.parent, error.strerror)
+        cause = f"Cannot write to {path.parent} ({error.strerror})"
+        warn_once(logger, f"{cause}, so kernels compile on every start. Set QUANTPLUG_CACHE_DIR.")
     return code
 
 
@@ -39,10 +40,3 @@ def _read(path: Path) -> bytes | None:
         return None
     digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return code if digest == _digest(path, code) else None
-
-
-@cache
-def _warn_unwritable(folder: Path, reason: str) -> None:
-    logger.warning(
-        "Cannot write to %s (%s), so kernels compile on every start. Set QUANTPLUG_CACHE_DIR.", folder, reason
-    )

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from quantplug.kernels.base import Kernel, Prepared
-from quantplug.kernels.portable import TorchKernel
+from quantplug.kernels.reference import TorchKernel
 from quantplug.packing import pack, row_chunks, unpack
+from quantplug.scheme import Code
 from quantplug.weight import QuantWeight
 
 _GROUP_SIZES = (32, 64, 128, 256)
@@ -28,10 +29,11 @@ class CpuKernel(Kernel):
             return "PyTorch's packed ops are fast only in bfloat16"
         if weight.row_group is not None or weight.column_group is not None:
             return "it needs consecutive groups"
-        if scheme.bits == 4 and scheme.group_size in _GROUP_SIZES:
+        is_integer = scheme.code is Code.INTEGER
+        if is_integer and scheme.bits == 4 and scheme.group_size in _GROUP_SIZES:
             fits = rows % _BLOCK_ROWS == 0 and columns % scheme.group_size == 0
             return None if fits else f"it needs whole groups, and a multiple of {_BLOCK_ROWS} rows"
-        if str(scheme) == "int8-sym":
+        if is_integer and (scheme.bits, scheme.group_size, scheme.symmetric) == (8, None, True):
             return "it needs a multiple of 32 columns" if columns % 32 else None
         return "it takes int4 in groups of 32, 64, 128 or 256, and int8-sym"
 
@@ -62,8 +64,8 @@ class CpuKernel(Kernel):
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         spec, scales = prepared.spec, prepared.tensors["rounded_scales"]
         if len(x) > _LARGEST_BATCH:
-            portable = TorchKernel()
-            return portable.matmul(x, portable.prepare(self.restore(prepared), x.dtype), bias)
+            reference = TorchKernel()
+            return reference.matmul(x, reference.prepare(self.restore(prepared), x.dtype), bias)
         codes = prepared.tensors["qweight"].view(spec.out_features, -1)
         x = x.clone(memory_format=torch.contiguous_format)  # the ops assume aligned rows
         if spec.scheme.bits == 8:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
 
 import torch
 
@@ -12,9 +11,10 @@ from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.bitblas import BitBLASKernel
 from quantplug.kernels.cpu import CpuKernel
 from quantplug.kernels.cuda import CudaKernel, HopperKernel, UnpackingKernel
-from quantplug.kernels.dense import DenseKernel
-from quantplug.kernels.portable import TorchKernel
-from quantplug.weight import FLOAT_DTYPES, QuantWeight
+from quantplug.kernels.reference import DenseKernel, TorchKernel
+from quantplug.logs import log_once
+from quantplug.scheme import FLOAT_DTYPES
+from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _select(
         if isinstance(outcome, Prepared):
             is_slow = bool(refusals) and weight.device.type == "cuda" and _is_slow_on_a_gpu(outcome.spec)
             level = logging.WARNING if has_failed or is_slow else logging.INFO
-            _log_once(level, _describe_choice(weight, outcome.spec, refusals, forced))
+            log_once(logger, level, _describe_choice(weight, outcome.spec, refusals, forced))
             return outcome
         refusals[candidate.name] = outcome
     raise KernelError(f"kernel {forced} cannot serve {weight}: {'; '.join(refusals.values())}")
@@ -119,12 +119,7 @@ def _describe_choice(weight: QuantWeight, spec: Spec, refusals: Mapping[str, str
     why = why or ("as requested" if forced else "the fastest for this GPU")
     what = weight.description + " experts" * bool(spec.experts)
     message = f"Kernel {spec.kernel} serves {what} in {spec.activation_dtype} on {weight.device} ({why})"
-    if weight.scheme.activation_limit:
+    if weight.scheme.activations:
         batches = f"batches of {spec.quantizes_from} tokens or more" if spec.quantizes_from else "no batch"
         message += f", with FP8 activations in {batches}"
     return message
-
-
-@cache
-def _log_once(level: int, message: str) -> None:
-    logger.log(level, message)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from quantplug import kernels
 from quantplug.errors import CheckpointError
+from quantplug.layers.parts import Part, Weight
 from quantplug.layers.state import read_weight, state_of
-from quantplug.parts import Part, Weight
 from quantplug.weight import QuantWeight
 
 
@@ -26,7 +26,7 @@ class PackedModule(nn.Module, ABC):
         nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
         self.requested_kernel = kernel
         self.parts: tuple[Part, ...] = ()
-        self._hold(weights, dtype)
+        self._set_weights(weights, dtype)
 
     @abstractmethod
     def all_weights(self) -> list[Weight]:
@@ -37,7 +37,7 @@ class PackedModule(nn.Module, ABC):
         """In the order of `all_weights`, by their prefixes in a state dict."""
 
     @abstractmethod
-    def _install(
+    def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
     ) -> tuple[Part, ...]:
         """Prepares the weights, with their tensors on `host`."""
@@ -61,10 +61,10 @@ class PackedModule(nn.Module, ABC):
     def _packed_names(self) -> list[str]:
         return [name for part in self.parts for name in part.attributes]
 
-    def _hold(self, weights: Sequence[Weight], dtype: torch.dtype) -> None:
+    def _set_weights(self, weights: Sequence[Weight], dtype: torch.dtype) -> None:
         """On an error, the module is left as it was."""
         staged = nn.Module()
-        parts = self._install(staged, weights, dtype, self._kernel_for(weights[0].device))
+        parts = self._prepare(staged, weights, dtype, self._kernel_for(weights[0].device))
         names = {name: "dense_weight" if name == "weight" else name for name, _ in staged.named_parameters()}
         tensors = {names[name]: tensor.detach() for name, tensor in staged.named_parameters()}
         parts = tuple(replace(part, attributes=tuple(map(names.__getitem__, part.attributes))) for part in parts)
@@ -82,9 +82,9 @@ class PackedModule(nn.Module, ABC):
         """A captured CUDA graph knows the old addresses."""
         for name, tensor in tensors.items():
             getattr(self, name).copy_(tensor)
-        self._settle()
+        self._synchronize()
 
-    def _settle(self) -> None:
+    def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # the kernels read weights before they wait for earlier work
 
@@ -100,7 +100,7 @@ class PackedModule(nn.Module, ABC):
         """Behind `to`, `cuda`, `half`, `to_empty` and the like. Only the activations change dtype, never the scales."""
         target = fn(torch.zeros(1, dtype=self.dtype, device=self.device))
         if (target.dtype, target.device) != (self.dtype, self.device):
-            self._hold([_moved(weight, target.device) for weight in self.all_weights()], target.dtype)
+            self._set_weights([_moved(weight, target.device) for weight in self.all_weights()], target.dtype)
         packed = {name: self._buffers.pop(name) for name in self._packed_names()}
         try:
             return super()._apply(fn, recurse)
@@ -133,7 +133,7 @@ class PackedModule(nn.Module, ABC):
             if weights and self.device.type == "meta" and not assigns:
                 raise CheckpointError(f"{prefix}* is on the meta device; pass assign=True, or call to_empty first")
             if weights:
-                self._hold([weight if assigns else weight.to(self.device) for weight in weights], self.dtype)
+                self._set_weights([weight if assigns else weight.to(self.device) for weight in weights], self.dtype)
         except CheckpointError as error:
             error_msgs.append(str(error))
         super()._load_from_state_dict(
@@ -142,10 +142,10 @@ class PackedModule(nn.Module, ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Within one process, the kernel's layout may be copied as it is."""
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
-        twin._settle()
-        return twin
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        copied.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
+        copied._synchronize()
+        return copied
 
     def __getstate__(self) -> dict[str, Any]:
         packed = self._packed_names()
@@ -156,7 +156,7 @@ class PackedModule(nn.Module, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         weights = state.pop("canonical")
         super().__setstate__(state)
-        self._hold(weights, self.dtype)
+        self._set_weights(weights, self.dtype)
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError
 from quantplug.kernels import ACTIVATIONS
 from quantplug.layers.base import PackedModule
-from quantplug.parts import Part, Weight
-from quantplug.stacks import Experts, apply_stacks, check_experts, halves, install_stacks, projections, restore_expert
-from quantplug.weight import QuantWeight
+from quantplug.layers.parts import Experts, Part, Weight, apply_stacks, check_experts, prepare_stacks, restore_expert
+from quantplug.weight import QuantWeight, by_projection, split_gate_up
 
 
 class QuantExperts(PackedModule):
@@ -44,7 +43,7 @@ class QuantExperts(PackedModule):
         activation: str = "silu",
     ) -> Self:
         """From what `decode_experts` gives: each expert's gate above its up projection, and its down projection."""
-        pairs = [halves(weight.to(device or weight.device)) for weight in gate_up_proj]
+        pairs = [split_gate_up(weight.to(device or weight.device)) for weight in gate_up_proj]
         down = [weight.to(device or weight.device) for weight in down_proj]
         dtype = dtype or (down[0].scales.dtype if down else torch.float32)
         return cls([gate for gate, _ in pairs], [up for _, up in pairs], down, dtype, kernel, activation)
@@ -72,11 +71,11 @@ class QuantExperts(PackedModule):
         shapes = {"gate": self._gate_shape, "up": self._gate_shape, "down": self._gate_shape[::-1]}
         return {f"{expert}.{name}.": shape for name, shape in shapes.items() for expert in range(self.num_experts)}
 
-    def _install(
+    def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
     ) -> tuple[Part, ...]:
         quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
         if len(quantized) < len(weights):
             raise CheckpointError("quantized experts take no dense weight")
-        gate, up, down = projections(quantized)
-        return install_stacks(host, gate, up, down, dtype, kernel)
+        gate, up, down = by_projection(quantized)
+        return prepare_stacks(host, gate, up, down, dtype, kernel)

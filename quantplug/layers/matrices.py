@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantplug.layers.base import PackedModule
 from quantplug.layers.lazy import LazyWeight
-from quantplug.parts import Part, Weight, apply_parts, install_parts
+from quantplug.layers.parts import Part, Weight, apply_parts, prepare_parts
 from quantplug.weight import QuantWeight
 
 
@@ -73,10 +73,10 @@ class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, bias={self.bias is not None}{self._served()}"
 
-    def _install(
+    def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
     ) -> tuple[Part, ...]:
-        return install_parts(host, weights, dtype, kernel)
+        return prepare_parts(host, weights, dtype, kernel)
 
 
 class QuantEmbedding(_Matrix, nn.Embedding):  # type: ignore[override]
@@ -107,7 +107,7 @@ class QuantEmbedding(_Matrix, nn.Embedding):  # type: ignore[override]
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}{self._served()}"
 
-    def _install(
+    def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
     ) -> tuple[Part, ...]:
-        return install_parts(host, weights, dtype, kernel, for_lookups=True)
+        return prepare_parts(host, weights, dtype, kernel, for_lookups=True)

@@ -3,22 +3,26 @@
 import json
 from collections.abc import MutableMapping
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.parts import Weight
-from quantplug.weight import QuantWeight, Scheme
+from quantplug.layers.parts import Weight
+from quantplug.scheme import Scheme
+from quantplug.weight import QuantWeight
 
-_VERSION = 1
+_VERSIONS = (1, 2)
+_VERSION_1_FIELDS = ("bits", "group_size", "zero_point", "fp8", "activation_limit")
 _LEAVES = ("scheme", "codes", "scales", "zeros", "row_group", "column_group")
 
 
 def state_of(weight: Weight) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {"weight": weight}
-    text = json.dumps({"version": _VERSION, "in_features": weight.in_features, **asdict(weight.scheme)})
+    version, fields = _scheme_fields(weight.scheme)
+    text = json.dumps({"version": version, "in_features": weight.in_features, **fields})
     scheme = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
     return {"scheme": scheme} | {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
 
@@ -38,12 +42,19 @@ def read_weight(state: MutableMapping[str, Tensor], prefix: str, shape: tuple[in
     return weight
 
 
+def _scheme_fields(scheme: Scheme) -> tuple[int, dict[str, Any]]:
+    """In the oldest version that can hold them, so that older releases read the state too."""
+    if scheme in (Scheme(scheme.bits, scheme.group_size, scheme.zero_point), Scheme.of_fp8(scheme.activation_limit)):
+        return 1, {name: getattr(scheme, name) for name in _VERSION_1_FIELDS}
+    return 2, asdict(scheme)
+
+
 def _quantized(tensors: dict[str, Tensor], prefix: str) -> QuantWeight:
     if absent := [leaf for leaf in _LEAVES[:3] if leaf not in tensors]:
         raise CheckpointError(f"{prefix}{absent[0]} is missing")
     try:
         fields = json.loads(bytes(tensors.pop("scheme").tolist()))
-        if (version := fields.pop("version")) != _VERSION:
+        if (version := fields.pop("version")) not in _VERSIONS:
             raise ValueError(f"its layout is version {version}; upgrade quantplug")
         columns = fields.pop("in_features")
         weight = QuantWeight(Scheme(**fields), columns, **tensors)

@@ -3,20 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quantplug.formats.config import LayerSettings
-from quantplug.formats.fbgemm import METHOD, FbgemmFp8Format, describe_fp8
+from quantplug.formats import LayerSettings
+from quantplug.formats.fbgemm import FbgemmFp8Format, describe_fp8
 from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.fillable import FillableLinearMethod
-from quantplug.weight import USUAL_ACTIVATION_LIMIT, Scheme
+from quantplug.methods.standalone import StandaloneLinearMethod
+from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT, Scheme
 
 
 class FbgemmFp8Config(QuantplugConfig):
     """Takes the arguments of vLLM's own class, whose place it takes."""
 
     formats_served = (FbgemmFp8Format,)
+    own_format = FbgemmFp8Format
 
     def __init__(
-        self, ignore_list: Sequence[str] | None = None, input_scale_ub: float = USUAL_ACTIVATION_LIMIT
+        self, ignore_list: Sequence[str] | None = None, input_scale_ub: float = DEFAULT_ACTIVATION_LIMIT
     ) -> None:
         super().__init__(describe_fp8(input_scale_ub, ignore_list or ()))
 
@@ -33,15 +34,15 @@ class FbgemmFp8Config(QuantplugConfig):
 
     @classmethod
     def get_name(cls) -> str:
-        return METHOD
+        return FbgemmFp8Format.name
 
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: Mapping[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> None:
         """The config's own `quant_method` leads here, and vLLM lets no class under a built-in name override."""
-        if hf_quant_cfg.get("quant_method") == METHOD and user_quant in (None, METHOD):
-            cls._log_claim(METHOD, "stock vLLM has deprecated it")
+        if hf_quant_cfg.get("quant_method") == (name := cls.get_name()) and user_quant in (None, name):
+            cls._log_claim(name, str(FbgemmFp8Format.stock_vllm_fault))
 
     def _config_of_recipe(self, recipe: Scheme, quantized_head: bool) -> dict[str, Any]:
         return describe_fp8(recipe.activation_limit, ()) | {"lm_head": quantized_head}
@@ -50,7 +51,7 @@ class FbgemmFp8Config(QuantplugConfig):
         return FbgemmFp8LinearMethod(self)
 
 
-class FbgemmFp8LinearMethod(FillableLinearMethod):
+class FbgemmFp8LinearMethod(StandaloneLinearMethod):
     """Outside an engine, `weight` and `weight_scale` have a checkpoint's shapes and may be filled in place."""
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:

@@ -1,18 +1,18 @@
 """`--quantization hqq`: HQQ files, and dense models, which our own solver quantizes as they load."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from quantplug.formats.config import LayerSettings
-from quantplug.formats.hqq import HQQFormat
-from quantplug.formats.hqq_config import describe_hqq
+from quantplug.formats import LayerSettings
+from quantplug.formats.hqq import HQQFormat, describe_hqq
 from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.fillable import FillableLinearMethod
-from quantplug.weight import Scheme
+from quantplug.methods.standalone import StandaloneLinearMethod
+from quantplug.scheme import Scheme
 
 
 class HQQConfig(QuantplugConfig):
     formats_served = (HQQFormat,)
+    own_format = HQQFormat
 
     def __init__(
         self, weight_bits: int = 4, group_size: int | None = 64, skip_modules: Sequence[str] | None = None
@@ -23,10 +23,6 @@ class HQQConfig(QuantplugConfig):
     def get_name(cls) -> str:
         return "hqq"
 
-    @classmethod
-    def reason_to_claim(cls, layout: str, config: Mapping[str, Any], flag: str | None, hf_config: Any) -> str | None:
-        return "stock vLLM has dropped HQQ" if layout == "hqq" and flag is None else None
-
     def _config_of_recipe(self, recipe: Scheme, quantized_head: bool) -> dict[str, Any]:
         config = describe_hqq({"": (recipe.bits, recipe.group_size, 1)}, ())
         return config | {"skip_modules": [], "lm_head": True} if quantized_head else config
@@ -35,7 +31,7 @@ class HQQConfig(QuantplugConfig):
         return HQQLinearMethod(self)
 
 
-class HQQLinearMethod(FillableLinearMethod):
+class HQQLinearMethod(StandaloneLinearMethod):
     """Outside an engine, `W_q`, `scale` and `zero` have HQQ's shapes and may be filled in place."""
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:

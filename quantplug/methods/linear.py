@@ -1,6 +1,8 @@
-"""The part of a `LinearMethod` that all schemes share. It serves output heads and embeddings too."""
+"""The `LinearMethod` of every format. It serves output heads and embeddings too. loading.py tells the steps."""
 
+from bisect import bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,21 +10,31 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.install import begin_layer, install
-from quantplug.methods.loader import LayerLoader
-from quantplug.methods.placeholders import Delivery, placeholders, register_placeholders
-from quantplug.methods.shares import ShardId
-from quantplug.parts import Weight, apply_parts, install_parts
+from quantplug.errors import CheckpointError
+from quantplug.layers.parts import Weight, apply_parts, prepare_parts
+from quantplug.methods.loading import LayerLoader, Receiver, finish_loading, placeholders, start_loading
+from quantplug.methods.sharding import (
+    RowRange,
+    ShardId,
+    first_column_of_rank,
+    part_indices,
+    rows_of_rank,
+    wrong_row_count,
+)
+from quantplug.methods.source import SourceConfig
+from quantplug.module_names import EMBEDDING
+from quantplug.quantizers import quantize
+from quantplug.weight import QuantWeight
 
 
+@register_weight_loader_v2_supported_method
 class QuantplugLinearMethod(LinearMethodBase):
     """Keeps its state on the layer, so one instance may serve many."""
 
     def __init_subclass__(cls) -> None:
         register_weight_loader_v2_supported_method(cls)  # vLLM goes by the name of the class
 
-    def __init__(self, quant_config: QuantplugConfig) -> None:
+    def __init__(self, quant_config: SourceConfig) -> None:
         self.quant_config = quant_config
 
     def create_weights(
@@ -39,7 +51,7 @@ class QuantplugLinearMethod(LinearMethodBase):
         config = self.quant_config
         is_embedding = isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
         prefix = getattr(layer, "prefix", "") or config.unnamed_layer(layer)
-        loader = LayerLoader(
+        loader = LinearLoader(
             config,
             prefix,
             list(output_partition_sizes),
@@ -49,8 +61,7 @@ class QuantplugLinearMethod(LinearMethodBase):
             extra_weight_attrs.get("weight_loader", _copy_into),
             is_embedding,
         )
-        begin_layer(layer, loader)
-        register_placeholders(layer, receiver)
+        start_loading(layer, loader, weight_loader_for)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if waiting := placeholders(layer):
@@ -77,22 +88,122 @@ class QuantplugLinearMethod(LinearMethodBase):
         return layer.quantplug_loader.finish(layer, device)
 
     def _prepare(self, layer: Any, device: torch.device) -> None:
-        loader: LayerLoader = layer.quantplug_loader
+        loader: LinearLoader = layer.quantplug_loader
         weights, staged = [weight.to(device) for weight in self._loaded_parts(layer, device)], nn.Module()
-        parts = install_parts(staged, weights, loader.dtype, for_lookups=loader.is_embedding)
+        parts = prepare_parts(staged, weights, loader.dtype, for_lookups=loader.is_embedding)
         del weights
         if isinstance(layer, VocabParallelEmbedding) and not hasattr(staged, "weight"):
             # vLLM's LoRA layers ask it for its dtype and device.
             staged.weight = nn.Parameter(torch.empty(0, dtype=loader.dtype, device=device), requires_grad=False)
-        install(layer, staged, parts)
+        finish_loading(layer, staged, parts)
 
 
-def receiver(layer: nn.Module, name: str) -> Callable[..., None]:
+class LinearLoader(LayerLoader[ShardId]):
+    """Turns the modules of a linear layer, a head or an embedding into this rank's parts."""
+
+    def __init__(
+        self,
+        config: SourceConfig,
+        prefix: str,
+        part_rows: list[int],
+        columns: int,
+        whole_columns: int,
+        dtype: torch.dtype,
+        vllm_loader: Callable[..., None],
+        is_embedding: bool,
+    ) -> None:
+        """`part_rows` and `columns` are this rank's."""
+        super().__init__(config, prefix, dtype, len(part_rows))
+        self.part_rows, self.columns, self.whole_columns = part_rows, columns, whole_columns
+        self.vllm_loader, self.is_embedding = vllm_loader, is_embedding
+        self._slices: dict[int, Weight] = {}  # by their first row
+        if is_embedding and not EMBEDDING.search(config.index.checkpoint_name(prefix) or ""):
+            raise CheckpointError(f"{prefix}: only token embeddings may be quantized, and they have other names")
+
+    def finish(self, layer: Any, device: torch.device) -> list[Weight]:
+        """This rank's weight, as parts that stack by rows."""
+        if self.wants_dummies:
+            return self._dummy_parts(device)
+        self._decode_the_rest(layer, device)
+        for name in self.config.unfused_names(self.prefix):
+            if getattr(layer, "bias", None) is not None and self.config.index.lacks_bias(name):
+                raise CheckpointError(f"{name}: the model's config calls for a bias, but the checkpoint has none")
+        parts, row = [], 0
+        while row in self._slices:
+            parts.append(self._slices[row])
+            row += parts[-1].shape[0]
+        missing = sum(self.part_rows) - row
+        if missing and parts and isinstance(layer, VocabParallelEmbedding):  # vLLM pads the vocabulary
+            last = parts.pop()
+            parts.append(
+                last.pad_rows(missing) if isinstance(last, QuantWeight) else nn.functional.pad(last, (0, 0, 0, missing))
+            )
+        elif missing:
+            names = ", ".join(self.config.unfused_names(self.prefix))
+            raise CheckpointError(
+                f"{self.prefix}: the checkpoint has no weights for its rows from {row} on (from {names})"
+            )
+        return parts
+
+    def clear(self) -> None:
+        super().clear()
+        self._slices = {}
+
+    def _dummy_parts(self, device: torch.device) -> list[Weight]:
+        runs = [
+            RowRange(0, rows, end - rows) for rows, end in zip(self.part_rows, accumulate(self.part_rows), strict=True)
+        ]
+        dummies = (self._dummy(self._module_at(run.destination), run.stop, self.whole_columns, device) for run in runs)
+        return [self._slice(dummy, run, 0, device) for dummy, run in zip(dummies, runs, strict=True)]
+
+    def _slots(self, shard_id: ShardId) -> tuple[int, ...]:
+        return part_indices(shard_id, len(self.part_rows))
+
+    def _module_name(self, shard_id: ShardId) -> str:
+        names, (index, *others) = self.config.unfused_names(self.prefix), self._slots(shard_id)
+        return names[index] if not others and len(names) == len(self.part_rows) else self.prefix
+
+    def _module_at(self, row: int) -> str:
+        return self._module_name(bisect_right(list(accumulate(self.part_rows)), row))
+
+    def _keep_slice(self, layer: Any, weight: Weight, shard_id: ShardId, device: torch.device) -> None:
+        if len(weight.shape) != 2 or weight.shape[1] != self.whole_columns:
+            raise CheckpointError(
+                f"the weight is {list(weight.shape)}, but the layer has {self.whole_columns} inputs; "
+                "check that the config belongs to these weights"
+            )
+        runs, first_column = self._slices_of_rank(layer, weight.shape[0], shard_id)
+        if not runs:  # this rank holds only the padding of a vocabulary
+            self._slices[0] = torch.zeros(1, self.columns, dtype=self.dtype, device=device)
+        for run in runs:
+            own = self._slice(weight, run, first_column, device)
+            self._slices[run.destination] = own.to(device, copy=True)  # a view would keep all ranks' rows
+
+    def _slice(self, weight: Weight, run: RowRange, first_column: int, device: torch.device) -> Weight:
+        if isinstance(weight, QuantWeight):
+            rows = weight.slice_rows(run.start, run.stop).without_unused_scales()
+        elif recipe := self.config.recipe_for(self._module_at(run.destination)):
+            # Before the columns are cut, so that every tensor-parallel size gets the same model.
+            rows = quantize(weight[run.start : run.stop].to(device), recipe)
+        else:
+            return weight[run.start : run.stop, first_column : first_column + self.columns]
+        return rows.slice_columns(first_column, first_column + self.columns)
+
+    def _slices_of_rank(self, layer: Any, rows: int, shard_id: ShardId) -> tuple[list[RowRange], int]:
+        """This rank's rows and first column."""
+        if self.columns == self.whole_columns:
+            return rows_of_rank(layer, self.vllm_loader, sum(self.part_rows), rows, shard_id), 0
+        if rows != sum(self.part_rows):
+            raise wrong_row_count(rows)
+        return [RowRange(0, rows, 0)], first_column_of_rank(layer, self.vllm_loader, self.columns, self.whole_columns)
+
+
+def weight_loader_for(layer: nn.Module, name: str) -> Callable[..., None]:
     """A `weight_loader` that hands its tensor on whole."""
-    delivery = Delivery(layer, name)
+    receiver = Receiver(layer, name)
 
     def weight_loader(param: Tensor, loaded_weight: Tensor, loaded_shard_id: ShardId = None) -> None:
-        delivery(param, loaded_weight, loaded_shard_id)
+        receiver(param, loaded_weight, loaded_shard_id)
 
     return weight_loader
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from quantplug.kernels import Spec
-from quantplug.parts import Part
+from quantplug.layers.parts import Part
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from quantplug.atomic import write_atomically
 from quantplug.errors import KernelError
 from quantplug.kernels.bitblas.check import check
 from quantplug.kernels.bitblas.operator import Operator, Problem
-from quantplug.staging import write_atomically
 
 
 def build(problem: Problem, target: str) -> bytes:

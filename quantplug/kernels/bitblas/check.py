@@ -8,8 +8,8 @@ from torch import Tensor
 from quantplug.errors import KernelError
 from quantplug.kernels.base import TOLERANCE
 from quantplug.kernels.bitblas.operator import LARGEST_BATCH, Problem, operands
-from quantplug.quantizer import random_weight
-from quantplug.weight import Scheme, ZeroPoint
+from quantplug.quantizers import random_weight
+from quantplug.scheme import Scheme, ZeroPoint
 
 _WORST_VALUE = 20  # in tolerances; one wrong value would hide in the norm of a large result
 _AWKWARD_BATCHES = (2, 16, 17, 100, 256, LARGEST_BATCH - 1, LARGEST_BATCH)

@@ -16,13 +16,14 @@ from quantplug.errors import KernelError
 from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.bitblas import library
 from quantplug.kernels.bitblas.operator import LARGEST_BATCH, Operator, Problem, operands
-from quantplug.kernels.cuda.support import rejects_device, rejects_numbers
+from quantplug.kernels.cuda.device import rejects_device, rejects_numbers
 from quantplug.packing import deinterleave
+from quantplug.scheme import Code
 from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
-USUAL_BATCHES = (1, 16, 32, 64, 128, 256, 512, 1024)
+DEFAULT_BATCHES = (1, 16, 32, 64, 128, 256, 512, 1024)
 
 _asked_batches: ContextVar[tuple[int, ...]] = ContextVar("bitblas_tuning", default=())
 
@@ -50,7 +51,7 @@ class BitBLASKernel(Kernel):
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         # The spec takes only the tensors' names, and it decides the order of the codes.
         plain = self._prepared(weight, dtype, dict.fromkeys(("qweight", "scales", "zeros"), weight.codes)).spec
-        tuned_for = _asked_batches.get() or (USUAL_BATCHES if settings.tunes_bitblas() else ())
+        tuned_for = _asked_batches.get() or (DEFAULT_BATCHES if settings.tunes_bitblas() else ())
         spec = _best_form(plain, tuned_for, weight.device)
         return Prepared(spec, operands(weight, dtype, spec.interleaved))
 
@@ -74,7 +75,7 @@ class BitBLASKernel(Kernel):
 
 def rejects_weight(weight: QuantWeight, dtype: torch.dtype) -> str | None:
     scheme, (rows, columns) = weight.scheme, weight.shape
-    if scheme.fp8 or 8 % scheme.bits:
+    if scheme.code is not Code.INTEGER or 8 % scheme.bits:
         return "it takes integers of 1, 2, 4 or 8 bits"
     if weight.row_group is not None or weight.column_group is not None or columns % _group_size(weight):
         return "it needs whole, consecutive groups"

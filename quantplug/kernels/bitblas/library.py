@@ -23,7 +23,7 @@ from quantplug.version import __version__
 logger = logging.getLogger(__name__)
 
 _OLDEST, _FIRST_UNKNOWN = Version("0.1.0"), Version("0.2.dev0")
-_MOST_SECONDS = 1200  # for one kernel; a wrong one may never end
+_MAX_SECONDS = 1200  # for one kernel; a wrong one may never end
 # The library links to CUDA 12, whichever torch has.
 _CUDA_12 = {"nvidia-cuda-nvrtc-cu12": "nvidia/cuda_nvrtc/lib", "nvidia-cuda-runtime-cu12": "nvidia/cuda_runtime/lib"}
 # Its kernels define a function that newer CUDA headers have too, and use two names that they never declare.
@@ -76,7 +76,7 @@ def _run_builder(problem: Problem, device: torch.device) -> bytes:
         command += [repr(asdict(problem)), str(device.index), str(result)]
         variables, seconds = (
             _environment(Path(temporary)),
-            _MOST_SECONDS * (len(problem.batches) if problem.tuned else 1),
+            _MAX_SECONDS * (len(problem.batches) if problem.tuned else 1),
         )
         try:
             process = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=seconds)

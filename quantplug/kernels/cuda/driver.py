@@ -2,16 +2,30 @@
 
 import ctypes
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 from torch import Tensor
 
 from quantplug.errors import KernelError
 
-_Attribute = driver.CUlaunchAttributeID
-_FunctionAttribute = driver.CUfunction_attribute
+
+class Bindings:
+    """A module of the package cuda-bindings, imported on first use: a machine with no GPU may lack it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            module = import_module(f"cuda.bindings.{self._name}")
+        except ImportError as error:
+            raise KernelError(f"it needs the package cuda-bindings ({error})") from error
+        return vars(self).setdefault(name, getattr(module, name))
+
+
+driver = Bindings("driver")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -54,10 +68,10 @@ class Function:
         with _context(device_index):
             module = _checked(driver.cuModuleLoadData(cubin))
             self._handle = _checked(driver.cuModuleGetFunction(module, name.encode()))
-            limit = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._handle, limit, shared_bytes))
             if shared_bytes:  # kernels share an SM only when they split its memory alike between L1 and shared
-                carveout = _FunctionAttribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
                 _checked(driver.cuFuncSetAttribute(self._handle, carveout, 100))
         self._attributes = _launch_attributes(cluster, overlap)
 
@@ -78,12 +92,12 @@ def _launch_attributes(cluster: int, overlap: bool) -> list[Any]:
     attributes = []
     if overlap:
         attribute = driver.CUlaunchAttribute()
-        attribute.id = _Attribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
         attributes.append(attribute)
     if cluster > 1:
         attribute = driver.CUlaunchAttribute()
-        attribute.id = _Attribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
         size.x, size.y, size.z = cluster, 1, 1
         attributes.append(attribute)

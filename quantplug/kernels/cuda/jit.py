@@ -7,12 +7,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cuda.bindings import nvrtc
-
 from quantplug.errors import KernelError
 from quantplug.kernels.cache import cached_code
+from quantplug.kernels.cuda.driver import Bindings
 
 logger = logging.getLogger(__name__)
+nvrtc = Bindings("nvrtc")
+
+SOURCES = Path(__file__).parent / "csrc"
 
 
 def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> bytes:

@@ -23,6 +23,7 @@ are a plain vector. Only each 16 columns are reordered, so that a lane's four co
 A stack of experts is stored as one tall matrix.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,11 +31,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, PADDING, STEP_COLUMNS, ColumnPlan, granule_starts
-from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
-from quantplug.weight import QuantWeight, ZeroPoint
+from quantplug.kernels.base import Prepared, Spec
+from quantplug.kernels.cuda.columns import (
+    GRANULE_WIDTHS,
+    PADDING,
+    STEP_COLUMNS,
+    ColumnPlan,
+    granule_starts,
+    plan_columns,
+)
+from quantplug.packing import as_bytes, as_words, ceil_div, pack, round_up, row_chunks, unpack
+from quantplug.scheme import Code, ZeroPoint
+from quantplug.weight import QuantWeight, concat_rows, unless_consecutive
 
 TILE_ROWS = 16
+_ROW_MAJOR_CODES = (Code.E4M3,)
 
 CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "Bfloat", torch.float32: "float", torch.uint8: "u8"}
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -49,8 +60,12 @@ class Encoding:
     scale_dtype: torch.dtype
     zero_dtype: torch.dtype | None
     activation_dtype: torch.dtype
-    fp8: bool = False
+    code: Code = Code.INTEGER
     stacked: bool = False
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.code in _ROW_MAJOR_CODES
 
     @property
     def step_granules(self) -> int:
@@ -72,7 +87,7 @@ class Encoding:
     def defines(self) -> dict[str, int | str]:
         return {
             "BITS": self.bits,
-            "FP8": int(self.fp8),
+            "FP8": int(self.code is Code.E4M3),
             "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
             "GROUP_STARTS": sum(1 << start // 8 for start in granule_starts(self.granule)),
@@ -84,13 +99,96 @@ class Encoding:
         }
 
 
+@dataclass(frozen=True)
+class Shape:
+    """A layer as the kernels see it."""
+
+    encoding: Encoding
+    rows: int
+    steps: int
+    gathers: bool = False
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.rows, TILE_ROWS)
+
+
+def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int]:
+    """The tensors, with a row a weight in those that describe columns, and the granule."""
+    weights = [weight.with_scales_by_row() for weight in weights]
+    first, plan = weights[0], plan_columns(weights[0])
+    if all(first.is_like(weight) for weight in weights[1:]) and first.out_features % TILE_ROWS == 0:
+        plans, pieces = [plan] * len(weights), [(concat_rows(weights), plan)]
+    else:
+        plans = [plan, *(plan_columns(weight, plan.granule) for weight in weights[1:])]
+        positions, groups = max(len(each.sources) for each in plans), max(w.scales.shape[1] for w in weights)
+        plans = [each.padded_to(positions) for each in plans]
+        pieces = list(zip([w.with_column_groups(groups) if groups > 1 else w for w in weights], plans, strict=True))
+    tensors = {
+        "qweight": _side_by_side([_pack_codes(*piece) for piece in pieces]),
+        "scales": _side_by_side([_pack_groups(*piece) for piece in pieces]),
+        "granule_group": torch.stack([each.granule_group for each in plans]).to(first.device, torch.int32),
+    }
+    if any(each.needs_gather for _, each in pieces):
+        sources = torch.stack([each.sources for each in plans])
+        past_x = round_up(first.in_features, 8)
+        tensors["gather"] = sources.masked_fill(sources == PADDING, past_x).to(torch.int16).to(first.device)  # unsigned
+    return tensors, plan.granule
+
+
+def unpack_weight(prepared: Prepared, expert: int = 0) -> QuantWeight:
+    spec, plan = prepared.spec, _stored_plan(prepared, expert)
+    shape = shape_of(spec, prepared.tensors["qweight"].numel())
+    encoding, tiles = shape.encoding, (spec.experts or 1, shape.row_tiles)
+    codes = prepared.tensors["qweight"].view(1 if encoding.is_row_major else shape.steps, *tiles, -1)[:, expert]
+    groups = prepared.tensors["scales"].view(-1, *tiles, encoding.group_tile_bytes)[:, expert]
+    scales, zeros = _unpack_groups(groups, encoding, shape.rows)
+
+    column_granule = plan.position_granule()[_positions_of_columns(plan.sources)]
+    used, column_group = plan.granule_group[column_granule].unique(return_inverse=True)
+    first_granule = (plan.granule_group == used[:, None]).byte().argmax(1)
+    return QuantWeight(
+        spec.scheme,
+        spec.in_features,
+        _unpack_codes(codes, encoding, shape.rows, plan.sources),
+        scales[:, first_granule],
+        None if zeros is None else zeros[:, first_granule],
+        column_group=unless_consecutive(column_group, spec.scheme),
+    )
+
+
+def shape_of(spec: Spec, code_bytes: int) -> Shape:
+    assert spec.granule is not None
+    dtypes = spec.scale_dtype, spec.zero_dtype, spec.activation_dtype
+    encoding = Encoding(spec.scheme.bits, spec.granule, *dtypes, spec.scheme.code, spec.experts is not None)
+    stored_tiles = (spec.experts or 1) * ceil_div(spec.out_features, TILE_ROWS)
+    steps = code_bytes // encoding.code_tile_bytes // stored_tiles
+    return Shape(encoding, spec.out_features, steps, "gather" in spec.tensor_names)
+
+
+def _side_by_side(packed: list[Tensor]) -> Tensor:
+    return (packed[0] if len(packed) == 1 else torch.cat(packed, 1)).view(-1)
+
+
+def _stored_plan(prepared: Prepared, expert: int) -> ColumnPlan:
+    spec, tensors = prepared.spec, prepared.tensors
+    assert spec.granule is not None
+    granule_group = tensors["granule_group"].view(spec.experts or 1, -1)[expert]
+    if "gather" in tensors:
+        sources = tensors["gather"].view(spec.experts or 1, -1)[expert].long() & 0xFFFF
+    else:
+        steps = len(granule_group) // len(GRANULE_WIDTHS[spec.granule])
+        sources = torch.arange(steps * STEP_COLUMNS, device=granule_group.device)
+    return ColumnPlan(spec.granule, sources.masked_fill(sources >= spec.in_features, PADDING), granule_group)
+
+
 def _vector_words(bits: int) -> int:
     return 2 if bits % 2 else 4
 
 
-def pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
+def _pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     """uint8 `[steps, row tiles, 256 * bits]`, or for FP8 `[1, row tiles, bytes]`."""
-    if weight.scheme.fp8:
+    if weight.scheme.code in _ROW_MAJOR_CODES:
         padded = pad(weight.codes, (0, len(plan.sources) - weight.in_features, 0, -weight.out_features % TILE_ROWS))
         return padded.reshape(-1, 2, 4, 2).transpose(1, 2).reshape(1, len(padded) // TILE_ROWS, -1)
     bits, steps = weight.scheme.bits, len(plan.sources) // STEP_COLUMNS
@@ -108,10 +206,10 @@ def pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     return packed
 
 
-def unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor) -> Tensor:
-    """The inverse of `pack_codes`: the `codes` of a `QuantWeight`."""
-    bits, positions = encoding.bits, positions_of_columns(sources).to(packed.device)
-    if encoding.fp8:
+def _unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor) -> Tensor:
+    """The inverse of `_pack_codes`: the `codes` of a `QuantWeight`."""
+    bits, positions = encoding.bits, _positions_of_columns(sources).to(packed.device)
+    if encoding.is_row_major:
         return packed.reshape(-1, 4, 2, 2).transpose(1, 2).reshape(-1, len(sources))[:rows, : len(positions)]
     chunks = []
     for tiles in row_chunks(packed.shape[1], TILE_ROWS * len(sources)):
@@ -122,14 +220,14 @@ def unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor)
     return torch.cat(chunks)[:rows]
 
 
-def positions_of_columns(sources: Tensor) -> Tensor:
+def _positions_of_columns(sources: Tensor) -> Tensor:
     """The inverse of a plan's `sources`."""
     return sources.argsort()[int((sources == PADDING).sum()) :]
 
 
-def pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
+def _pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     """uint8 `[steps, row tiles, bytes]`. With one scale a row, a single step serves them all."""
-    if weight.scheme.fp8:
+    if weight.scheme.code in _ROW_MAJOR_CODES:
         return as_bytes(pad(weight.scales, (0, 0, 0, -weight.out_features % TILE_ROWS)).reshape(1, -1, TILE_ROWS))
     per_step = len(GRANULE_WIDTHS[plan.granule])
     groups = plan.granule_group[:per_step] if weight.scales.shape[1] == 1 else plan.granule_group
@@ -143,9 +241,9 @@ def pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     return torch.cat(records, -1).flatten(2)
 
 
-def unpack_groups(packed: Tensor, encoding: Encoding, rows: int) -> tuple[Tensor, Tensor | None]:
-    """The inverse of `pack_groups`: scales and zero-points, as `[rows, granules]`."""
-    if encoding.fp8:
+def _unpack_groups(packed: Tensor, encoding: Encoding, rows: int) -> tuple[Tensor, Tensor | None]:
+    """The inverse of `_pack_groups`: scales and zero-points, as `[rows, granules]`."""
+    if encoding.is_row_major:
         return as_words(packed, torch.float32).view(-1, 1)[:rows], None
     records = packed.unflatten(-1, (encoding.step_granules, -1))
     scale_bytes = TILE_ROWS * encoding.scale_dtype.itemsize

@@ -1,59 +1,29 @@
-"""The compile-time shapes of the GEMM kernels, and the resources that each needs."""
+"""The tiles of the GEMM kernels: the resources that each needs, and which serves a shape and a batch size."""
 
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from itertools import product
 from typing import ClassVar
 
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
-from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding
+from quantplug.kernels.cuda.device import Gpu
+from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding, Shape
 from quantplug.packing import ceil_div, round_up
+from quantplug.scheme import Code
 
-SOURCES = Path(__file__).parent / "csrc"
+_WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+# A batch runs on the tile chosen for the first bound that it does not exceed, or else for the last.
+BATCH_BOUNDS = (1, 4, 8, *_WGMMA_TOKENS, 320, 384, 448, *range(512, 2049, 128), 2560, 3072, 4096, 8192)
 
-_SHARED_BYTES_OF_SYSTEM = 1024  # in every block
+_LARGEST_MMA_BATCH = 128  # past it, unpacking for cuBLAS is faster
+_LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
+
+_WGMMA_ROWS = ((1, 1), (2, 1), (3, 1), (2, 2))  # warpgroups, and tiles a warp
+# The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
+_CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}
+
 _REGISTERS = 1 << 16  # of a multiprocessor
 _PRODUCER_REGISTERS = 32
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared_bytes: int  # of one multiprocessor
-    uses_hopper: bool = False  # may be false on a Hopper GPU, to run what other GPUs run
-
-    @property
-    def architecture(self) -> str:
-        return "sm_90a" if self.uses_hopper else "sm_{}{}".format(*self.capability)
-
-    @property
-    def overlaps_launches(self) -> bool:
-        return self.capability >= (9, 0)
-
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability >= (8, 9)
-
-    def shared_bytes_of_block(self) -> int:
-        return self.shared_bytes - _SHARED_BYTES_OF_SYSTEM
-
-    def shared_bytes_beside(self, other_block: int) -> int:
-        return self.shared_bytes_of_block() - round_up(other_block + _SHARED_BYTES_OF_SYSTEM, 1024)
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A layer as the kernels see it."""
-
-    encoding: Encoding
-    rows: int
-    steps: int
-    gathers: bool = False
-
-    @property
-    def row_tiles(self) -> int:
-        return ceil_div(self.rows, TILE_ROWS)
 
 
 def widest_gather(gpu: Gpu) -> int:
@@ -176,3 +146,152 @@ Tile = MmaTile | WgmmaTile
 def _defines(tile: Tile, encoding: Encoding) -> dict[str, int | str]:
     own = {field.name.upper(): int(getattr(tile, field.name)) for field in fields(tile)}
     return encoding.defines() | own | {"SHARED_BYTES": tile.shared_bytes(encoding)}
+
+
+def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
+    """None stands for unpacking, then cuBLAS."""
+    if tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA and (tiles := _wgmma_tiles(shape, tokens, gpu)):
+        return tiles[0]
+    return _mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None
+
+
+def largest_weight_only_batch(gpu: Gpu) -> int:
+    """For FP8: past it, quantizing the activations for a library GEMM is faster."""
+    return 128 if gpu.uses_hopper else 16
+
+
+def stack_block_tokens(pairs: int, experts: int, gpu: Gpu) -> int:
+    """The tokens of a block, such that most experts need only one."""
+    sizes, mean = stack_block_sizes(gpu), pairs / experts
+    return next((size for size in sizes if size >= min(mean + 2 * mean**0.5, pairs)), sizes[-1])
+
+
+def stack_block_sizes(gpu: Gpu) -> tuple[int, ...]:
+    return (8, 16, 32, 64, 96) if gpu.uses_hopper else (8, 16, 32)
+
+
+def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
+    """For blocks of that many tokens. The experts supply the parallelism, so no block shares its columns."""
+    if gpu.uses_hopper and tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA:
+        options = (WgmmaTile(tokens, *rows, 1, 1, depth, False) for rows in ((2, 2), (2, 1)) for depth in (4, 3))
+        return next(tile for tile in options if tile.fits(shape.encoding, gpu))
+    warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
+    tiles = min(_mma_heights(shape, tokens)[-1], 4)
+    return _sized_mma_tile(shape, tokens, gpu, tiles, warps, _resident_warps(tokens) // warps)
+
+
+def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
+    """What tuning searches: `choose_tile`'s own answer first, and no tile that is estimated to be far behind."""
+    unlikely = _wgmma_tiles(shape, tokens, gpu)[12 if tokens > 8 else 3 :]
+    return [tile for tile in valid_tiles(shape, tokens, gpu) if tile not in unlikely]
+
+
+def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
+    """All that a tuning file may name. It must only ever grow, or stored files would lose entries."""
+    tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)]
+    if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
+        for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
+            blocks_per_sm = _resident_warps(tokens) // warps
+            tile = _sized_mma_tile(shape, tokens, gpu, height, warps, blocks_per_sm)
+            if blocks_per_sm and tile.fits(shape.encoding, gpu):
+                tiles.append(tile)
+    if shape.encoding.code is Code.E4M3:  # its steps are short, so plain copies can win
+        tiles += [replace(tile, bulk=False) for tile in tiles if isinstance(tile, MmaTile)]
+    if tokens > _LARGEST_MMA_BATCH // 2:
+        tiles.append(None)
+    return list(dict.fromkeys(tiles))
+
+
+def _resident_warps(tokens: int) -> int:
+    return 16 if tokens <= 8 else 8  # more tokens need twice the registers
+
+
+def _mma_heights(shape: Shape, tokens: int, registers: int = 49) -> range:
+    """The numbers of row tiles whose codes and scales fit in that many registers of a lane."""
+    encoding = shape.encoding
+    scale_registers = encoding.scale_dtype.itemsize // 2 + (encoding.zero_dtype is not None)
+    tile_registers = 2 * encoding.bits + encoding.step_granules * scale_registers
+    return range(1, min(max(registers // tile_registers, 1), 7 if tokens <= 8 else 4, shape.row_tiles) + 1)
+
+
+def _sized_mma_tile(shape: Shape, tokens: int, gpu: Gpu, tiles: int, warps: int, blocks_per_sm: int) -> MmaTile:
+    # Every block would gather every token anew, which beats a launch of its own only for one token.
+    gathers = shape.gathers and tokens == 1 and shape.steps * STEP_COLUMNS * 2 <= gpu.shared_bytes // 4
+    gathered_steps = shape.steps if gathers and not shape.encoding.stacked else 0
+    return MmaTile(min(tokens, 32), tiles, warps, blocks_per_sm, gpu.uses_hopper, gathered_steps)
+
+
+def _mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> MmaTile:
+    tile = _sized_mma_tile(shape, tokens, gpu, *_mma_blocks(shape, tokens, gpu))
+    while not tile.fits(shape.encoding, gpu):
+        tile = replace(tile, warps=tile.warps // 2)
+    return tile
+
+
+def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
+    """Row tiles and warps a block, and blocks a multiprocessor: one wave if possible, since each has a tail."""
+    heights, warps = _mma_heights(shape, tokens), _resident_warps(tokens)
+
+    def waves(tiles: int, blocks_per_sm: int) -> int:
+        blocks = ceil_div(shape.row_tiles, tiles) * ceil_div(tokens, 32)
+        return ceil_div(blocks, gpu.multiprocessors * blocks_per_sm)
+
+    # FP8's tiles are large, so a short layer is served soonest by twice the warps, with one tile each.
+    if shape.encoding.code is Code.E4M3 and tokens == 1 and warps // 2 < shape.steps <= 2 * warps and waves(1, 4) == 1:
+        return (1, warps, 2) if waves(1, 2) == 1 else (1, warps // 2, 4)
+    for blocks_per_sm, tiles in product((1, 2) if shape.steps > warps // 2 else (2,), heights):
+        if waves(tiles, blocks_per_sm) == 1:
+            return tiles, warps // blocks_per_sm, blocks_per_sm
+    # One token costs nothing to read again, so many small blocks keep the memory busiest. They leave no
+    # registers for zero-points.
+    if tokens == 1 and shape.encoding.zero_dtype is None:
+        small = _mma_heights(shape, tokens, registers=20)
+        return next((tiles for tiles in small if waves(tiles, 7) == 1), 1), 4, 7
+    return min(heights, key=lambda tiles: waves(tiles, 2) * (tiles + 0.5 * ceil_div(tokens, 8))), warps // 2, 2
+
+
+def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
+    """All that can serve, the likely fastest first."""
+    # The kernel stores 16 bytes at a time, so it needs rows of y that start on 16 bytes.
+    if not gpu.uses_hopper or shape.rows % 8:
+        return []
+
+    def is_sensible(tile: WgmmaTile) -> bool:
+        if not min(tokens // 4, 128) <= tile.tokens <= max(tokens, 16):
+            return False
+        blocks = tile.patches(tokens, shape.row_tiles) * tile.split
+        one_wave = blocks <= gpu.multiprocessors * _CLUSTER_REACH[tile.split]
+        return tile.ways == 1 or (one_wave and 2 * tile.ways <= shape.steps)
+
+    tiles = filter(is_sensible, _fitting_wgmma_tiles(shape.encoding, gpu))
+    return sorted(tiles, key=lambda tile: _microseconds(tile, shape, tokens, gpu))
+
+
+@cache
+def _fitting_wgmma_tiles(encoding: Encoding, gpu: Gpu) -> list[WgmmaTile]:
+    fitting = []
+    for tokens, (warpgroups, tiles), split, teams in product(_WGMMA_TOKENS, _WGMMA_ROWS, _CLUSTER_REACH, (1, 2, 3)):
+        memory_plans = ((4, split * teams > 1), (4, False), (3, False))  # depth and own inbox, best first
+        options = (WgmmaTile(tokens, warpgroups, tiles, split, teams, *plan) for plan in memory_plans)
+        if warpgroups * teams <= 3:
+            fitting += [option for option in options if option.fits(encoding, gpu)][:1]
+    return fitting
+
+
+def _microseconds(tile: WgmmaTile, shape: Shape, tokens: int, gpu: Gpu) -> float:
+    """An estimate, less the cost that all tiles share. The constants are fitted to timings on an H100."""
+    rounds = ceil_div(tile.patches(tokens, shape.row_tiles) * tile.split, gpu.multiprocessors)
+    team_steps = rounds * ceil_div(shape.steps, tile.ways)
+    slabs = tile.warpgroups * tile.tiles  # of 64 rows
+    slab_steps = team_steps * tile.teams * slabs
+
+    arithmetic = slab_steps * max(0.0714 + 0.00147 * tile.tokens, 0.0022 * tile.tokens) + 0.1156 * team_steps
+    if tile.teams * tile.warpgroups == 1:  # nothing fills the tensor cores while it waits
+        arithmetic *= 1.06
+    own_reads = slab_steps * 4 * shape.encoding.tile_bytes / 44e3
+    all_reads = shape.row_tiles * shape.steps * shape.encoding.tile_bytes / 3.43e6
+    overlapped = (arithmetic**4 + own_reads**4 + all_reads**4) ** 0.25
+
+    clustered = tile.split > 1
+    ending = rounds * slabs * tile.tokens * (0.0048 + 0.0061 * clustered + 0.0082 * (tile.teams - 1))
+    return overlapped + ending + 0.8 * clustered

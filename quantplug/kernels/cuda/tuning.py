@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from quantplug import settings
+from quantplug.atomic import write_atomically
 from quantplug.errors import CheckpointError
-from quantplug.kernels.cuda.choice import BATCH_BOUNDS, valid_tiles
-from quantplug.kernels.cuda.tiles import Gpu, Shape, Tile
-from quantplug.staging import write_atomically
+from quantplug.kernels.cuda.device import Gpu
+from quantplug.kernels.cuda.layout import Shape
+from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, Tile, valid_tiles
+from quantplug.scheme import Code
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +80,7 @@ def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
         "granule": encoding.granule,
         "scale_bytes": encoding.scale_dtype.itemsize,
         "zero_bytes": encoding.zero_dtype.itemsize if encoding.zero_dtype else 0,
-        **({"fp8": True} if encoding.fp8 else {}),
+        **({"fp8": True} if encoding.code is Code.E4M3 else {}),
     }
 
 

@@ -1,16 +1,32 @@
-"""The CUDA kernel for groupings that the tuned ones refuse, and for embeddings."""
+"""Unpacking for cuBLAS, and the kernel that does only that: for embeddings, and groupings that the others refuse."""
 
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from quantplug.kernels.base import Prepared
-from quantplug.kernels.cuda.cublas import multiply_unpacked
-from quantplug.kernels.cuda.support import gpu_of, needing_cuda_bindings, rejects_device, rejects_numbers
-from quantplug.kernels.portable import TorchKernel
-from quantplug.packing import round_up
+from quantplug.kernels.cuda import driver, jit
+from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device, rejects_numbers
+from quantplug.kernels.cuda.layout import CUDA_TYPES, TILE_ROWS
+from quantplug.kernels.reference import TorchKernel
+from quantplug.packing import ceil_div, round_up, row_chunks
+from quantplug.scheme import Code
 from quantplug.weight import QuantWeight
+
+_SCRATCH_VALUES = 1 << 26  # the most that is unpacked at once
+_THREADS = 128
+
+Defines = tuple[tuple[str, int | str], ...]
+
+# Mirrors `Rows` in csrc/unpack_rows.cu.
+_Rows = driver.structure(
+    "codes scales zeros row_group column_group ids out", ints="first_row rows columns group_size groups"
+)
 
 
 class UnpackingKernel(TorchKernel):
@@ -20,30 +36,86 @@ class UnpackingKernel(TorchKernel):
     device_type = "cuda"
 
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
-        if weight.scheme.fp8:
+        if weight.scheme.code is not Code.INTEGER:
             return "it unpacks integer codes only"
         return rejects_device(weight.device) or rejects_numbers(weight, dtype)
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
-        with needing_cuda_bindings():
-            from quantplug.kernels.cuda import rows
-        rows.load_unpack_rows(rows.defines_for(weight, dtype), gpu_of(weight.device), weight.device.index)
+        load_unpack_rows(defines_for(weight, dtype), gpu_of(weight.device), weight.device.index)
         row_group, column_group = (None if i is None else i.int() for i in (weight.row_group, weight.column_group))
         return super().prepare(replace(weight, row_group=row_group, column_group=column_group), dtype)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         weight, y = self.restore(prepared), x.new_empty(len(x), prepared.spec.out_features)
-        multiply_unpacked(x, bias, y, round_up(weight.in_features, 8), lambda rows, out: _unpack(weight, rows, out))
+        multiply_unpacked(x, bias, y, round_up(weight.in_features, 8), partial(unpack_rows, weight))
         return y
 
     def lookup(self, ids: Tensor, prepared: Prepared) -> Tensor:
         columns = prepared.spec.in_features
         out = ids.new_empty(len(ids), round_up(columns, 8), dtype=prepared.spec.activation_dtype)
-        _unpack(self.restore(prepared), ids.long().contiguous(), out)
+        unpack_rows(self.restore(prepared), ids.long().contiguous(), out)
         return out[:, :columns].contiguous()
 
 
-def _unpack(weight: QuantWeight, rows: slice | Tensor, out: Tensor) -> None:
-    from quantplug.kernels.cuda.rows import unpack_rows
+def multiply_unpacked(
+    x: Tensor, bias: Tensor | None, y: Tensor, width: int, unpack: Callable[[slice, Tensor], None]
+) -> None:
+    """`unpack(rows, scratch)` writes those rows at the top of `scratch`, which is `width` wide and in whole tiles."""
+    chunks = list(row_chunks(y.shape[1], width, multiple=256, values=_SCRATCH_VALUES))
+    scratch = x.new_empty(round_up(chunks[0].stop, TILE_ROWS), width)
+    for rows in chunks:
+        unpack(rows, scratch)
+        dense = scratch[: rows.stop - rows.start, : x.shape[1]].T
+        with _sums_in_float32():
+            if bias is None:
+                torch.mm(x, dense, out=y[:, rows])
+            else:
+                torch.addmm(bias[rows], x, dense, out=y[:, rows])
 
-    unpack_rows(weight, rows, out, gpu_of(weight.device))
+
+@contextmanager
+def _sums_in_float32() -> Iterator[None]:
+    """By default cuBLAS may add its partial sums in 16 bits, where they can overflow."""
+    options = torch.backends.cuda.matmul
+    names = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
+    allowed = [name for name in names if getattr(options, name)]
+    for name in allowed:
+        setattr(options, name, False)
+    try:
+        yield
+    finally:
+        for name in allowed:
+            setattr(options, name, True)
+
+
+def unpack_rows(weight: QuantWeight, rows: slice | Tensor, out: Tensor) -> None:
+    """`rows` is a run, or int64 ids. `out` is as wide as the weight, rounded up to 8. All tensors are contiguous."""
+    ids, first, count = (rows, 0, len(rows)) if isinstance(rows, Tensor) else (None, rows.start, rows.stop - rows.start)
+    tensors = weight.codes, weight.scales, weight.zeros, weight.row_group, weight.column_group, ids, out
+    arguments = _Rows(
+        *driver.addresses(*tensors),
+        *(first, *weight.shape, weight.scheme.group_size or weight.in_features, weight.scales.shape[1]),
+    )
+    function = load_unpack_rows(defines_for(weight, out.dtype), gpu_of(out.device), out.device.index)
+    function.launch((count, ceil_div(weight.in_features, 8 * _THREADS)), _THREADS, 0, ctypes.addressof(arguments))
+
+
+def defines_for(weight: QuantWeight, dtype: torch.dtype) -> Defines:
+    scale_a_column = weight.scheme.group_size == 1 and weight.column_group is None and weight.in_features % 8 == 0
+    return (
+        ("BITS", weight.scheme.bits),
+        ("SCALE_TYPE", CUDA_TYPES[weight.scales.dtype]),
+        ("ZERO_TYPE", CUDA_TYPES[torch.uint8 if weight.zeros is None else weight.zeros.dtype]),
+        ("ACTIVATION_TYPE", CUDA_TYPES[dtype]),
+        ("SCALE_A_COLUMN", int(scale_a_column)),
+        ("THREADS", _THREADS),
+    )
+
+
+def build_unpack_rows(defines: Defines, gpu: Gpu) -> bytes:
+    return jit.build(jit.SOURCES / "unpack_rows.cu", dict(defines), gpu.architecture)
+
+
+@cache
+def load_unpack_rows(defines: Defines, gpu: Gpu, device_index: int) -> driver.Function:
+    return driver.Function(build_unpack_rows(defines, gpu), "unpack_rows", device_index)

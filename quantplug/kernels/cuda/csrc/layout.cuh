@@ -49,7 +49,7 @@ struct alignas(16) TokenBlock {
   int blocks;  // in all; only the first entry has it
 };
 
-// y[tokens, rows] = x[tokens, columns] @ weight.T + bias. launch.py mirrors this struct.
+// y[tokens, rows] = x[tokens, columns] @ weight.T + bias. gemm.py mirrors this struct.
 struct Problem {
   const CodeTile* codes;    // [steps, stored_tiles]
   const GroupTile* groups;  // [steps, group_stride]

@@ -2,7 +2,7 @@
 // sorted by expert; the order within an expert varies, which changes no result.
 //
 // A GEMM reads the blocks before it waits. So the kernels that come just before one let it start only once they have
-// waited themselves. routing.py mirrors the structs, whose widths and strides count vectors of 8 values.
+// waited themselves. moe.py mirrors the structs, whose widths and strides count vectors of 8 values.
 #include "gather.cuh"
 
 struct Sorting {
@@ -86,7 +86,7 @@ struct Gating {
   int stride, width, vectors, activation;
 };
 
-// In the order of _ACTIVATIONS in routing.py.
+// In the order of ACTIVATIONS in kernels/base.py.
 inline float activated(float x, int activation) {
   if (activation == 0) return x / (1 + __expf(-x));
   if (activation == 1) return x / 2 * (1 + erff(x * 0.70710678f));

@@ -2,7 +2,7 @@
 // Compile-time: BITS, SCALE_TYPE, ZERO_TYPE, and SCALE_A_COLUMN if each column has its own scale, in whole vectors.
 #include "numbers.cuh"
 
-// rows.py mirrors this struct. Any of `zeros`, `row_group`, `column_group` and `ids` may be null.
+// unpacking.py mirrors this struct. Any of `zeros`, `row_group`, `column_group` and `ids` may be null.
 struct Rows {
   const u8* codes;
   const SCALE_TYPE* scales;

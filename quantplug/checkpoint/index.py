@@ -1,0 +1,99 @@
+"""Which of a checkpoint's modules are quantized, and which dense. Only the names and dtypes of its tensors tell."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from quantplug.errors import CheckpointError
+from quantplug.formats import FORMATS, Format
+from quantplug.module_names import EMBEDDING, FUSED_WEIGHTS
+
+Dtypes = Mapping[str, torch.dtype]  # of all tensors, by key
+Renaming = Callable[[dict[str, str]], dict[str, str]]
+
+
+def quantized_modules(dtypes: Dtypes, fmt: Format) -> dict[str, bool]:
+    """Each, with whether it is a layer's fused experts. Refuses FP8 codes that a reader would take for dense."""
+    layer_names = {tensor.name for tensor in fmt.stored_tensors()}
+    found = {}
+    for key, dtype in dtypes.items():
+        module, _, name = key.rpartition(".")
+        is_fused = name in fmt.fused_names
+        marker = fmt.fused_names[-1] if is_fused else fmt.marker_name
+        if module and name == marker:
+            found[module] = is_fused
+        if _is_fp8(dtype) and not (is_fused or name in layer_names):
+            raise CheckpointError(f"{key} is FP8, which no {fmt.name} file holds; is the config another model's?")
+        if _is_fp8(dtype) and f"{module}.{marker}" not in dtypes:
+            raise CheckpointError(f"{key} is FP8, but {module}.{marker} is missing. Is a shard absent?")
+    return found
+
+
+def check_dense(dtypes: Dtypes) -> None:
+    """For a checkpoint whose config says that it is."""
+    markers = tuple(f".{cls.marker_name}" for cls in FORMATS.values())
+    for key, dtype in dtypes.items():
+        if key.endswith(".codes") and f"{key.removesuffix('.codes')}.scheme" in dtypes:
+            raise CheckpointError(f"{key} is from a state dict, which is no checkpoint; save the model with save_model")
+        if _is_fp8(dtype) or (key.endswith(markers) and not dtype.is_floating_point):
+            kind = "FP8" if _is_fp8(dtype) else "quantized"
+            raise CheckpointError(f"{key} is {kind}, but config.json has no quantization_config")
+
+
+class CheckpointIndex:
+    """Answers under a model's own names for its modules, as well as the checkpoint's. Empty for a dense model."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, str] = {}  # any name for a tensor -> the checkpoint's
+        self._marker = ""  # how the key of a quantized module's marker ends
+        self._renamings: list[Renaming] = []
+
+    def read(self, dtypes: Dtypes, fmt: Format) -> None:
+        """Replaces what it knew of another checkpoint. The renamings stay."""
+        quantized, self._marker = quantized_modules(dtypes, fmt), f".{fmt.marker_name}"
+        keys = [key for key in dtypes if key.endswith((".weight", ".bias", self._marker))]
+        for key in dtypes:
+            module, _, name = key.rpartition(".")
+            if module.endswith(".experts") and name in FUSED_WEIGHTS:  # each counts as a module
+                keys.append(key + (self._marker if module in quantized else ".weight"))
+        self._keys = {key: key for key in keys}
+        for renaming in self._renamings:
+            self._keys |= renaming(self._keys)
+
+    def rename(self, renaming: Renaming) -> None:
+        # Old names stay: vLLM may apply a mapper twice, or only to some prefixes.
+        self._keys |= renaming(self._keys)
+        self._renamings.append(renaming)
+
+    def is_empty(self) -> bool:
+        return not self._keys
+
+    def is_quantized(self, module: str) -> bool | None:
+        """None if no such module is known."""
+        if module + self._marker in self._keys:
+            return True
+        return False if f"{module}.weight" in self._keys else None
+
+    def lacks_bias(self, module: str) -> bool:
+        return self.is_quantized(module) is not None and f"{module}.bias" not in self._keys
+
+    def has_quantized_experts(self, prefix: str) -> bool | None:
+        """None if it is empty. If the model renamed the layer, the other layers answer for it."""
+        own = prefix.partition(".experts")[0] + ".experts."
+        keys = [key for key in self._keys if key.startswith(own)] or [key for key in self._keys if ".experts." in key]
+        return None if self.is_empty() else any(key.endswith(self._marker) for key in keys)
+
+    def checkpoint_name(self, module: str) -> str | None:
+        """The name that a config's rules match. None if the model renamed the module in a way we were not told."""
+        if self.is_empty():
+            return module
+        key = self._keys.get(module + self._marker)
+        return key and key.removesuffix(self._marker)
+
+    def quantized_embedding(self) -> str | None:
+        modules = (key.removesuffix(self._marker) for key in self._keys if key.endswith(self._marker))
+        return next(filter(EMBEDDING.search, modules), None)
+
+
+def _is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1

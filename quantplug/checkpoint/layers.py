@@ -1,0 +1,94 @@
+"""One module of a model, as a checkpoint holds it: one matrix, or three for each expert."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quantplug import formats
+from quantplug.checkpoint.index import quantized_modules
+from quantplug.checkpoint.reader import Checkpoint
+from quantplug.errors import blaming
+from quantplug.module_names import EMBEDDING, EXPERT_PROJECTIONS, FUSED_WEIGHTS, HEAD
+from quantplug.weight import QuantWeight, by_projection, concat_rows, split_gate_up
+
+NONE_QUANTIZED = "The config has a quantization_config, but no layer in the files is quantized."
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str
+    experts: int = 0
+    projections: tuple[str, ...] = EXPERT_PROJECTIONS[0]
+    fused: bool = False  # all experts share two tensors
+
+    @property
+    def matrix_names(self) -> list[str]:
+        """A module name for each matrix: every gate, then every up, then every down projection."""
+        return [f"{self.name}.{e}.{leaf}" for leaf in self.projections for e in range(self.experts)] or [self.name]
+
+    def keys(self, checkpoint: Checkpoint, fmt: formats.Format | None) -> list[str]:
+        """Of its tensors, biases aside. With no format, those of a dense layer."""
+        if self.fused:
+            return list(checkpoint.keys_of(self.name, fmt.fused_names if fmt else FUSED_WEIGHTS).values())
+        names = [tensor.name for tensor in fmt.stored_tensors()] if fmt else ["weight"]
+        return [key for name in self.matrix_names for key in checkpoint.keys_of(name, names).values()]
+
+    def decode(self, checkpoint: Checkpoint, fmt: formats.Format, device: torch.device | str) -> list[QuantWeight]:
+        def read(keys: Mapping[str, str]) -> dict[str, Tensor]:
+            return {leaf: checkpoint.read(key).to(device) for leaf, key in keys.items()}
+
+        if self.fused:
+            with blaming(self.name):
+                return self.unfuse(fmt, read(checkpoint.keys_of(self.name, fmt.fused_names)))
+        weights = []
+        for name in self.matrix_names:
+            with blaming(name):
+                weights.append(fmt.decode(read(checkpoint.packed_keys_of(name, fmt)), name))
+        return weights
+
+    @staticmethod
+    def unfuse(fmt: formats.Format, tensors: Mapping[str, Tensor]) -> list[QuantWeight]:
+        gate_up, down = fmt.decode_experts(tensors).values()
+        return [half for projection in zip(*map(split_gate_up, gate_up), strict=True) for half in projection] + down
+
+    def encode(self, fmt: formats.Format, weights: Sequence[QuantWeight]) -> dict[str, Tensor]:
+        """In a format that cannot fuse experts, each becomes three layers."""
+        if self.fused and fmt.fused_names:
+            gate, up, down = by_projection(weights)
+            with blaming(self.name):
+                fused = fmt.encode_experts(map(concat_rows, zip(gate, up, strict=True)), down)
+            return {f"{self.name}.{leaf}": tensor for leaf, tensor in fused.items()}
+        tensors: dict[str, Tensor] = {}
+        for name, weight in zip(self.matrix_names, weights, strict=True):
+            with blaming(name):
+                encoded = fmt.encode(fmt.as_stored(weight, name))
+            tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in encoded.items()}
+        return tensors
+
+    def outlines(self, format: str, weights: Sequence[QuantWeight]) -> dict[str, QuantWeight]:
+        """What `formats.describe` needs of the weights, which takes no memory to speak of."""
+        outlines = {}
+        for name, weight in zip(self.matrix_names, weights, strict=True):
+            with blaming(name):
+                stored = formats.named(format).as_stored(weight, name)
+            bulk = {name: t.to("meta") for name, t in stored.tensors().items() if not name.endswith("_group")}
+            outlines[name] = replace(stored, **bulk)  # type: ignore[arg-type]
+        return outlines
+
+
+def stored_layers(checkpoint: Checkpoint, fmt: formats.Format) -> list[StoredLayer]:
+    """The quantized ones, with no knowledge of the model: an expert that is not fused counts as layers of its own."""
+    layers = []
+    for module, is_fused in quantized_modules(checkpoint.dtypes, fmt).items():
+        shape = checkpoint.entries[f"{module}.{fmt.fused_names[-1]}"].shape if is_fused else ()
+        layers.append(StoredLayer(module, shape[0] if shape else 0, fused=is_fused))
+    return layers
+
+
+def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """The layers and fused experts that a reader could take for quantized unless the config says otherwise."""
+    leaves = ".weight", f".{FUSED_WEIGHTS[0]}"
+    modules = (key.rpartition(".")[0] for key, shape in shapes.items() if key.endswith(leaves) and shape[1:])
+    return [name for name in modules if not (EMBEDDING.search(name) or HEAD.search(name))]

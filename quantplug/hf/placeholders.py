@@ -1,0 +1,104 @@
+"""Loading in two steps: quantized layers leave the empty model, transformers fills the rest, and they return packed."""
+
+import logging
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantplug.checkpoint.layers import NONE_QUANTIZED
+from quantplug.checkpoint.reader import Checkpoint
+from quantplug.errors import CheckpointError, blaming
+from quantplug.formats import Format
+from quantplug.hf.modules import (
+    check_shapes,
+    forget_tie,
+    output_head,
+    packed_replacement,
+    token_embedding,
+    untie_config,
+)
+from quantplug.hf.naming import Naming
+from quantplug.hf.replace import replace_modules
+from quantplug.layers import PackedModule
+
+logger = logging.getLogger(__name__)
+
+
+class _Placeholder(nn.Module):
+    """Its buffer holds the layer's place in a device map."""
+
+    def __init__(self, original: nn.Module, size: int) -> None:
+        super().__init__()
+        self.register_buffer("reserved", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        # A model's initializer may reach into its children. On the meta device, that does nothing.
+        self.__dict__ |= {"original": original, "bias": None, **dict(original.named_parameters(recurse=False))}
+
+
+class PlaceholderLayers:
+    """Making it takes the checkpoint's quantized layers out of the empty model; `fill` puts them back."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, fmt: Format) -> None:
+        self._checkpoint, self._fmt = checkpoint, fmt
+        naming = Naming(model)
+        self.layers = naming.locate_quantized(checkpoint, fmt)
+        self._sources = naming.sources(key for key in checkpoint.entries if key.endswith((".weight", ".bias")))
+        if not self.layers:
+            logger.warning(NONE_QUANTIZED)
+        self._tied = self._follow_tie(model, naming)
+        for name, layer in self.layers.items():
+            size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt))
+            model.set_submodule(name, _Placeholder(model.get_submodule(name), size))
+        ignored = model._keys_to_ignore_on_load_unexpected
+        ours = (rf"(^|\.){re.escape(own)}\." for name, layer in self.layers.items() for own in {name, layer.name})
+        model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), *ours}
+
+    def fill(self, model: Any, dtype: torch.dtype, device: torch.device | str | None, kernel: str | None) -> None:
+        """With no device, each layer goes where transformers has put its placeholder."""
+        replacements = {}
+        for name in self.layers:
+            placeholder = model.get_submodule(name)
+            own_device, placeholder.reserved = device or placeholder.reserved.device, None
+            replacements[name] = self._load(name, placeholder.original, dtype, own_device, kernel).train(model.training)
+        if dropped := [name for name, packed in replacements.items() if self._drops_bias(name, packed)]:
+            logger.warning(
+                "Ignoring the checkpoint's biases, such as that of %s: the model's config has none", dropped[0]
+            )
+        replace_modules(model, replacements, self._tied)
+
+    def _drops_bias(self, name: str, packed: PackedModule) -> bool:
+        """transformers reports no tensor of our layers as unexpected. AutoGPTQ writes a bias of zeros for each."""
+        key = f"{self.layers[name].name}.bias"
+        is_unused = key in self._checkpoint.entries and getattr(packed, "bias", None) is None
+        return is_unused and bool(self._checkpoint.read(key).any())
+
+    def _follow_tie(self, model: Any, naming: Naming) -> tuple[str, str] | None:
+        """The embedding and the head, if the head is to share a quantized embedding's weight."""
+        names = {module: name for name, module in model.named_modules()}
+        embedding, head = names.get(token_embedding(model)), names.get(output_head(model))
+        if not (embedding and head and self.layers.keys() & {embedding, head}):
+            return None
+        if model.all_tied_weights_keys.get(f"{head}.weight") != f"{embedding}.weight":
+            return None
+        forget_tie(model, head)
+        is_dense = naming.parameter(self._sources.get(f"{head}.weight", ""))[0] == f"{head}.weight"
+        if head in self.layers or is_dense:  # the file outranks the config
+            untie_config(model.config)
+            return None
+        self.layers[head] = self.layers[embedding]
+        return embedding, head
+
+    def _load(
+        self, name: str, original: Any, dtype: torch.dtype, device: torch.device | str, kernel: str | None
+    ) -> PackedModule:
+        layer = self.layers[name]
+        weights = layer.decode(self._checkpoint, self._fmt, device)
+        with blaming(layer.name):
+            check_shapes(original, [weight.shape for weight in weights])
+            bias = None
+            if getattr(original, "bias", None) is not None:
+                bias = self._checkpoint.read(self._sources.get(f"{name}.bias", f"{layer.name}.bias"))
+                if bias.shape != original.bias.shape:
+                    raise CheckpointError(f"its bias has shape {list(bias.shape)}, not {list(original.bias.shape)}")
+            return packed_replacement(original, weights, bias, dtype, kernel)

@@ -1,0 +1,113 @@
+"""The host side of a mixture-of-experts layer: sorts the routed tokens by expert, and launches one grouped GEMM."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantplug.kernels.base import ACTIVATIONS, Prepared
+from quantplug.kernels.cuda import driver, jit
+from quantplug.kernels.cuda.device import Gpu
+from quantplug.kernels.cuda.gemm import aligned, gemm_function, launch_gemm, problem_of
+from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
+from quantplug.kernels.cuda.tiles import choose_stack_tile, stack_block_sizes, stack_block_tokens
+from quantplug.packing import ceil_div, round_up
+
+_THREADS = 256
+
+# The kernels of csrc/routing.cu, and their structs.
+_ARGUMENTS = {
+    "sort_pairs": driver.structure("expert_ids positions blocks", ints="pairs experts block_tokens most_blocks"),
+    "dispatch": driver.structure("x expert_ids positions sources out", "x_stride", "x_width out_width slots"),
+    "gate": driver.structure("gate up out", ints="stride width vectors activation"),
+    "combine": driver.structure("sorted positions weights y", ints="slots width"),
+}
+
+
+class Routing:
+    """Moves rows into and out of the order of their experts, with no host sync.
+
+    A sorted tensor has `block_tokens` spare rows, so that no block reads past its end.
+    """
+
+    def __init__(self, expert_ids: Tensor, experts: int, block_tokens: int, dtype: torch.dtype, gpu: Gpu) -> None:
+        self._ids, self._functions = expert_ids.int().contiguous(), load_routing(dtype, gpu, expert_ids.device.index)
+        self.block_tokens, self._pairs = block_tokens, expert_ids.numel()
+        most_blocks = (self._pairs + (block_tokens - 1) * min(experts, self._pairs)) // block_tokens
+        self.blocks, self._positions = self._ids.new_empty(most_blocks, 4), self._ids.new_empty(self._pairs)
+        threads = min(round_up(max(experts, self._pairs), 32), 1024)
+        numbers = self._pairs, experts, block_tokens, most_blocks
+        self._launch("sort_pairs", (1, 1), threads, (self._ids, self._positions, self.blocks), numbers)
+
+    def dispatch(self, x: Tensor, sources: Tensor | None, is_sorted: bool = False) -> Tensor:
+        """Sorted rows, each in its expert's order of columns if there are `sources`."""
+        if is_sorted and sources is None:
+            return x
+        x, slots = aligned(x), 0 if is_sorted else self._pairs // len(x)
+        out = x.new_empty(self._pairs + self.block_tokens, x.shape[1] if sources is None else sources.shape[1])
+        tensors = x, self._ids, self._positions, sources, out
+        numbers = x.stride(0) // 8, x.shape[1] // 8, out.shape[1] // 8, slots
+        shared_bytes = 0 if sources is None else 2 * x.shape[1] + 16
+        self._launch("dispatch", (self._pairs, 1), _THREADS, tensors, numbers, shared_bytes)
+        return out
+
+    def gate(self, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+        out, width = gate.new_empty(gate.shape), gate.shape[1] // 8
+        numbers = gate.stride(0) // 8, width, self._pairs * width, list(ACTIVATIONS).index(activation)
+        self._launch("gate", (ceil_div(self._pairs * width, _THREADS), 1), _THREADS, (gate, up, out), numbers)
+        return out
+
+    def combine(self, sorted_rows: Tensor, weights: Tensor | None, slots: int) -> Tensor:
+        """Back in the pairs' own order, with each run of `slots` summed."""
+        y, width = sorted_rows.new_empty(self._pairs // slots, sorted_rows.shape[1]), sorted_rows.shape[1] // 8
+        tensors = sorted_rows, self._positions, None if weights is None else weights.float().contiguous(), y
+        self._launch("combine", (len(y), ceil_div(width, 64)), 64, tensors, (slots, width))
+        return y
+
+    def _launch(
+        self, name: str, grid: tuple[int, int], threads: int, tensors: Any, numbers: Any, shared_bytes: int = 0
+    ) -> None:
+        arguments = _ARGUMENTS[name](*driver.addresses(*tensors), *numbers)
+        self._functions[name].launch(grid, threads, shared_bytes, ctypes.addressof(arguments))
+
+
+class GroupedGemm:
+    """One launch multiplies every routed token by its expert. Holds no weights, so stacks of one shape share one."""
+
+    def __init__(self, shape: Shape, experts: int, gpu: Gpu, device_index: int) -> None:
+        self.shape, self.experts, self.gpu = shape, experts, gpu
+        tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(gpu)}
+        self.kernels = {
+            tokens: (tile, gemm_function(tile, shape.encoding, gpu, device_index)) for tokens, tile in tiles.items()
+        }
+        load_routing(shape.encoding.activation_dtype, gpu, device_index)
+
+    def route(self, expert_ids: Tensor) -> Routing:
+        block_tokens = stack_block_tokens(expert_ids.numel(), self.experts, self.gpu)
+        return Routing(expert_ids, self.experts, block_tokens, self.shape.encoding.activation_dtype, self.gpu)
+
+    def __call__(self, x: Tensor, stack: Prepared, routing: Routing, is_sorted: bool = False) -> Tensor:
+        """The result is sorted."""
+        (tile, function), codes = self.kernels[routing.block_tokens], stack.tensors["qweight"]
+        x = routing.dispatch(x, stack.tensors.get("gather"), is_sorted)
+        y = x.new_empty(len(x), self.shape.rows)
+        problem = problem_of(self.shape, x, codes, stack.tensors["scales"], y, blocks=routing.blocks)
+        grid = tile.grid(len(routing.blocks) * tile.tokens, self.shape.row_tiles, self.gpu)
+        launch_gemm(function, tile, self.shape, grid, problem, x, codes)
+        return y
+
+
+def build_routing(dtype: torch.dtype, gpu: Gpu) -> bytes:
+    return jit.build(jit.SOURCES / "routing.cu", {"ACTIVATION_TYPE": CUDA_TYPES[dtype]}, gpu.architecture)
+
+
+@cache
+def load_routing(dtype: torch.dtype, gpu: Gpu, device_index: int) -> dict[str, driver.Function]:
+    cubin = build_routing(dtype, gpu)
+    shared_bytes = dict.fromkeys(_ARGUMENTS, 16) | {"dispatch": gpu.shared_bytes_of_block()}
+    return {
+        name: driver.Function(cubin, name, device_index, size, overlap=gpu.overlaps_launches)
+        for name, size in shared_bytes.items()
+    }

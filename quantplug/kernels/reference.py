@@ -1,0 +1,97 @@
+"""The reference kernels, in plain torch: slow, but right for every weight on every device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantplug.errors import KernelError
+from quantplug.kernels.base import Kernel, Prepared, rounded_to_fp8
+from quantplug.packing import row_chunks, working_values
+from quantplug.weight import QuantWeight
+
+
+class TorchKernel(Kernel):
+    """Unpacks a chunk of rows at a time."""
+
+    name = "torch"
+    looks_up = True
+
+    def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
+        return None
+
+    def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
+        # Copies, since a slice would keep the whole of its parent alive.
+        tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weight.tensors().items()}
+        return self._prepared(weight, dtype, {"qweight": tensors.pop("codes").view(-1), **tensors})
+
+    def restore(self, prepared: Prepared) -> QuantWeight:
+        spec, tensors = prepared.spec, dict(prepared.tensors)
+        codes = tensors.pop("qweight").view(spec.out_features, -1)
+        return QuantWeight(spec.scheme, spec.in_features, codes, **tensors)
+
+    def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
+        weight, wide_x = self.restore(prepared), rounded_to_fp8(x, prepared.spec)
+        y = x.new_empty(len(x), weight.out_features)
+        for rows in row_chunks(*weight.shape, values=working_values(x.device)):
+            dense = weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)
+            y[:, rows] = torch.nn.functional.linear(wide_x, dense, None if bias is None else bias[rows].float())
+        return y
+
+    def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
+        return next(filter(None, (self.rejects(expert, dtype) for expert in experts)), None)
+
+    def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
+        if any(expert.column_group is not None for expert in experts):
+            groups = max(expert.scales.shape[1] for expert in experts)
+            experts = [expert.with_column_groups(groups) for expert in experts]
+        each = [self.prepare(expert, dtype) for expert in experts]
+        tensors = {name: torch.stack([one.tensors[name] for one in each]) for name in each[0].tensors}
+        return Prepared(replace(each[0].spec, experts=len(experts)), tensors)
+
+    def restore_expert(self, prepared: Prepared, expert: int) -> QuantWeight:
+        return self.restore(_one_expert(prepared, expert))
+
+    def grouped_matmul(self, x: Tensor, prepared: Prepared, expert_ids: Tensor) -> Tensor:
+        y, experts = x.new_zeros(*expert_ids.shape, prepared.spec.out_features), range(prepared.spec.experts or 0)
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            for expert in experts:  # a graph cannot ask which are needed
+                result = self.matmul(x, _one_expert(prepared, expert), None)
+                y = torch.where(expert_ids[..., None] == expert, result[:, None], y)
+            return y
+        for expert in filter(experts.__contains__, expert_ids.unique().tolist()):
+            tokens, slots = torch.where(expert_ids == expert)
+            y[tokens, slots] = self.matmul(x[tokens], _one_expert(prepared, expert), None)
+        return y
+
+
+class DenseKernel(TorchKernel):
+    """Unpacks once. The packed weight stays too, so that the layer can be saved and moved with no loss."""
+
+    name = "dense"
+
+    def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
+        dense = weight.dequantize(dtype)
+        if not dense.isfinite().all():
+            raise KernelError(f"its weights are too large for {dtype}")
+        return self._prepared(weight, dtype, {**super().prepare(weight, dtype).tensors, "unpacked": dense})
+
+    def restore(self, prepared: Prepared) -> QuantWeight:
+        packed = {name: tensor for name, tensor in prepared.tensors.items() if name != "unpacked"}
+        return super().restore(replace(prepared, tensors=packed))
+
+    def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
+        if prepared.spec.quantizes(len(x)):
+            x = rounded_to_fp8(x, prepared.spec).to(x.dtype)
+        return torch.nn.functional.linear(x, prepared.tensors["unpacked"], bias)
+
+    def lookup(self, ids: Tensor, prepared: Prepared) -> Tensor:
+        return prepared.tensors["unpacked"].index_select(0, ids)
+
+    def dequantize(self, prepared: Prepared) -> Tensor:
+        return prepared.tensors["unpacked"].clone()
+
+
+def _one_expert(stack: Prepared, expert: int) -> Prepared:
+    return Prepared(stack.spec, {name: tensor[expert] for name, tensor in stack.tensors.items()})

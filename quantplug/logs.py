@@ -1,0 +1,13 @@
+"""Logging for what would otherwise repeat for every layer."""
+
+import logging
+from functools import cache
+
+
+@cache
+def log_once(logger: logging.Logger, level: int, message: str) -> None:
+    logger.log(level, message, stacklevel=2)
+
+
+def warn_once(logger: logging.Logger, message: str) -> None:
+    log_once(logger, logging.WARNING, message)

@@ -1,0 +1,232 @@
+"""How a checkpoint's tensors reach a vLLM layer, on first load and on reload. For linear layers and experts alike.
+
+vLLM's own slicing cannot cut a group or a packed word, so a layer loads first and converts after:
+
+1. `start_loading` registers an empty placeholder parameter for each tensor that may come.
+2. vLLM calls their `weight_loader`s, which hand each tensor whole to the layer's `LayerLoader.receive`.
+3. Once a module's tensors are all there, the loader decodes them, and keeps this rank's slice of the `QuantWeight`.
+4. The method's `process_weights_after_loading` prepares the slices for a kernel, and calls `finish_loading`.
+"""
+
+import hashlib
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import product
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config_or_none
+
+from quantplug.errors import CheckpointError, blaming
+from quantplug.formats import Format, StoredTensor
+from quantplug.layers.parts import Part, Weight
+from quantplug.methods.source import SourceConfig
+from quantplug.methods.unsupported import model_config
+from quantplug.quantizers import random_weight
+from quantplug.scheme import ZeroPoint
+
+Shard = TypeVar("Shard", bound=Hashable)  # says which of a layer's modules a tensor belongs to
+
+_PROGRESS = "quantplug_progress"
+_MAX_IDLE_BYTES = 256 << 20
+
+
+class LayerLoader(ABC, Generic[Shard]):
+    """One a layer. vLLM may fuse several of a checkpoint's modules into it, such as q, k and v; `slots` counts them."""
+
+    def __init__(self, config: SourceConfig, prefix: str, dtype: torch.dtype, slots: int) -> None:
+        self.config, self.prefix, self.dtype, self._slot_count = config, prefix, dtype, slots
+        self._waiting: dict[Shard, dict[str, Tensor]] = {}
+        self._announced: dict[Hashable, set[str]] = {}
+        self._complete: set[Hashable] = set()
+        self._reload: object = None
+        self._model = model_config()  # a reload writes its path there
+        self.has_received = False
+
+    @property
+    def wants_dummies(self) -> bool:
+        engine = get_current_vllm_config_or_none()
+        return bool(engine and engine.load_config.load_format == "dummy" and not self.has_received)
+
+    def receive(self, layer: Any, name: str, tensor: Tensor, shard: Shard, device: torch.device) -> None:
+        self.has_received = True
+        if self.config.format.is_dense(name, tensor.dtype):
+            with blaming(self._module_name(shard)):
+                self._keep_slice(layer, tensor, shard, device)
+            return
+        tensors = self._waiting.setdefault(shard, {})
+        tensors[name] = tensor.detach().to("cpu", copy=True)  # some loaders reuse their buffers
+        if self.config.format.is_complete(tensors):
+            self._decode(layer, shard, device)
+
+    def announce(self, name: str, tensor: Tensor, shard: Shard, reload: object) -> int:
+        """Notes a tensor that a reload will bring. Counts 1 for its first, and 1 for the one that completes it."""
+        if begins := reload is not self._reload:
+            self._announced, self._complete, self._reload = {}, set(), reload
+            if self._model is not None:
+                self.config.follow(self._model.model)
+        before = len(self._complete)
+        for slot in self._slots(shard):
+            self._announced.setdefault(slot, set()).add(name)
+            if self.config.format.is_dense(name, tensor.dtype) or self.config.format.is_complete(self._announced[slot]):
+                self._complete.add(slot)
+        return begins + (before < len(self._complete) == self._slot_count)
+
+    def clear(self) -> None:
+        self._waiting, self._reload, self.has_received = {}, None, False
+
+    @abstractmethod
+    def _module_name(self, shard: Shard) -> str: ...
+
+    @abstractmethod
+    def _slots(self, shard: Shard) -> Collection[Hashable]: ...
+
+    @abstractmethod
+    def _keep_slice(self, layer: Any, weight: Weight, shard: Shard, device: torch.device) -> None:
+        """Keeps this rank's slice of a whole module."""
+
+    def _decode_the_rest(self, layer: Any, device: torch.device) -> None:
+        """Some formats have tensors that may be absent, so a module is not always known to be complete."""
+        for shard in list(self._waiting):
+            self._decode(layer, shard, device)
+
+    def _decode(self, layer: Any, shard: Shard, device: torch.device) -> None:
+        tensors = {name: tensor.to(device) for name, tensor in self._waiting.pop(shard).items()}
+        with blaming(self._module_name(shard)):
+            module = self.config.index.checkpoint_name(self._module_name(shard))
+            self._keep_slice(layer, self.config.format_for(tensors).decode(tensors, module), shard, device)
+
+    def _dummy(self, module: str, rows: int, columns: int, device: torch.device) -> Weight:
+        """In the form that a real weight would arrive in, so that one can be loaded over it."""
+        settings = self.config.format.config.settings_for(module)
+        if settings is None or self.config.recipe is not None:
+            return torch.randn(rows, columns, dtype=self.dtype, device=device) / columns**0.5
+        dtype = self.dtype if settings.scheme.zero_point is ZeroPoint.FLOAT else torch.float16
+        form = {"act_order": bool(settings.act_order), "down_columns": settings.down_columns}
+        return random_weight(settings.scheme, rows, columns, dtype, device, **form)
+
+
+class Receiver:
+    """What a placeholder's `weight_loader` calls. It takes the tensors of one name to the layer's loader."""
+
+    def __init__(self, layer: nn.Module, name: str) -> None:
+        self._layer: Any = weakref.ref(layer)  # vLLM keeps a weight_loader for as long as its layer lives
+        self._name = name
+
+    @property
+    def loader(self) -> Any:
+        return self._layer().quantplug_loader
+
+    def __call__(self, param: Tensor, tensor: Tensor, shard: Hashable) -> None:
+        layer = self._layer()
+        if not placeholders(layer):
+            _refuse_plain_reload()
+        if not param.is_meta:
+            self.loader.receive(layer, self._name, tensor, shard, param.device)
+            return
+        from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+        progress = get_layerwise_info(layer)
+        # vLLM makes this list anew for each reload.
+        progress.load_numel += self.loader.announce(self._name, tensor, shard, reload=progress.loaded_weights)
+
+
+def start_loading(
+    layer: Any,
+    loader: LayerLoader[Any],
+    weight_loader_for: Callable[[nn.Module, str], Callable[..., Any]],
+    prefixes: Sequence[str] = ("",),
+) -> None:
+    """Gives the layer its loader, and a placeholder for each tensor that may come, a dense weight included."""
+    _refuse_direct_reload()
+    layer.quantplug_loader, layer.quantplug_parts = loader, None
+    loader.config.summary.expect(loader.prefix)
+    fmt, dense = loader.config.format, StoredTensor("weight", loader.dtype, 0)
+    by_name = {each.name: each for each in (*fmt.stored_tensors(), dense)}  # some formats' codes are `weight` too
+    for prefix, stored in product(prefixes, by_name.values()):
+        data, named = torch.empty(0, dtype=stored.usual_dtype), replace(stored, name=prefix + stored.name)
+        register_placeholder(layer, named, data, weight_loader_for(layer, stored.name), fmt)
+    # vLLM's reload gives a layer its placeholders back, on the meta device, and tries each loader once to count the
+    # elements that it copies. When the count reaches the layer's size, it loads the layer for real. Ours copy
+    # nothing, so this gives the layer two elements, "begun" and "complete", and we do the counting.
+    layer.register_buffer(_PROGRESS, torch.zeros(2), persistent=False)
+
+
+def finish_loading(layer: Any, staged: nn.Module, parts: Sequence[Part]) -> None:
+    """Moves prepared tensors onto the layer. They are staged apart, so that a failure leaves the layer as it was."""
+    loader: LayerLoader[Any] = layer.quantplug_loader
+    form = repr((parts, [tuple(parameter.shape) for parameter in staged.parameters()]))
+    loader.clear()
+    if layer.quantplug_parts is None:
+        _add_to_compile_cache_key(form)
+        loader.config.summary.add(loader.prefix, parts)
+        _release_idle_memory(next(staged.parameters()).device)
+    elif form != layer.quantplug_form:
+        raise CheckpointError(
+            f"{loader.prefix}: the new weights differ from the old in scheme, dtype or packed size, and compiled "
+            f"graphs depend on those; restart the engine on them. Old: {layer.quantplug_form}. New: {form}"
+        )
+    drop_placeholders(layer)
+    for name, parameter in staged.named_parameters():
+        parameter.weight_loader = _refuse_plain_reload  # type: ignore[attr-defined]
+        layer.register_parameter(name, parameter)
+    layer.quantplug_parts, layer.quantplug_form = parts, form
+
+
+def register_placeholder(
+    layer: nn.Module, stored: StoredTensor, data: Tensor, weight_loader: Callable[..., None], fmt: Format
+) -> None:
+    parameter: Any = nn.Parameter(data, requires_grad=False)
+    parameter.weight_loader, parameter.quantplug_placeholder = weight_loader, True
+    # Some models reorder a tensor's rows before they load it, and go by these.
+    if stored.output_axis is not None:
+        parameter.output_dim, parameter.input_dim = stored.output_axis, 1 - stored.output_axis
+    if stored.packed_axis is not None:
+        parameter.packed_dim = stored.packed_axis
+        parameter.packed_factor = Fraction(8 * stored.usual_dtype.itemsize, fmt.config.default.scheme.bits)
+    layer.register_parameter(stored.name, parameter)
+
+
+def placeholders(layer: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: held for name, held in layer.named_parameters(recurse=False) if hasattr(held, "quantplug_placeholder")
+    }
+
+
+def drop_placeholders(layer: nn.Module) -> None:
+    for name in (*placeholders(layer), _PROGRESS):
+        if hasattr(layer, name):
+            delattr(layer, name)
+
+
+def _refuse_plain_reload(*_: Any, **__: Any) -> None:
+    raise NotImplementedError("this layer is already prepared; load new weights through vLLM's reload_weights")
+
+
+def _release_idle_memory(device: torch.device) -> None:
+    """The blocks that held the parts of fused layers are too small to hold the layers, and would pile up."""
+    if (
+        device.type == "cuda"
+        and torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) > _MAX_IDLE_BYTES
+    ):
+        torch.cuda.empty_cache()
+
+
+def _refuse_direct_reload() -> None:
+    try:
+        from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+    except ImportError:  # this version reloads by layers only
+        return
+    if direct_reload_enabled():
+        raise CheckpointError("quantplug repacks weights, so it reloads them by layers; set VLLM_RELOAD_MODE=layerwise")
+
+
+def _add_to_compile_cache_key(description: str) -> None:
+    """A compiled graph has each layer's scheme and kernel built in, and vLLM's own key knows of neither."""
+    engine = get_current_vllm_config_or_none()
+    if engine and isinstance(extra := engine.additional_config, dict):
+        extra["quantplug"] = hashlib.sha256((extra.get("quantplug", "") + description).encode()).hexdigest()

@@ -1,0 +1,15 @@
+"""What checkpoints call the parts of a model."""
+
+import re
+
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
+HEAD = re.compile(r"(^|\.)lm_head$")
+ROUTERS = (".gate", ".router", ".shared_expert_gate")  # beside a layer's experts
+
+EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")  # of an expert that is a module
+FUSED_WEIGHTS = ("gate_up_proj", "down_proj")  # where two tensors hold all experts of a layer
+
+
+def has_parts(module: str, parts: str) -> bool:
+    """Whether `parts`, such as `mlp` or `layers.0`, is a run of whole parts of the name."""
+    return f".{parts}." in f".{module}."

@@ -1,0 +1,44 @@
+"""Random weights of a given form: for dummy loading, self-tests and tuning."""
+
+from dataclasses import replace
+
+import torch
+
+from quantplug.packing import ceil_div
+from quantplug.quantizers.rounding import round_to_nearest
+from quantplug.scheme import Code, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
+
+
+def random_weight(
+    scheme: Scheme,
+    rows: int,
+    columns: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    act_order: bool = False,
+    down_columns: bool = False,
+) -> QuantWeight:
+    """Random codes under scales that keep activations near 1. With `down_columns`, the group size counts rows."""
+    if down_columns:
+        period = max(rows // (scheme.group_size or rows), 1)
+        weight = random_weight(replace(scheme, group_size=1), rows, columns, dtype, device)
+        row_group = torch.arange(rows, dtype=torch.int32, device=device) % period
+        return replace(weight, row_group=row_group).without_unused_scales()
+    if act_order:
+        # Layers that share an input share their order, so all get the same one.
+        order = torch.randperm(columns, generator=torch.Generator().manual_seed(0), device="cpu")
+        weight = random_weight(scheme, rows, columns, dtype, device)
+        return replace(weight, column_group=weight.column_groups()[order.to(device)])
+    if scheme.code is not Code.INTEGER:  # some fields may be NaN
+        return round_to_nearest(torch.randn(rows, columns, dtype=dtype, device=device) / columns**0.5, scheme)
+    groups = (rows, scheme.group_count(columns))
+    codes = torch.randint(256, (rows, ceil_div(columns * scheme.bits, 8)), dtype=torch.uint8, device=device)
+    scales = (torch.rand(groups, device=device) + 0.5) / (scheme.middle_code * columns**0.5)
+    zeros = {
+        ZeroPoint.SYMMETRIC: None,
+        ZeroPoint.INTEGER: torch.randint(1 << scheme.bits, groups, dtype=torch.uint8, device=device),
+        ZeroPoint.FLOAT: (torch.rand(groups, device=device) * scheme.largest_code).to(dtype),
+    }[scheme.zero_point]
+    return QuantWeight(scheme, columns, codes, scales.to(dtype), zeros)

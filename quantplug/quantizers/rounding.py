@@ -1,0 +1,97 @@
+"""Round-to-nearest: each group's range sets its scale."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantplug.errors import CheckpointError
+from quantplug.packing import ceil_div, pack, row_chunks, working_values
+from quantplug.scheme import FP8, Code, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
+
+
+def round_to_nearest(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    if scheme.code is not Code.INTEGER:
+        return _round_to_floats(dense, scheme)
+    if scheme.bits == 1:
+        return _round_to_signs(dense, scheme)
+    chunks = working_chunks(dense)
+    ranges = [_grouped(dense[rows], scheme).aminmax(dim=-1) for rows in chunks]
+    # The range includes 0, so that the zero-point is a valid code.
+    low = torch.cat([low for low, _ in ranges]).clamp(max=0)
+    high = torch.cat([high for _, high in ranges]).clamp(min=0)
+    exact_scales = _symmetric_scales(low, high, scheme) if scheme.symmetric else (high - low) / scheme.largest_code
+    scales = storable_scales(exact_scales, dense.dtype)
+    divisors = scales.float().masked_fill(scales == 0, 1)
+    zeros = (-low / divisors).round().clamp(0, scheme.largest_code)
+    if scheme.symmetric:
+        zeros.fill_(scheme.middle_code)
+    columns = dense.shape[1]
+    codes = dense.new_empty(len(dense), ceil_div(columns * scheme.bits, 8), dtype=torch.uint8)
+    for rows in chunks:
+        steps = (_grouped(dense[rows], scheme) / divisors[rows, :, None]).round_()
+        nearest = steps.add_(zeros[rows, :, None]).clamp_(0, scheme.largest_code)
+        codes[rows] = pack(nearest.to(torch.uint8).flatten(1)[:, :columns], scheme.bits)
+    return QuantWeight(scheme, columns, codes, scales, None if scheme.symmetric else zeros.to(torch.uint8))
+
+
+def _round_to_floats(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    chunks, columns = working_chunks(dense), dense.shape[1]
+    values = scheme.code.values(torch.arange(1 << scheme.bits, device="cpu").byte(), torch.float32)
+    largest = values.nan_to_num().max().item()
+    scales = torch.cat([_grouped(dense[rows], scheme).abs().amax(-1) for rows in chunks]) / largest
+    _check_finite(scales)
+    divisors = scales.masked_fill(scales == 0, 1)
+    codes = dense.new_empty(len(dense), ceil_div(columns * scheme.bits, 8), dtype=torch.uint8)
+    for rows in chunks:
+        scaled = (_grouped(dense[rows], scheme) / divisors[rows, :, None]).flatten(1)[:, :columns]
+        if scheme.code is Code.E4M3:
+            codes[rows] = scaled.clamp_(-largest, largest).to(FP8).view(torch.uint8)
+        else:
+            rising, fields = values.to(dense.device).sort()
+            nearest = torch.bucketize(scaled.contiguous(), (rising[1:] + rising[:-1]) / 2)
+            codes[rows] = pack(fields[nearest].to(torch.uint8), scheme.bits)
+    return QuantWeight(scheme, columns, codes, scales)
+
+
+def _round_to_signs(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    """With a whole zero-point, one of the two values would be 0, and nearly every weight would round to it."""
+    chunks, columns = working_chunks(dense), dense.shape[1]
+    sizes = scheme.consecutive_groups(columns, dense.device).bincount()
+    magnitudes = torch.cat([_grouped(dense[rows], scheme).abs().sum(-1) for rows in chunks]) / sizes
+    scales = storable_scales(2 * magnitudes, dense.dtype)
+    codes = torch.cat([pack((dense[rows] > 0).to(torch.uint8), 1) for rows in chunks])
+    return QuantWeight(
+        replace(scheme, zero_point=ZeroPoint.FLOAT), columns, codes, scales, torch.full_like(scales, 0.5)
+    )
+
+
+def _grouped(dense: Tensor, scheme: Scheme) -> Tensor:
+    size = min(scheme.group_size or dense.shape[1], dense.shape[1])
+    return pad(dense.float(), (0, -dense.shape[1] % size)).unflatten(1, (-1, size))
+
+
+def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
+    # GPTQ's grid, with positive scales: some readers of these formats assume them.
+    return torch.maximum(-low, high) / (scheme.largest_code / 2)
+
+
+def _check_finite(scales: Tensor) -> None:
+    if not scales.is_meta and not scales.isfinite().all():
+        raise CheckpointError("the weight holds NaN or infinite values, so it cannot be quantized")
+
+
+def storable_scales(scales: Tensor, dense_dtype: torch.dtype) -> Tensor:
+    """float16, which every reader expects, unless the scales are outside its range."""
+    _check_finite(scales)
+    float16 = torch.finfo(torch.float16)
+    if not float16.smallest_normal / 16 <= scales.max() <= float16.max / 2 and scales.any():
+        return scales.to(torch.bfloat16)
+    # Values that bfloat16 holds too lose nothing when the model is served in its own dtype.
+    return (scales.to(dense_dtype) if dense_dtype == torch.bfloat16 else scales).to(torch.float16)
+
+
+def working_chunks(dense: Tensor) -> list[slice]:
+    return list(row_chunks(*dense.shape, values=working_values(dense.device)))

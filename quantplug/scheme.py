@@ -1,0 +1,157 @@
+"""How a weight is quantized: what its codes mean, how they are grouped, and what may happen to its input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantplug.packing import ceil_div
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+DEFAULT_ACTIVATION_LIMIT = 1200.0  # FBGEMM's
+
+
+class Code(StrEnum):
+    """What a stored field means."""
+
+    INTEGER = "integer"  # unsigned, of 1 to 8 bits
+    E4M3 = "e4m3"  # FP8
+    E2M1 = "e2m1"  # FP4
+    NF4 = "nf4"  # QLoRA's quantiles of the normal distribution
+
+    def values(self, fields: Tensor, dtype: torch.dtype) -> Tensor:
+        """The number that each uint8 field stands for."""
+        if self in _FOUR_BIT_VALUES:
+            return torch.tensor(_FOUR_BIT_VALUES[self], dtype=dtype, device=fields.device)[fields.int()]
+        return (fields.view(FP8) if self is Code.E4M3 else fields).to(dtype)
+
+
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FOUR_BIT_VALUES = {
+    Code.E2M1: (*_E2M1_MAGNITUDES, *(-magnitude for magnitude in _E2M1_MAGNITUDES)),
+    Code.NF4: (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+        *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+        *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ),
+}
+_FLOAT_BITS = {Code.E4M3: 8, Code.E2M1: 4, Code.NF4: 4}
+
+
+class ZeroPoint(StrEnum):
+    SYMMETRIC = "symmetric"  # not stored: 2**(bits - 1) for integer codes, and 0 for the others
+    INTEGER = "integer"  # uint8, within the range of the codes
+    FLOAT = "float"  # any finite value
+
+    @classmethod
+    def stored_as(cls, dtype: torch.dtype | None) -> "ZeroPoint":
+        """None stands for not stored at all."""
+        return cls.SYMMETRIC if dtype is None else cls.INTEGER if dtype == torch.uint8 else cls.FLOAT
+
+
+@dataclass(frozen=True)
+class ActivationQuant:
+    """Permission to quantize each token to FP8, under the scale `min(its largest magnitude, limit) / 448`.
+
+    A kernel uses it at the batch sizes where that is faster.
+    """
+
+    limit: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and not self.limit > 0:
+            raise ValueError(f"an activation limit is positive, not {self.limit}")
+
+
+@dataclass(frozen=True, init=False)
+class Scheme:
+    """Any `code` goes with any `group_size` and any `activations`. A `group_size` of None means one scale a row.
+
+    The arguments `fp8` and `activation_limit` spell FBGEMM's schemes: E4M3 codes with one scale a row.
+    """
+
+    bits: int
+    group_size: int | None
+    zero_point: ZeroPoint
+    code: Code
+    activations: ActivationQuant | None
+
+    def __init__(
+        self,
+        bits: int,
+        group_size: int | None = None,
+        zero_point: ZeroPoint = ZeroPoint.INTEGER,
+        fp8: bool | EllipsisType = ...,
+        activation_limit: float | EllipsisType | None = ...,
+        *,
+        code: Code = Code.INTEGER,
+        activations: ActivationQuant | Mapping[str, Any] | None = None,
+    ) -> None:
+        # If given at all, the two outrank the fields, since `dataclasses.replace` passes both kinds.
+        if fp8 is not ...:
+            code = Code.E4M3 if fp8 else Code.INTEGER
+            if fp8 and (bits, group_size, zero_point) != (8, None, ZeroPoint.SYMMETRIC):
+                raise ValueError("FP8 has 8 bits, one scale a row and no zero-points")
+        if activation_limit is not ...:
+            activations = None if activation_limit is None else ActivationQuant(activation_limit)
+            if activations and code != Code.E4M3:
+                raise ValueError("an activation limit is for FP8 only; pass activations=ActivationQuant(limit)")
+        if isinstance(activations, Mapping):  # as `dataclasses.asdict` leaves it
+            activations = ActivationQuant(**activations)
+        vars(self).update(
+            bits=bits, group_size=group_size, zero_point=ZeroPoint(zero_point), code=Code(code), activations=activations
+        )
+        if bits not in range(1, 9):
+            raise ValueError(f"codes have 1 to 8 bits, not {bits}")
+        if group_size is not None and group_size < 1:
+            raise ValueError(f"a group size is positive or None, not {group_size}")
+        if code in _FLOAT_BITS and (bits, self.symmetric) != (_FLOAT_BITS[code], True):
+            raise ValueError(f"{code} codes have {_FLOAT_BITS[code]} bits and no zero-points")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Scheme.__init__(self, **state)  # pickles of 0.1 hold `fp8` and `activation_limit`
+
+    @classmethod
+    def of_fp8(cls, activation_limit: float | None = DEFAULT_ACTIVATION_LIMIT) -> "Scheme":
+        return cls(8, None, ZeroPoint.SYMMETRIC, True, activation_limit)
+
+    @property
+    def fp8(self) -> bool:
+        return self.code is Code.E4M3
+
+    @property
+    def activation_limit(self) -> float | None:
+        return self.activations.limit if self.activations else None
+
+    @property
+    def symmetric(self) -> bool:
+        return self.zero_point is ZeroPoint.SYMMETRIC
+
+    @property
+    def middle_code(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def largest_code(self) -> int:
+        return (1 << self.bits) - 1
+
+    def group_count(self, columns: int) -> int:
+        return ceil_div(columns, self.group_size or columns)
+
+    def consecutive_groups(self, columns: int, device: torch.device) -> Tensor:
+        """The group of each column, when groups are runs of `group_size` columns."""
+        return torch.arange(columns, dtype=torch.int32, device=device) // (self.group_size or columns)
+
+    def __str__(self) -> str:
+        group = f"-g{self.group_size}" if self.group_size else ""
+        if self.code is Code.E4M3:
+            return f"fp8{group}{'' if self.activations else '-weight-only'}"
+        name = f"int{self.bits}" if self.code is Code.INTEGER else self.code
+        symmetry = "-sym" * (self.symmetric and self.code is Code.INTEGER)
+        zeros = " (float zero-points)" * (self.zero_point is ZeroPoint.FLOAT)
+        return f"{name}{group}{symmetry}{'-a8' * bool(self.activations)}{zeros}"

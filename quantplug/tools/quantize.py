@@ -1,0 +1,192 @@
+"""Quantizes or converts a checkpoint on disk, holding one layer at a time."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantplug import formats
+from quantplug.checkpoint.config import read_configs, side_files
+from quantplug.checkpoint.index import check_dense
+from quantplug.checkpoint.layers import StoredLayer, dense_modules, stored_layers
+from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
+from quantplug.checkpoint.targets import Targets
+from quantplug.checkpoint.writer import ShardWriter, new_folder, write_configs
+from quantplug.errors import CheckpointError, blaming
+from quantplug.hf.experts import is_llama4, split_fused
+from quantplug.hf.modules import check_shapes, matrices_of, tied_pair
+from quantplug.hf.naming import Naming
+from quantplug.hf.replace import choose_modules, warn_of_dense
+from quantplug.hf.source import load_configs, skeleton_of
+from quantplug.module_names import FUSED_WEIGHTS
+from quantplug.quantizers import Recipe, quantize_alike, random_weight
+from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
+
+_MAX_SHARD_BYTES = 2 << 30
+_COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*"]  # the tokenizer, above all
+
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Written:
+    format: str
+    schemes: dict[str, str]  # by module
+    source_bytes: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class _Job:
+    layer: StoredLayer
+    replaces: list[str]  # keys of the source
+    outlines: dict[str, QuantWeight]
+    weights: Callable[[], Sequence[QuantWeight]]
+
+
+@torch.no_grad()
+def quantize_checkpoint(
+    model: str | Path,
+    out: Path,
+    recipe: str | None = None,
+    format: str | None = None,
+    skip: Sequence[str] = (),
+    device: torch.device | str = "cpu",
+    track: Track = lambda items, _: items,
+) -> Written:
+    """Two passes, since a layer's encoding may depend on the schemes of all others."""
+    parsed = None if recipe is None else Recipe.parse(recipe)
+    default_recipe = formats.named(next(iter(formats.FORMATS)) if format is None else format).default_recipe
+    with new_folder(out) as draft:
+        folder = local_folder(model, [*MODEL_FILES, *_COMPANIONS])
+        (model_config, stored_config), source = read_configs(folder, recipe), Checkpoint.in_folder(folder)
+        if stored_config is None:
+            check_dense(source.dtypes)
+            parsed = parsed or Recipe.parse(default_recipe)
+            format = format or formats.usual_format([parsed.scheme], parsed.embeddings)
+            jobs = _plan_quantizing(folder, source, model_config, parsed, format, skip, device, track)
+        elif format is None or skip:
+            raise CheckpointError(f"{model} is already quantized; name the format to convert it to, and skip nothing")
+        else:
+            jobs = _plan_converting(source, formats.format_of(stored_config), format, device, track)
+        if not jobs:
+            raise CheckpointError(f"{model} has no layer to quantize or convert")
+
+        replaced = {key for job in jobs for key in job.replaces}
+        kept = {key: entry.shape for key, entry in source.entries.items() if key not in replaced}
+        outlines = {name: outline for job in jobs for name, outline in job.outlines.items()}
+        config = formats.describe(outlines, format, dense_modules(kept))
+        target = formats.format_of(config)
+        writer = ShardWriter(draft, min(max(s.stat().st_size for s in source.shards), _MAX_SHARD_BYTES))
+        for job in track(jobs, "Writing layers"):
+            writer.add(job.layer.encode(target, job.weights()))
+        for key in track(list(kept), "Copying the rest"):
+            writer.add({key: source.read(key)})
+        writer.finish()
+        _copy_companions(folder, draft)
+        write_configs(draft, model_config, config)
+    source_bytes = sum(entry.nbytes for entry in source.entries.values())
+    return Written(format, {name: o.description for name, o in outlines.items()}, source_bytes, writer.total_bytes)
+
+
+def _plan_converting(
+    source: Checkpoint, fmt: formats.Format, format: str, device: torch.device | str, track: Track
+) -> list[_Job]:
+    def decode(layer: StoredLayer) -> list[QuantWeight]:
+        return [weight.with_plainest_zeros() for weight in layer.decode(source, fmt, device)]
+
+    return [
+        _Job(layer, layer.keys(source, fmt), layer.outlines(format, decode(layer)), partial(decode, layer))
+        for layer in track(stored_layers(source, fmt), "Reading layers")
+    ]
+
+
+def _plan_quantizing(
+    folder: Path,
+    source: Checkpoint,
+    model_config: dict[str, Any],
+    recipe: Recipe,
+    format: str,
+    skip: Sequence[str],
+    device: torch.device | str,
+    track: Track,
+) -> list[_Job]:
+    """Unties the head in `model_config`, if need be."""
+    skeleton = skeleton_of(load_configs(folder)[0])
+    chosen = choose_modules(skeleton, Targets(tuple(skip), recipe.head, recipe.embeddings))
+    naming = Naming(skeleton)
+    if missing := naming.missing(source.entries):
+        raise CheckpointError(f"{folder}: {missing[0]} is missing. Is a shard absent?")
+    located = naming.locate(source.entries)
+    sources, dropped = dict(located), []
+    if (tied := tied_pair(skeleton)) and chosen.keys() & tied:
+        embedding, head = tied
+        head_keys = located[head].keys(source, None) if head in located else []
+        keys = naming.sources(source.entries)
+        embedding_key, head_key = keys[f"{embedding}.weight"], keys[f"{head}.weight"]
+        # Where a file has two matrices that differ, transformers does not tie them either.
+        is_one = embedding_key == head_key or torch.equal(source.read(embedding_key), source.read(head_key))
+        if is_one and embedding in chosen and head in chosen:  # the file stays tied, and needs no head
+            del chosen[head]
+            dropped = head_keys
+        else:
+            if embedding in chosen and not head_keys:
+                raise CheckpointError(f"{head} is tied to the embedding, so it cannot be skipped alone")
+            if f"{head}.bias" in skeleton.all_tied_weights_keys:
+                raise CheckpointError(f"{head} has a tied bias too, so it cannot be untied; drop +head")
+            if not (is_one or recipe.head):
+                chosen.pop(head, None)
+            for config in (model_config, model_config.get("text_config") or {}):
+                config["tie_word_embeddings"] = False
+            sources[head] = StoredLayer(head_key.removesuffix(".weight"))
+            located.setdefault(head, StoredLayer(head))
+
+    def quantized(name: str, recipe: Recipe) -> list[QuantWeight] | None:
+        with blaming(sources[name].name):
+            matrices = [matrix.to(device) for matrix in _read_dense(source, sources[name], chosen[name])]
+            return quantize_alike(matrices, recipe, formats.named(format).widths or (8,))
+
+    if unfound := [name for name in chosen if name not in located]:
+        raise CheckpointError(f"{unfound[0]} is stored in a layout of its own; skip it, or use quantize_model")
+    jobs, is_auto = [], recipe.least_decibels is not None
+    for name in track(list(chosen), "Choosing widths") if is_auto else chosen:
+        if (weights := quantized(name, recipe) if is_auto else _blank(chosen[name], recipe)) is None:
+            if sources[name] != located[name]:
+                raise CheckpointError(f"not even 8 bits keep {recipe.least_decibels:g} dB in {name}; drop +head")
+            warn_of_dense(name, recipe)
+            continue
+        layer = replace(located[name], fused=located[name].fused and is_llama4(chosen[name]))
+        replaces = located[name].keys(source, None) + (dropped if tied and name == tied[0] else [])
+        make: Any = partial(quantized, name, Recipe(replace(recipe.scheme, bits=weights[0].scheme.bits)))
+        jobs.append(_Job(layer, replaces, layer.outlines(format, weights), make))
+    return jobs
+
+
+def _blank(module: Any, recipe: Recipe) -> list[QuantWeight]:
+    shapes, meta = (matrix.shape for matrix in matrices_of(module)), torch.device("meta")
+    return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
+
+
+def _read_dense(source: Checkpoint, layer: StoredLayer, module: Any) -> list[Tensor]:
+    if layer.fused:
+        matrices = split_fused(module, *(source.read(f"{layer.name}.{leaf}") for leaf in FUSED_WEIGHTS))
+    else:
+        matrices = [source.read(f"{name}.weight") for name in layer.matrix_names]
+    check_shapes(module, [matrix.shape for matrix in matrices])
+    return matrices
+
+
+def _copy_companions(folder: Path, draft: Path) -> None:
+    for path in {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}:
+        if path.name not in ("config.json", *side_files()) and not path.name.endswith(".index.json"):
+            shutil.copyfile(path, draft / path.name)
+    if not any(draft.glob("tokenizer*")):
+        logger.warning("%s has no tokenizer to copy", folder)

@@ -1,0 +1,56 @@
+"""Runs a function in a process of its own. With no GPU, it forks from one that has imported vLLM and transformers."""
+
+import os
+import sys
+from functools import cache
+from multiprocessing import forkserver, get_context
+from unittest import mock
+
+from local_server import CPU_ENVIRONMENT, HAS_GPU, PRIVATE_ENVIRONMENT
+
+ENVIRONMENT = PRIVATE_ENVIRONMENT | ({} if HAS_GPU else CPU_ENVIRONMENT)
+
+
+@cache
+def context():
+    if HAS_GPU:  # CUDA does not survive a fork
+        return get_context("spawn")
+    forkserver.set_forkserver_preload(["tests.preload"])
+    with mock.patch.dict(os.environ, ENVIRONMENT, PYTHONPATH=os.pathsep.join(sys.path), PYTHONDONTWRITEBYTECODE=""):
+        forkserver.ensure_running()
+    return get_context("forkserver")
+
+
+def start(function, *arguments, log=None):
+    """Gives the process, and a pipe that will hold its result or its error."""
+    results, pipe = context().Pipe(duplex=False)
+    process = context().Process(target=_main, args=(function, arguments, log, pipe))
+    process.start()
+    pipe.close()
+    return process, results
+
+
+def call(function, *arguments, log=None):
+    process, results = start(function, *arguments, log=log)
+    try:
+        result, error = results.recv()
+    finally:
+        process.join()
+    if error:
+        raise error
+    return result
+
+
+def _main(function, arguments, log, pipe):
+    os.environ |= ENVIRONMENT
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    if log:
+        output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC)
+        for stream in (1, 2):
+            os.dup2(output, stream)
+    try:
+        pipe.send((function(*arguments), None))
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        pipe.send((None, error))

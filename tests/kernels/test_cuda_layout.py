@@ -1,0 +1,191 @@
+"""What can be shown of the CUDA kernels with no GPU: their layout, their tiles, and that they compile."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantplug import Code
+from quantplug.kernels import KERNELS, Spec
+from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
+from quantplug.kernels.cuda.fp8 import build_quantizer
+from quantplug.kernels.cuda.gemm import build_gather, build_gemm
+from quantplug.kernels.cuda.kernel import rejects_weight
+from quantplug.kernels.cuda.layout import Encoding, Shape
+from quantplug.kernels.cuda.moe import build_routing
+from quantplug.kernels.cuda.tiles import (
+    BATCH_BOUNDS,
+    WgmmaTile,
+    choose_stack_tile,
+    choose_tile,
+    stack_block_sizes,
+    tiles_to_try,
+    valid_tiles,
+)
+from quantplug.kernels.cuda.unpacking import build_unpack_rows, defines_for
+from tests.support import GPUS, H100, make_weight, weights
+
+CUDA = KERNELS["cuda"]
+FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
+ENCODINGS = st.builds(
+    Encoding,
+    st.integers(1, 8),
+    st.sampled_from(list(GRANULE_WIDTHS)),
+    FLOATS,
+    st.sampled_from([None, torch.uint8]) | FLOATS,
+    st.sampled_from([torch.float16, torch.bfloat16]),
+)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_each_lane_holds_its_mma_fragments(bits):
+    """Reads the bytes as csrc/layout.cuh does, and places them as the PTX manual does."""
+    weight, width = make_weight(32, 256, bits), 2 if bits % 2 else 4
+    words = CUDA.pack(weight, torch.float16).tensors["qweight"].view(torch.int32).view(2, 2, -1, 32, width)
+    codes = weight.unpack_codes().tolist()
+    for step, tile, lane in torch.cartesian_prod(torch.arange(2), torch.arange(2), torch.arange(32)).tolist():
+        for parity in (0, 1):
+            halves = [word >> 16 * parity & 0xFFFF for word in words[step, tile, :, lane].flatten().tolist()]
+            string = sum(half << 16 * index for index, half in enumerate(halves))
+            for index in range(32):
+                fragment, register = divmod(index, 4)
+                row = 16 * tile + lane // 4 + 8 * (register % 2)
+                column = 128 * step + 16 * fragment + 2 * (lane % 4) + 8 * (register // 2) + parity
+                assert string >> index * bits & (2**bits - 1) == codes[row][column]
+
+
+def test_each_record_holds_scales_then_zero_points_in_row_pairs():
+    weight = make_weight(32, 256, group=64)
+    records = CUDA.pack(weight, torch.float16).tensors["scales"].view(2, 2, 2, 48)
+    for step, tile, granule in torch.cartesian_prod(*[torch.arange(2)] * 3).tolist():
+        rows, record = [16 * tile + g + half for g in range(8) for half in (0, 8)], records[step, tile, granule]
+        assert torch.equal(record[:32].view(torch.float16), weight.scales[rows, 2 * step + granule])
+        assert torch.equal(record[32:], weight.zeros[rows, 2 * step + granule])
+
+
+@given(weights(), st.data())
+def test_packing_loses_nothing(weight, data):
+    weight = weight.slice_columns(data.draw(st.integers(0, weight.in_features - 1)), weight.in_features)
+    prepared = CUDA.pack(weight, torch.float16)
+    restored = CUDA.restore(prepared)
+    assert Spec.parse(prepared.spec.serialize()) == prepared.spec
+    assert restored.scheme == weight.scheme and torch.equal(restored.column_groups(), weight.column_groups())
+    assert torch.equal(restored.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_codes_take_only_their_own_bits(bits):
+    tensors = CUDA.pack(make_weight(64, 1024, bits, None, "symmetric"), torch.float16).tensors
+    assert (tensors["qweight"].nbytes, tensors["scales"].nbytes) == (64 * 1024 * bits // 8, 64 * 2)
+
+
+@pytest.mark.parametrize(
+    ("columns", "granule", "gathers"),
+    [((0, 576), 128, False), ((192, 384), 64, False), ((16, 1024), 128, True)],
+    ids=["short last group", "cut at half a group", "cut anywhere"],
+)
+def test_plan_avoids_the_gather_where_it_can(columns, granule, gathers):
+    plan = plan_columns(make_weight(1, 1024).slice_columns(*columns))
+    assert (plan.granule, plan.needs_gather) == (granule, gathers)
+
+
+@pytest.mark.parametrize("zero", ["symmetric", "integer"])
+@pytest.mark.parametrize("shape", [(4096, 4096), (4096, 14336)])
+def test_act_order_shard_at_four_ranks_takes_at_most_half_as_much_again(shape, zero):
+    weight, width = make_weight(*shape, zero=zero, shuffled=True), shape[1] // 4
+    share = sum(tensor.nbytes for tensor in weight.tensors().values()) / 4
+    for first in range(0, shape[1], width):
+        shard = weight.slice_columns(first, first + width)
+        prepared = CUDA.pack(shard, torch.float16)
+        assert sum(tensor.nbytes for tensor in prepared.tensors.values()) <= 1.5 * share
+        assert rejects_weight(shard, torch.float16, H100) is None
+    assert torch.equal(CUDA.restore(prepared).dequantize(), shard.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "reason"),
+    [
+        (make_weight(8, 512), torch.float32, "float16 or bfloat16"),
+        (make_weight(8, 512, group=2), torch.float16, "smaller than 16"),
+        (make_weight(1, 70000, shuffled=True), torch.float16, "reorders at most"),
+        (replace(make_weight(1, 128), scales=torch.tensor([[1e5]])), torch.float16, "too large"),
+    ],
+)
+def test_refusals(weight, dtype, reason):
+    assert reason in rejects_weight(weight, dtype, H100)
+
+
+def assert_can_launch(tile, encoding, gpu):
+    """By the limits in NVIDIA's manuals, and by what the kernels' sources keep in shared memory and in registers."""
+    shared_limit = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}[gpu.capability] << 10
+    defines = tile.defines(encoding)
+    scale_bytes = encoding.scale_dtype.itemsize + (encoding.zero_dtype.itemsize if encoding.zero_dtype else 0)
+    row_bytes, x_bytes = 16 * encoding.bits + defines["STEP_GROUPS"] * scale_bytes, 256 * tile.tokens
+    if isinstance(tile, WgmmaTile):
+        consumers = tile.teams * tile.warpgroups
+        threads, staged = 128 * (consumers + 1), 64 * tile.warpgroups * tile.tiles * row_bytes + x_bytes
+        staged *= tile.teams * tile.depth
+        launch, consumer, producer = (defines[f"{role}_REGISTERS"] for role in ("LAUNCH", "CONSUMER", "PRODUCER"))
+        assert 128 * (consumers * consumer + producer) <= threads * launch <= 1 << 16
+        assert all(count % 8 == 0 and 24 <= count <= 255 for count in (launch, consumer, producer))
+        assert producer <= launch <= consumer and consumer >= tile.tiles * (tile.tokens // 2 + 4 + 2 * encoding.bits)
+        assert tile.tokens % 8 == 0 and tile.tokens <= 256 and tile.split <= 8
+    else:
+        threads, staged = 32 * tile.warps, tile.warps * (16 * tile.tiles * row_bytes + x_bytes)
+        assert 1 <= tile.blocks_per_sm <= 1536 // threads
+    assert 32 <= threads == tile.threads <= 1024 and staged <= defines["SHARED_BYTES"] <= shared_limit
+
+
+@given(ENCODINGS, st.integers(1, 200_000), st.integers(1, 300), st.sampled_from(BATCH_BOUNDS), st.sampled_from(GPUS))
+def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
+    shape = Shape(encoding, rows, steps, gathers=rows % 3 == 0)
+    tiles = tiles_to_try(shape, tokens, gpu)
+    assert tiles[0] == choose_tile(shape, tokens, gpu)
+    for tile in filter(None, valid_tiles(shape, tokens, gpu)):
+        assert_can_launch(tile, encoding, gpu)
+        if isinstance(tile, WgmmaTile):
+            assert gpu.uses_hopper and rows % 8 == 0 and tile.ways <= steps
+        else:
+            assert tile.tiles <= shape.row_tiles
+
+
+@given(ENCODINGS, st.integers(1, 5000), st.integers(1, 100), st.sampled_from(GPUS))
+def test_every_block_size_of_a_stack_has_a_tile(encoding, rows, steps, gpu):
+    for tokens in stack_block_sizes(gpu):
+        tile = choose_stack_tile(Shape(encoding, rows, steps), tokens, gpu)
+        assert_can_launch(tile, encoding, gpu)
+        assert tile.tokens == tokens
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
+def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path))
+    jobs = []
+    for bits in range(1, 9):
+        dtype, granule = (torch.float16, torch.bfloat16)[bits % 3 > 0], list(GRANULE_WIDTHS)[(bits + 1) % 5]
+        encoding = Encoding(bits, granule, dtype, (None, torch.uint8, dtype, torch.float32)[bits % 4], dtype)
+        jobs += [
+            (choose_tile(Shape(encoding, 6144, 32, gathers=bits % 2 == 0), tokens, gpu), encoding, gpu)
+            for tokens in (1, 16, 64, 4096)
+        ]
+    fp8 = Encoding(8, 128, torch.float32, None, torch.bfloat16, Code.E4M3)
+    jobs += [(choose_tile(Shape(fp8, 6144, 32), tokens, gpu), fp8, gpu) for tokens in (1, 64, 4096)]
+    for stacked, tokens in product(
+        (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu)[::2]
+    ):
+        jobs.append((choose_stack_tile(Shape(stacked, 1536, 16), tokens, gpu), stacked, gpu))
+    others = [build_routing(torch.float16, gpu), *([build_quantizer(torch.float16, gpu)] if gpu.has_fp8 else ())]
+    with ThreadPoolExecutor() as pool:
+        unpacking = (defines_for(make_weight(1, 16, group=group), torch.bfloat16) for group in (1, 8))
+        cubins = [
+            build_gather(gpu),
+            *(build_unpack_rows(defines, gpu) for defines in unpacking),
+            *pool.map(lambda job: build_gemm(*job), jobs),
+        ]
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins + others)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

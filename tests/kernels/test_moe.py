@@ -1,0 +1,164 @@
+"""QuantExperts on every kernel, against a loop over dequantized experts."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantplug import CheckpointError, QuantExperts, kernels, quantize
+from quantplug.weight import concat_rows
+from tests.support import (
+    DEVICE,
+    MAIN_KERNELS,
+    TOLERANCE,
+    assert_right,
+    grouped_down_columns,
+    make_weight,
+    relative_error,
+)
+
+on_each_kernel = pytest.mark.parametrize("kernel", MAIN_KERNELS)
+KINDS = {
+    "symmetric": lambda n, k, **options: make_weight(n, k, 4, 128, "symmetric", **options),
+    "3-bit asymmetric": lambda n, k, **options: make_weight(n, k, 3, 32, **options),
+    "float zero-points": lambda n, k, **options: make_weight(n, k, 2, 64, "float", **options),
+    "per channel": lambda n, k, **options: make_weight(n, k, 8, None, **options),
+    "act-order": lambda n, k, **options: make_weight(n, k, 4, 32, shuffled=True, **options),
+    "act-order shard": lambda n, k, **options: make_weight(n, 4 * k, shuffled=True, **options).slice_columns(k, 2 * k),
+    "fp8": lambda n, k, dtype, device: quantize(torch.randn(n, k, device=device) / k**0.5, "fp8"),
+}
+
+
+def make_experts(kind, count=6, hidden=264, inner=136, dtype=torch.bfloat16):
+    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+    make = KINDS.get(kind, kind)
+    return [[make(*shape, dtype=dtype, device=DEVICE) for _ in range(count)] for shape in shapes]
+
+
+def inputs(tokens, hidden, count, slots=2, dtype=torch.bfloat16):
+    """Some ids name no expert, and some experts get far more tokens than others."""
+    ids = (torch.rand(tokens, slots, device=DEVICE) ** 2 * (count + 2)).long()
+    x = torch.randn(tokens, hidden, dtype=dtype, device=DEVICE)
+    return x, ids.masked_fill(ids == count + 1, -1), torch.rand(tokens, slots, device=DEVICE)
+
+
+def reference(projections, x, ids, weights, activation="silu"):
+    y = 0
+    for expert, own in enumerate(zip(*projections, strict=True)):
+        gate, up, down = (weight.dequantize(torch.float32).double() for weight in own)
+        hidden = kernels.ACTIVATIONS[activation](x.double() @ gate.T) * (x.double() @ up.T)
+        y = y + hidden @ down.T * (weights * (ids == expert)).sum(1, keepdim=True)
+    return y
+
+
+def check(layer, projections, x, ids, weights):
+    y = layer(x, ids, weights)
+    error = relative_error(y, reference(projections, x, ids, weights, layer.activation))
+    assert y.dtype == x.dtype and error <= 2 * TOLERANCE[x.dtype], f"{error} at {len(x)} tokens"  # two GEMMs deep
+
+
+@on_each_kernel
+@pytest.mark.parametrize("kind", KINDS)
+def test_odd_shapes_of_every_kind(kernel, kind):
+    dtype = torch.float16 if len(kind) % 2 else torch.bfloat16
+    projections = make_experts(kind, dtype=dtype)
+    layer = QuantExperts(*projections, dtype, kernel)
+    for tokens in (1, 4, 20, 50, 110, 700):
+        check(layer, projections, *inputs(tokens, 264, 6, dtype=dtype))
+    for restored, experts in zip(layer.weights(4), projections, strict=True):
+        assert torch.equal(restored.dequantize(), experts[4].dequantize())
+
+
+@on_each_kernel
+@pytest.mark.parametrize("activation", kernels.ACTIVATIONS)
+def test_many_experts_and_each_activation(kernel, activation):
+    projections = make_experts("symmetric", 70, 256, 128)
+    fused = [concat_rows(pair) for pair in zip(*projections[:2], strict=True)]
+    layer = QuantExperts.from_weights(fused, projections[2], kernel=kernel, activation=activation)
+    for tokens in (3, 600):
+        x, ids, weights = inputs(tokens, 256, 70, slots=8)
+        check(layer, projections, x, ids.int(), weights)
+        assert all(
+            torch.equal(layer(x, ids, weights), layer(x, ids, weights)) for _ in range(2 if kernel == "torch" else 50)
+        )
+    assert not layer(x, torch.full_like(ids, -1), weights).any()
+    assert layer(x[:0], ids[:0], weights[:0]).shape == (0, 256)
+
+
+@on_each_kernel
+def test_grouped_matmul(kernel):
+    experts, (x, ids, _) = make_experts("act-order")[0], inputs(40, 264, 6)
+    y = kernels.grouped_matmul(x, kernels.prepare_stack(experts, x.dtype, kernel), ids)
+    for index, expert in enumerate(experts):
+        assert_right(y[ids == index], x[torch.where(ids == index)[0]], expert)
+    assert not y[(ids < 0) | (ids >= 6)].any()
+
+
+@on_each_kernel
+def test_fp8_activations_when_asked(kernel, monkeypatch):
+    projections, arguments = make_experts("fp8"), inputs(9, 264, 6)
+    monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
+    y = QuantExperts(*projections, torch.bfloat16, kernel)(*arguments)
+    assert 0.02 < relative_error(y, reference(projections, *arguments)) < 0.08
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["symmetric", "act-order", grouped_down_columns])
+def test_first_use_in_a_graph_that_is_replayed_on_other_routes(kind):
+    projections = make_experts(kind)
+    layer = QuantExperts(*projections, torch.bfloat16)
+    (lambda square: square @ square)(torch.ones(64, 64, dtype=torch.bfloat16, device="cuda"))  # starts cuBLAS
+    for tokens in (2, 200):
+        arguments, graph = inputs(tokens, 264, 6), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = [layer(*arguments) for _ in range(4)]
+        for _ in range(3):
+            for held, new in zip(arguments, inputs(tokens, 264, 6), strict=True):
+                held.copy_(new)
+            graph.replay()
+            assert all(relative_error(y, reference(projections, *arguments)) <= 8e-3 for y in results)
+
+
+@given(st.sampled_from(list(KINDS)), st.sampled_from([8, 16, 40]), st.sampled_from([32, 136, 256]))
+def test_packing_a_stack_loses_nothing(kind, rows, columns):
+    cuda, experts = (
+        kernels.KERNELS["cuda"],
+        [KINDS[kind](rows, columns, dtype=torch.float16, device="cpu") for _ in range(3)],
+    )
+    stack = cuda.pack_stack(experts, torch.float16)
+    assert all(torch.equal(cuda.restore_expert(stack, i).dequantize(), w.dequantize()) for i, w in enumerate(experts))
+
+
+def test_expert_with_tiny_weights():
+    projections = make_experts(
+        lambda n, k, dtype, device: quantize(torch.randn(n, k, device=device) / 16, "int4-g64-hqq")
+    )
+    projections[0][2] = quantize(torch.randn(136, 264, device=DEVICE) * 1e-9, "int4-g64-hqq")
+    assert projections[0][2].scales.dtype != projections[0][0].scales.dtype
+    check(QuantExperts(*projections, torch.bfloat16), projections, *inputs(9, 264, 6))
+
+
+def test_gradients_and_compilation():
+    projections, (x, ids, weights) = make_experts("3-bit asymmetric"), inputs(9, 264, 6, dtype=torch.float32)
+    layer, leaves = QuantExperts(*projections, torch.float32), (x.requires_grad_(), weights.requires_grad_())
+    ours, expected = (
+        torch.autograd.grad(y.sum(), leaves) for y in (layer(x, ids, weights), reference(projections, x, ids, weights))
+    )
+    assert all(relative_error(*pair) < 1e-4 for pair in zip(ours, expected, strict=True))
+    with torch.no_grad():
+        assert torch.equal(
+            torch.compile(layer, fullgraph=True, backend="eager")(x, ids, weights), layer(x, ids, weights)
+        )
+
+
+def test_misuse_is_named():
+    gate, up, down = make_experts("symmetric")
+    with pytest.raises(CheckpointError, match="must be alike"):
+        QuantExperts(gate, up, [*down[:5], make_weight(264, 136, 8, device=DEVICE)], torch.bfloat16)
+    with pytest.raises(CheckpointError, match="do not fit together"):
+        QuantExperts(gate, up, gate, torch.bfloat16)
+    with pytest.raises(CheckpointError, match="silu, gelu"):
+        QuantExperts(gate, up, down, torch.bfloat16, activation="relu")
+    x, ids, weights = inputs(4, 264, 6)
+    with pytest.raises(ValueError, match="weights must be"):
+        QuantExperts(gate, up, down, torch.bfloat16)(x, ids, weights[:, :1])

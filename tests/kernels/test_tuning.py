@@ -1,0 +1,109 @@
+"""The tuning file, and `quantplug tune`."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from quantplug import CheckpointError, QuantLinear, Scheme, cli, kernels
+from quantplug.kernels.cuda import CudaKernel
+from quantplug.kernels.cuda.layout import Encoding, Shape
+from quantplug.kernels.cuda.tiles import MmaTile, WgmmaTile, tiles_to_try, valid_tiles
+from quantplug.kernels.cuda.tuning import save_tiles, tuned_tiles
+from quantplug.tools.tune import layer_shapes
+from tests.support import DATA, H100, assert_right, make_weight, tiny_llama
+
+SHAPE = Shape(Encoding(4, 128, torch.float16, None, torch.bfloat16), 4096, 32)
+MODEL = DATA / "models/bitblas_b4_g64_sym"
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTPLUG_TUNING_FILE", str(tmp_path / "tuning.json"))
+    return tmp_path / "tuning.json"
+
+
+def test_file_of_version_1(file):
+    file.write_bytes((DATA / "tuning_v1.json").read_bytes())
+    expected = {1: MmaTile(1, 1, 16, 1, True), 64: WgmmaTile(64, 1, 1, 2, 1, 4, True), 4096: None}
+    assert tuned_tiles(SHAPE, H100) == expected
+    assert tuned_tiles(SHAPE, replace(H100, name="NVIDIA H200")) == tuned_tiles(replace(SHAPE, steps=31), H100) == {}
+
+
+def test_entry_outlives_a_change_in_the_estimates():
+    unlikely = next(tile for tile in valid_tiles(SHAPE, 64, H100) if tile not in tiles_to_try(SHAPE, 64, H100))
+    save_tiles(SHAPE, H100, {64: unlikely})
+    assert tuned_tiles(SHAPE, H100) == {64: unlikely}
+
+
+def test_saving_keeps_other_entries():
+    other, tiles = replace(SHAPE, rows=512), tiles_to_try(SHAPE, 64, H100)
+    save_tiles(other, H100, {4096: None})
+    save_tiles(SHAPE, H100, {64: tiles[1], 4096: None})
+    save_tiles(SHAPE, H100, {64: tiles[2]})
+    assert (tuned_tiles(SHAPE, H100), tuned_tiles(other, H100)) == ({64: tiles[2], 4096: None}, {4096: None})
+
+
+@pytest.mark.parametrize("change", [{"split": 7}, {"tokens": "64; }"}, {"kernel": "other"}])
+def test_entry_that_cannot_serve_is_ignored(file, change, caplog):
+    save_tiles(SHAPE, H100, {64: tiles_to_try(SHAPE, 64, H100)[1]})
+    content = json.loads(file.read_text())
+    content["entries"][0]["tile"] |= change
+    file.write_text(json.dumps(content))
+    assert tuned_tiles(SHAPE, H100) == {} and "cannot serve" in caplog.text
+
+
+@pytest.mark.parametrize("text", ['{"version": 1, "entr', '{"version": 2, "entries": []}', "[]"])
+def test_unreadable_file_is_reported_and_never_overwritten(file, text, caplog):
+    file.write_text(text)
+    assert tuned_tiles(SHAPE, H100) == {} and str(file) in caplog.text
+    with pytest.raises(CheckpointError, match="remove it"):
+        save_tiles(SHAPE, H100, {4096: None})
+    assert file.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fused", "expected"),
+    [
+        (1, True, [(256, 128), (128, 128), (512, 128), (128, 256)]),
+        (2, True, [(192, 128), (128, 64), (256, 128), (128, 128)]),
+        (1, False, [(128, 128), (64, 128), (256, 128), (128, 256)]),
+    ],
+)
+def test_shapes_of_a_checkpoint(ranks, fused, expected):
+    shapes, dtype = layer_shapes(MODEL, None, ranks, fused)
+    assert [(shape.rows, shape.columns) for shape in shapes] == expected
+    assert {shape.scheme for shape in shapes} == {Scheme(4, 64, "symmetric")} and dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["--recipe", "int4"], "takes no recipe"), (["-tp", "3"], "does not divide")]
+)
+def test_command_fails_in_one_line(arguments, cause, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["quantplug", "tune", str(MODEL), *arguments])
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}[^\n]*$"):
+        cli.main()
+
+
+@pytest.mark.gpu
+def test_later_starts_pick_up_what_tune_found(file, tmp_path):
+    tiny_llama(hidden_size=1024, intermediate_size=1024, num_hidden_layers=1).config.save_pretrained(tmp_path)
+    result = CliRunner().invoke(cli.app, ["tune", str(tmp_path), "--recipe", "int4-g128", "--max-batch", "10"])
+    assert result.exit_code == 0 and "of 8 tiles beat" in result.output, (result.output, result.exception)
+    weight = make_weight(1024, 1024, device="cuda")
+
+    def restarted():
+        CudaKernel._build_gemm.cache_clear()
+        prepared = kernels.prepare(weight, torch.float16)
+        return kernels.KERNELS[prepared.spec.kernel].gemm(prepared)
+
+    gemm = restarted()
+    assert dict(zip((1, 4, 8, 16), gemm.tiles, strict=False)) == tuned_tiles(gemm.shape, gemm.gpu)
+    unusual = tiles_to_try(gemm.shape, 1, gemm.gpu)[-1]
+    save_tiles(gemm.shape, gemm.gpu, {1: unusual})
+    assert restarted().tiles[0] == unusual
+    x = torch.randn(1, 1024, dtype=torch.float16, device="cuda")
+    assert_right(QuantLinear.from_weight(weight)(x), x, weight)

@@ -1,0 +1,108 @@
+"""End to end through the real `vllm serve`: on the GPU if there is one, and otherwise on CPU stand-ins."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from local_server import HAS_GPU, serve
+from transformers import AutoTokenizer
+
+import quantplug
+from quantplug import quantize
+from tests.checkpoints import write_gptq
+from tests.commands import command
+from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.support import SMOLLM, tiny_llama
+
+pytestmark = pytest.mark.engine
+
+TEXT = "Paris is the capital of France, and its largest city. It lies on the Seine, in the north of the country."
+FLOAT16 = ("--dtype", "float16") if HAS_GPU else ()
+
+
+def served_logprobs(server, ids):
+    """{(position, token): logprob}, for each next token of the prompt and the 5 likeliest."""
+    body = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 5}
+    rows = server.request("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
+    assert len(rows) == len(ids) - 1
+    return {
+        (position, int(token)): entry["logprob"] for position, row in enumerate(rows) for token, entry in row.items()
+    }
+
+
+def dequantized(folder):
+    return quantplug.dequantize_model(quantplug.load_model(folder, dtype=torch.float32, device="cpu"))
+
+
+def save_smollm(folder, recipe, format):
+    quantplug.save_model(quantplug.load_model(SMOLLM, device="cpu", recipe=recipe), folder, format)
+    return folder
+
+
+def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
+    """vLLM's own dummy head is almost zero, so only real weights that are loaded over ours show what they compute."""
+    model, ids = tiny_llama(), [5, 6, 7, 8]
+    real = write_gptq(
+        tmp_path / "real", model, lambda name, w: quantize(w, "int2-g32-sym") if "layers" in name else None
+    )
+    config = json.loads((real / "config.json").read_text())
+    del config["quantization_config"]
+    (dummy := tmp_path / "dummy").mkdir()
+    (dummy / "config.json").write_text(json.dumps(config))
+    (dummy / "quantize_config.json").write_text('{"bits": 2, "group_size": 32, "sym": true}')
+    flags = ("--quantization", "bitblas", "--load-format", "dummy", "--skip-tokenizer-init", *FLOAT16)
+    with serve(dummy, *flags, "--no-enable-prefix-caching", log=tmp_path / "log", VLLM_SERVER_DEV_MODE="1") as server:
+        assert largest_gap(served_logprobs(server, ids), torch.zeros(len(ids), model.config.vocab_size)) <= 0.05
+        server.request(
+            "/collective_rpc", {"method": "update_config", "args": [{"load_config": {"load_format": "auto"}}]}
+        )
+        server.request("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(real)}})
+        assert largest_gap(served_logprobs(server, ids), logits_of(model, ids)) <= LOGPROB_TOLERANCE
+    assert "serves int2-g32-sym" in server.log.read_text()
+
+
+@pytest.mark.gpu
+def test_real_model_with_compilation_and_graphs(tmp_path):
+    # A host with no network can be handed the saved model.
+    saved = os.environ.get("SMOLLM_BITBLAS_FOLDER")
+    folder = Path(saved) if saved else save_smollm(tmp_path / "model", "int4-g64", "bitblas")
+    ids, reference = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, dequantized(folder)
+    with serve(folder, log=tmp_path / "log") as server:
+        answer = server.ask("What is the capital of France?")
+        served = served_logprobs(server, ids)
+        # Decoding replays the captured graphs, which a prompt's logprobs do not reach.
+        body = {"prompt": ids, "max_tokens": 16, "temperature": 0, "logprobs": 1, "return_token_ids": True}
+        choice = server.request("/v1/completions", body)["choices"][0]
+    steps = enumerate(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True), len(ids) - 1)
+    served |= {(position, token): logprob for position, (token, logprob) in steps}
+    exact, rounded = (
+        logits_of(reference.to(dtype), ids + choice["token_ids"]) for dtype in (torch.float32, torch.bfloat16)
+    )
+    rounded = rounded.float().log_softmax(-1)
+    gap, dense_gap = largest_gap(served, exact), largest_gap({place: rounded[place].item() for place in served}, exact)
+    print(f"answer: {answer!r}; largest logprob gap: {gap:.3f}, and {dense_gap:.3f} for dense bfloat16")
+    assert "Paris" in answer
+    assert gap <= max(0.3, dense_gap)  # bfloat16 itself costs this model about that much
+    log = server.log.read_text()
+    assert KERNEL_LINE in log and "Kernel torch" not in log
+    assert "torch.compile" in log and "Capturing CUDA graphs" in log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_stock_vllm_serves_what_quantize_writes(dtype, tmp_path):
+    folder = Path(os.environ.get("SMOLLM_GPTQ_FOLDER") or tmp_path / "model")
+    if not folder.exists():
+        command("quantize", SMOLLM, folder, "--format", "gptq")
+    ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
+    with serve(folder, "--dtype", dtype, "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
+        answer, served = server.ask("What is the capital of France?"), served_logprobs(server, ids)
+    gap = largest_gap(served, logits_of(dequantized(folder), ids))
+    print(
+        f"answer: {answer!r}; largest logprob gap: {gap:.3f}", *re.findall(r"Using \w+ for \w+", server.log.read_text())
+    )
+    assert "Paris" in answer and "quantplug serves" not in server.log.read_text()
+    assert gap <= (0.1 if dtype == "float16" else 1)  # dense bfloat16 is some tenths off on this model
