@@ -1,7 +1,7 @@
 """How a weight is quantized: what its codes mean, how they are grouped, and what may happen to its input."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from types import EllipsisType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantplug.errors import CheckpointError
 from quantplug.packing import ceil_div
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -68,6 +69,11 @@ class ActivationQuant:
             raise ValueError(f"an activation limit is positive, not {self.limit}")
 
 
+def check_activations(name: str | None) -> None:
+    if name not in (None, "fp8"):
+        raise CheckpointError(f"unknown activations {name!r:.80}; the only value is 'fp8'")
+
+
 @dataclass(frozen=True, init=False)
 class Scheme:
     """Any `code` goes with any `group_size` and any `activations`. A `group_size` of None means one scale a row.
@@ -101,6 +107,8 @@ class Scheme:
             activations = None if activation_limit is None else ActivationQuant(activation_limit)
             if activations and code != Code.E4M3:
                 raise ValueError("an activation limit is for FP8 only; pass activations=ActivationQuant(limit)")
+        if fp8 is False and activations:
+            raise ValueError("an activation limit is for FP8 only; pass activation_limit=None too")
         if isinstance(activations, Mapping):  # as `dataclasses.asdict` leaves it
             activations = ActivationQuant(**activations)
         vars(self).update(
@@ -139,6 +147,11 @@ class Scheme:
     @property
     def largest_code(self) -> int:
         return (1 << self.bits) - 1
+
+    def with_activations(self, name: str | None) -> "Scheme":
+        """With "fp8", kernels may quantize the input, if they may not yet. None changes nothing."""
+        check_activations(name)
+        return replace(self, activations=ActivationQuant()) if name and not self.activations else self
 
     def group_count(self, columns: int) -> int:
         return ceil_div(columns, self.group_size or columns)

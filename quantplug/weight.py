@@ -178,6 +178,10 @@ class QuantWeight:
             return replace(self, scheme=replace(scheme, zero_point=ZeroPoint.SYMMETRIC), zeros=None)
         return replace(self, scheme=replace(scheme, zero_point=ZeroPoint.INTEGER), zeros=zeros.to(torch.uint8))
 
+    def with_activations(self, activations: str | None) -> "QuantWeight":
+        """The same matrix. See `Scheme.with_activations`."""
+        return replace(self, scheme=self.scheme.with_activations(activations))
+
     def with_float32_scales(self) -> "QuantWeight":
         """The same matrix. Float zero-points widen too."""
         return self._with_tables(lambda table: table.float() if table.is_floating_point() else table)

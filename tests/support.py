@@ -126,6 +126,21 @@ def tiny_moe(kind="qwen3", **overrides):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | own | overrides)).eval()
 
 
+def tiny_model(model_type):
+    """Its norms have weights that matter. All experts serve every token, so that rounding changes no route."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 208, "head_dim": 64}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.09}
+    if model_type.endswith("moe"):
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes)).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 def assert_same_weights(model, expected):
     """Module by module, bit for bit. A format may keep the same zero-points in another dtype."""
     assert [type(module) for module in model.modules()] == [type(module) for module in expected.modules()]

@@ -24,7 +24,7 @@ LEVELS = [
     {"tools"},
     {"cli", "__init__"},
 ]
-IMPORTERS = {"vllm": {"methods"}, "transformers": {"hf", "tools", "cli"}, "cuda": {"kernels"}, "bitblas": {"kernels"}}
+IMPORTERS = {"vllm": {"methods"}, "transformers": {"hf", "tools"}, "cuda": {"kernels"}, "bitblas": {"kernels"}}
 
 GPTQ_FAMILY = {
     "formats/gptq.py",

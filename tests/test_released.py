@@ -53,8 +53,9 @@ def test_scheme_is_called_as_it_was():
     for wrong in (functools.partial(Scheme, 8, 32, "symmetric", True), functools.partial(Scheme, 4, fp8=True)):
         with pytest.raises(ValueError, match="FP8 has 8 bits"):
             wrong()
-    with pytest.raises(ValueError, match="activation limit"):
-        Scheme(4, activation_limit=3)
+    for wrong in (functools.partial(Scheme, 4, activation_limit=3), functools.partial(replace, fp8, fp8=False)):
+        with pytest.raises(ValueError, match="activation limit"):
+            wrong()
 
 
 @releases

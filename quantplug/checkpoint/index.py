@@ -7,6 +7,7 @@ import torch
 from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS, Format
 from quantplug.module_names import EMBEDDING, FUSED_WEIGHTS
+from quantplug.scheme import FP8
 
 Dtypes = Mapping[str, torch.dtype]  # of all tensors, by key
 Renaming = Callable[[dict[str, str]], dict[str, str]]
@@ -14,7 +15,6 @@ Renaming = Callable[[dict[str, str]], dict[str, str]]
 
 def quantized_modules(dtypes: Dtypes, fmt: Format) -> dict[str, bool]:
     """Each, with whether it is a layer's fused experts. Refuses FP8 codes that a reader would take for dense."""
-    layer_names = {tensor.name for tensor in fmt.stored_tensors()}
     found = {}
     for key, dtype in dtypes.items():
         module, _, name = key.rpartition(".")
@@ -22,9 +22,7 @@ def quantized_modules(dtypes: Dtypes, fmt: Format) -> dict[str, bool]:
         marker = fmt.fused_names[-1] if is_fused else fmt.marker_name
         if module and name == marker:
             found[module] = is_fused
-        if _is_fp8(dtype) and not (is_fused or name in layer_names):
-            raise CheckpointError(f"{key} is FP8, which no {fmt.name} file holds; is the config another model's?")
-        if _is_fp8(dtype) and f"{module}.{marker}" not in dtypes:
+        if dtype == FP8 and not dtypes.keys() & {f"{module}.{marker}", f"{key}_scale"}:
             raise CheckpointError(f"{key} is FP8, but {module}.{marker} is missing. Is a shard absent?")
     return found
 
@@ -35,8 +33,8 @@ def check_dense(dtypes: Dtypes) -> None:
     for key, dtype in dtypes.items():
         if key.endswith(".codes") and f"{key.removesuffix('.codes')}.scheme" in dtypes:
             raise CheckpointError(f"{key} is from a state dict, which is no checkpoint; save the model with save_model")
-        if _is_fp8(dtype) or (key.endswith(markers) and not dtype.is_floating_point):
-            kind = "FP8" if _is_fp8(dtype) else "quantized"
+        if dtype == FP8 or (key.endswith(markers) and not dtype.is_floating_point):
+            kind = "FP8" if dtype == FP8 else "quantized"
             raise CheckpointError(f"{key} is {kind}, but config.json has no quantization_config")
 
 
@@ -93,7 +91,3 @@ class CheckpointIndex:
     def quantized_embedding(self) -> str | None:
         modules = (key.removesuffix(self._marker) for key in self._keys if key.endswith(self._marker))
         return next(filter(EMBEDDING.search, modules), None)
-
-
-def _is_fp8(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1

@@ -143,13 +143,19 @@ class HubCheckpoint(Checkpoint):
             tensors: dict[str, Any] = parse_safetensors_file_metadata(self._model, shard.as_posix()).tensors
         except errors.SafetensorsParsingError as error:
             raise SafetensorError(str(error)) from error
-        self._offsets |= {key: tensor.data_offsets[0] for key, tensor in tensors.items()}
+        with self._open_remote(shard) as file:  # offsets count from the header's end, which the client does not tell
+            start = 8 + int.from_bytes(file.read(8), "little")
+            if file.size != (end := start + max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)):
+                raise SafetensorError(f"it has {file.size} bytes, but its header describes {end}")
+        self._offsets |= {key: start + tensor.data_offsets[0] for key, tensor in tensors.items()}
         return {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
 
+    def _open_remote(self, shard: Path) -> Any:
+        return self._hub.open(f"{self._model}/{shard.as_posix()}", block_size=1 << 18)
+
     def _read_tensor(self, entry: Entry, key: str) -> Tensor:
-        # The hub's client has no call for one tensor. Offsets count from the header's end, which comes first.
-        with self._hub.open(f"{self._model}/{entry.shard.as_posix()}", block_size=1 << 18) as file:
-            file.seek(8 + int.from_bytes(file.read(8), "little") + self._offsets[key])
+        with self._open_remote(entry.shard) as file:  # the hub's client has no call for one tensor
+            file.seek(self._offsets[key])
             return torch.frombuffer(bytearray(file.read(entry.nbytes)), dtype=entry.dtype).view(entry.shape)
 
 

@@ -44,8 +44,9 @@ class Targets:
 
 def is_in_router(module: str, all_modules: Collection[str] | None = None) -> bool:
     """Routers stay dense: they are small, and a small error changes their choice."""
+    if all_modules is None:
+        return module.endswith(ROUTERS)
     parts = module.split(".")
     return any(
-        f".{part}" in ROUTERS and (all_modules is None or ".".join([*parts[:at], "experts"]) in all_modules)
-        for at, part in enumerate(parts)
+        f".{part}" in ROUTERS and ".".join([*parts[:at], "experts"]) in all_modules for at, part in enumerate(parts)
     )

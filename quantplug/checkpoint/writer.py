@@ -4,7 +4,7 @@ import glob
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,9 @@ def new_folder(folder: Path) -> Iterator[Path]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} already exists; choose a new or empty folder")
     _remove_abandoned_drafts(folder)
-    with draft_of(folder) as draft, FileLock(f"{draft}.lock"):
+    with draft_of(folder) as draft, ExitStack() as held:
+        with suppress(OSError):  # on a mount with no locks, no other writer gets one either
+            held.enter_context(FileLock(f"{draft}.lock"))
         draft.mkdir()
         yield draft
         for shard in draft.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone

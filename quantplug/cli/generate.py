@@ -28,6 +28,7 @@ from quantplug.tools.generate import (
     end_tokens,
     prompt_tokens,
     results_of,
+    streamed_run,
     text_of,
     timed_run,
     write_memory_snapshot,
@@ -80,8 +81,6 @@ def generate(
     json: Json = False,
 ) -> None:
     """Generate text, and report how fast."""
-    from transformers import TextStreamer
-
     from quantplug.tools.decoding import Decoder, Sampling
 
     target = torch_device(device)
@@ -119,9 +118,7 @@ def generate(
         stream = decoder.stream(torch.tensor([ids] * batch_size), new_tokens)
         if not streams:
             return timed_run(stream, ends)
-        streamer = TextStreamer(tokenizer, skip_special_tokens=True)
-        result = timed_run(stream, ends, lambda token: streamer.put(torch.tensor([token])))
-        streamer.end()
+        result = streamed_run(stream, ends, tokenizer)
         print(*(f"\n{text_of(tokenizer, other)}" for other in result.tokens[1:]), "", sep="\n")
         return result
 

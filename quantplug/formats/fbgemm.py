@@ -76,7 +76,7 @@ class FbgemmFp8Format(Format):
         return tensor.squeeze(0) if name == self.marker_name else tensor
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        if not self.holds(weight.scheme, is_embedding=False):
+        if not self.holds(weight.scheme, is_embedding=False) or weight.scales.shape[1] > 1:
             raise CheckpointError(f"an FBGEMM FP8 file cannot hold {weight.scheme}; quantize with the recipe fp8")
         scales = weight.with_scales_by_row().scales.float().contiguous()
         return {"weight": weight.codes.contiguous().view(FP8), "weight_scale": scales}

@@ -1,6 +1,7 @@
 """Quantizes a model in memory, and turns it dense again."""
 
 import gc
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -9,16 +10,19 @@ import torch
 from torch import nn
 
 from quantplug.checkpoint.targets import Targets
+from quantplug.hf.modules import output_head, token_embedding
 from quantplug.hf.replace import choose_modules, dequantize_modules, quantize_modules
 from quantplug.quantizers.recipes import DEFAULT_RECIPE, Recipe
 from quantplug.scheme import Scheme
+
+logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize_model(
     model: Model,
-    recipe: str | Scheme = DEFAULT_RECIPE,
+    recipe: str | Scheme | Recipe = DEFAULT_RECIPE,
     skip: Sequence[str] | None = None,
     *,
     device: torch.device | str | None = None,
@@ -30,9 +34,11 @@ def quantize_model(
     the dense model never has to fit. On any error in a layer, the model is left as it was.
     """
     parsed, base = Recipe.parse(recipe), _under_adapter(model)
-    skipped = (skip,) if isinstance(skip, str) else tuple(skip or ())
+    skipped = (skip,) if skip and isinstance(skip, str) else tuple(skip or ())
     chosen = choose_modules(base, Targets(skipped, parsed.head or skip is not None, parsed.embeddings))
-    quantize_modules(base, dict.fromkeys(chosen, parsed), device, kernel)
+    ends = output_head(base), token_embedding(base)
+    recipes = {name: parsed.for_vocabulary() if module in ends else parsed for name, module in chosen.items()}
+    quantize_modules(base, recipes, device, kernel)
     for owner in _transformers_models_around(base):
         from quantplug.hf.quantizer import attach_quantizer
 
@@ -63,5 +69,9 @@ def _transformers_models_around(module: nn.Module) -> list[Any]:
     if isinstance(module, kind) and module.can_generate():
         return [module]
     # It may be a part, such as a vision tower. A module cannot see its owner, but the garbage collector can.
-    models = (each for each in gc.get_objects() if issubclass(type(each), kind) and hasattr(each, "_modules"))
+    if gc.get_freeze_count():
+        logger.warning("After gc.freeze(), a model of which this is a part can be saved by quantplug.save_model only")
+    models = (
+        each for each in (module, *gc.get_objects()) if issubclass(type(each), kind) and hasattr(each, "_modules")
+    )
     return [model for model in models if module in model.modules()]

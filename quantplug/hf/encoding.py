@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantplug import formats
-from quantplug.checkpoint.layers import StoredLayer, dense_modules
+from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules
 from quantplug.errors import CheckpointError
 from quantplug.hf.experts import is_llama4
 from quantplug.hf.modules import output_head, tied_pair, token_embedding, untie_config

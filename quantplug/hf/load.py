@@ -1,5 +1,6 @@
 """Reads a checkpoint into a transformers model whose quantized layers stay packed."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from quantplug.hf.convert import quantize_model
 from quantplug.hf.source import load_configs, own_config, skeleton_of
 from quantplug.kernels import requested_kernel
 from quantplug.quantizers import Recipe
-from quantplug.scheme import Scheme
+from quantplug.scheme import Scheme, check_activations
 
 _displaced: list[tuple[dict[str, Any], str, Any]] = []  # by `register`
 
@@ -25,17 +26,19 @@ def load_model(
     recipe: str | Scheme | None = None,
     *,
     kernel: str | None = None,
+    activations: str | None = None,
 ) -> Any:
     """A causal language model: a checkpoint in one of our formats, or a dense one, which `recipe` quantizes.
 
-    By default the dtype is the checkpoint's, and the device is the GPU if there is one.
+    By default the dtype is the checkpoint's, and the device is the GPU if there is one. With `activations="fp8"`,
+    quantized layers take their input in FP8 at the batch sizes where that is faster.
     """
     from transformers import GenerationConfig
 
     from quantplug.hf.quantizer import OWN_METHOD
 
-    if recipe is not None:
-        Recipe.parse(recipe)  # before any download
+    parsed = None if recipe is None else Recipe.parse(recipe)  # before any download
+    check_activations(activations)
     requested_kernel(kernel)
     folder = local_folder(path_or_hub_id, MODEL_FILES)
     config, stored_config = load_configs(folder, recipe)
@@ -46,7 +49,10 @@ def load_model(
     if stored_config is not None:
         shards = list(map(str, checkpoint.shards))
         arguments = {"shards": shards, "device": str(device), "kernel": kernel, "stored": stored_config}
+        arguments["activations"] = activations
         config.quantization_config = {"quant_method": OWN_METHOD, **arguments}
+    elif activations and not parsed:
+        raise CheckpointError(f"{folder} is dense, so it has no layer for activations={activations!r}; add a recipe")
     else:
         check_dense(checkpoint.dtypes)
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -60,7 +66,10 @@ def load_model(
             model.generation_config = GenerationConfig.from_pretrained(folder)
         except (OSError, ValueError, TypeError) as error:
             raise CheckpointError(f"transformers cannot use {folder / 'generation_config.json'}: {error}") from error
-    return model.to(device) if recipe is None else quantize_model(model, recipe, device=device, kernel=kernel)
+    if parsed is None:
+        return model.to(device)
+    parsed = replace(parsed, scheme=parsed.scheme.with_activations(activations))
+    return quantize_model(model, parsed, device=device, kernel=kernel)
 
 
 def default_device() -> str:

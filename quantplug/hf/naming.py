@@ -8,8 +8,8 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 
-from quantplug.checkpoint.layers import StoredLayer, stored_layers
 from quantplug.checkpoint.reader import Checkpoint
+from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
 from quantplug.errors import CheckpointError
 from quantplug.formats import Format
 from quantplug.hf.experts import is_experts

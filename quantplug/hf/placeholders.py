@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantplug.checkpoint.layers import NONE_QUANTIZED
 from quantplug.checkpoint.reader import Checkpoint
+from quantplug.checkpoint.stored_layer import NONE_QUANTIZED
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats import Format
 from quantplug.hf.modules import (
@@ -39,13 +39,15 @@ class _Placeholder(nn.Module):
 class PlaceholderLayers:
     """Making it takes the checkpoint's quantized layers out of the empty model; `fill` puts them back."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, fmt: Format) -> None:
-        self._checkpoint, self._fmt = checkpoint, fmt
+    def __init__(self, model: Any, checkpoint: Checkpoint, fmt: Format, activations: str | None) -> None:
+        self._checkpoint, self._fmt, self._activations = checkpoint, fmt, activations
         naming = Naming(model)
         self.layers = naming.locate_quantized(checkpoint, fmt)
         self._sources = naming.sources(key for key in checkpoint.entries if key.endswith((".weight", ".bias")))
         if not self.layers:
             logger.warning(NONE_QUANTIZED)
+        ends = token_embedding(model), output_head(model)
+        self._ends = {name for name, module in model.named_modules() if module in ends}  # they keep 16-bit inputs
         self._tied = self._follow_tie(model, naming)
         for name, layer in self.layers.items():
             size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt))
@@ -94,6 +96,8 @@ class PlaceholderLayers:
     ) -> PackedModule:
         layer = self.layers[name]
         weights = layer.decode(self._checkpoint, self._fmt, device)
+        if name not in self._ends:
+            weights = [weight.with_activations(self._activations) for weight in weights]
         with blaming(layer.name):
             check_shapes(original, [weight.shape for weight in weights])
             bias = None

@@ -43,9 +43,9 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         raw, self._dtype = self.quantization_config.to_dict(), model.dtype
         raw["quant_method"] = getattr(raw["quant_method"], "value", raw["quant_method"])
-        self._device, self._kernel = None, None
+        self._device, self._kernel, activations = None, None, None
         if raw["quant_method"] == OWN_METHOD:
-            self._device, self._kernel = raw["device"], raw["kernel"]
+            self._device, self._kernel, activations = raw["device"], raw["kernel"], raw["activations"]
             checkpoint_files, raw = raw["shards"], raw["stored"]
         elif self.pre_quantized:
             raw = _completed(raw, model, checkpoint_files)
@@ -55,7 +55,7 @@ class Quantizer(HfQuantizer):
         self.format, self._config = fmt.name, fmt.config
         self.quantization_config = StoredConfig(**raw | {"quant_method": raw.get("quant_method", fmt.config.method)})
         if self.pre_quantized:
-            self._placeholders = PlaceholderLayers(model, Checkpoint(map(Path, checkpoint_files)), fmt)
+            self._placeholders = PlaceholderLayers(model, Checkpoint(map(Path, checkpoint_files)), fmt, activations)
         self.pre_quantized = False  # what is left for transformers to load is dense, and is to be cast as usual
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:

@@ -16,8 +16,9 @@ from quantplug.scheme import FLOAT_DTYPES, FP8, FP8_MAX, Scheme
 from quantplug.weight import QuantWeight
 
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}  # the most relative error of a kernel that is right
+FP8_TOLERANCE = 4e-2  # with FP8 activations: rounding them costs 2.6e-2, and rounding integer weights as much
 
-# Of experts, in the order by which csrc/routing.cu numbers them.
+# Of a gated MLP, in the order by which csrc/activations.cuh numbers them.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -40,7 +41,9 @@ class Spec:
     scale_dtype: torch.dtype
     zero_dtype: torch.dtype | None
     granule: int | None = None  # columns that share a stored scale, where a kernel regroups them
-    quantizes_from: int | None = None  # the fewest tokens that are quantized to FP8
+    quantizes_from: int | None = (
+        None  # the fewest tokens that are quantized to FP8; for a stack, counted once an expert
+    )
     experts: int | None = None  # for a stack; the features are those of one expert
     tuned_for: tuple[int, ...] = ()  # batch sizes, where a library tunes as it builds
     interleaved: bool = False  # as `packing.interleave` leaves the codes
@@ -68,6 +71,35 @@ class Prepared:
     tensors: Mapping[str, Tensor]
 
 
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """`rms_norm(x + residual) * (weight + offset)`. If there is a residual, `sums` receives the sum."""
+
+    weight: Tensor
+    epsilon: float
+    offset: float = 0.0
+    residual: Tensor | None = None
+    sums: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x if self.residual is None else torch.add(x, self.residual, out=self.sums)
+        return functional.rms_norm(x.float(), x.shape[1:], self.weight.float() + self.offset, self.epsilon).to(x.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """`activation(x) * up`."""
+
+    up: Tensor
+    activation: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (ACTIVATIONS[self.activation](x.float()) * self.up).to(x.dtype)
+
+
+Prologue = Norm | Gate  # what makes a matmul's input from `x`
+
+
 class Kernel(ABC):
     name: str
     device_type: str | None = None  # if it runs on no other
@@ -88,6 +120,10 @@ class Kernel(ABC):
     @abstractmethod
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         """`[tokens, in]` with any strides -> contiguous `[tokens, out]`. There is at least one token."""
+
+    def matmul_after(self, prologue: Prologue, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
+        """`matmul` of `prologue(x)`, for a kernel that can do the two faster together."""
+        return self.matmul(prologue(x), prepared, bias)
 
     def lookup(self, ids: Tensor, prepared: Prepared) -> Tensor:
         """`[tokens]` row numbers -> contiguous `[tokens, in]`. There is at least one."""
@@ -137,9 +173,7 @@ class Kernel(ABC):
 
 
 def rounded_to_fp8(x: Tensor, spec: Spec) -> Tensor:
-    """float32 `x`, as FBGEMM's quantizer leaves it if the spec asks for that. For devices with no FP8 units."""
-    if not spec.quantizes(len(x)):
-        return x.float()
+    """float32 `x`, as FBGEMM's quantizer leaves it. For devices with no FP8 units."""
     peaks = x.abs().amax(-1, keepdim=True).float().clamp(max=spec.scheme.activation_limit or math.inf)
     scales = (peaks / FP8_MAX).clamp(min=1 / (FP8_MAX * 512))
     return (x * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scales

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from quantplug import settings
 from quantplug.kernels.base import Kernel, Prepared
 from quantplug.kernels.reference import TorchKernel
 from quantplug.packing import pack, row_chunks, unpack
@@ -25,6 +26,8 @@ class CpuKernel(Kernel):
         scheme, (rows, columns) = weight.scheme, weight.shape
         if weight.device.type != "cpu":
             return "it needs a CPU"
+        if scheme.activations and settings.always_quantizes_activations():
+            return "it never quantizes activations"
         if dtype != torch.bfloat16:
             return "PyTorch's packed ops are fast only in bfloat16"
         if weight.row_group is not None or weight.column_group is not None:

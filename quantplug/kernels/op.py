@@ -8,18 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import Prepared, Spec
+from quantplug.kernels.base import Gate, Norm, Prepared, Prologue, Spec
 from quantplug.kernels.selection import KERNELS
 
 library = torch.library.Library("quantplug", "DEF")
 library.define("matmul(Tensor x, Tensor[] tensors, Tensor? bias, str spec) -> Tensor")
+library.define(
+    "norm_matmul(Tensor x, Tensor? residual, Tensor weight, float epsilon, float offset, "
+    "Tensor[] tensors, Tensor? bias, str spec) -> (Tensor, Tensor)"
+)
+library.define(
+    "gated_matmul(Tensor gate, Tensor up, str activation, Tensor[] tensors, Tensor? bias, str spec) -> Tensor"
+)
 library.define("lookup(Tensor ids, Tensor[] tensors, str spec) -> Tensor")
 library.define("dequantize(Tensor[] tensors, str spec) -> Tensor")
 
 
 def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     """`x @ weight.T + bias` for `x` of shape `[tokens, in]`, given a `Prepared`'s tensors and serialized spec."""
-    return torch.ops.quantplug.matmul.default(x, tensors, bias, spec)
+    if _is_watched(x, bias):
+        return torch.ops.quantplug.matmul.default(x, tensors, bias, spec)
+    return _run(x, tensors, bias, spec)  # the dispatcher would take longer than the launch
 
 
 def lookup(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
@@ -42,6 +51,44 @@ def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Te
     if x.shape[0] == 0:
         return _empty_result(x, tensors, bias, spec)
     return KERNELS[prepared.spec.kernel].matmul(x, prepared, bias)
+
+
+def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether a compiler, autograd, a tracer or the profiler needs to see the op."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or not x.is_cuda
+        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        or torch.autograd._profiler_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+    )
+
+
+def _run_after(prologue: Prologue, x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    prepared = reassemble(tensors, spec)
+    check_input(x, prepared, bias)
+    other = prologue.up if isinstance(prologue, Gate) else prologue.residual
+    if other is not None and (other.shape, other.dtype, other.device) != (x.shape, x.dtype, x.device):
+        raise ValueError(f"the inputs differ: {x.dtype} {list(x.shape)}, and {other.dtype} {list(other.shape)}")
+    if x.shape[0] == 0:
+        return _empty_result(x, tensors, bias, spec)
+    return KERNELS[prepared.spec.kernel].matmul_after(prologue, x, prepared, bias)
+
+
+def _norm_matmul(
+    x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float, offset: float, *layer: Any
+) -> tuple[Tensor, Tensor]:
+    """The result, and `x + residual`, which is empty if there is no residual."""
+    if (weight.shape, weight.dtype, weight.device) != (x.shape[1:], x.dtype, x.device):
+        raise ValueError(f"the norm's weight must be {x.dtype} [{x.shape[1]}] on {x.device}")
+    sums = x.new_empty(0 if residual is None else x.shape)
+    return _run_after(Norm(weight, epsilon, offset, residual, sums), x, *layer), sums
+
+
+def _empty_norm_results(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _empty_result(x, *rest[-3:]), x.new_empty(0 if residual is None else x.shape)
 
 
 def check_input(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
@@ -107,6 +154,12 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 library.impl("matmul", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("quantplug::matmul", _empty_result, lib=library)
+library.impl("norm_matmul", _norm_matmul, "CompositeExplicitAutograd")
+torch.library.register_fake("quantplug::norm_matmul", _empty_norm_results, lib=library)
+library.impl(
+    "gated_matmul", lambda x, up, kind, *layer: _run_after(Gate(up, kind), x, *layer), "CompositeExplicitAutograd"
+)
+torch.library.register_fake("quantplug::gated_matmul", lambda x, _, __, *layer: _empty_result(x, *layer), lib=library)
 library.impl("lookup", _look_up, "CompositeExplicitAutograd")
 torch.library.register_fake("quantplug::lookup", _empty_rows, lib=library)
 library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")

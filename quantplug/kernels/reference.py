@@ -32,7 +32,10 @@ class TorchKernel(Kernel):
         return QuantWeight(spec.scheme, spec.in_features, codes, **tensors)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        weight, wide_x = self.restore(prepared), rounded_to_fp8(x, prepared.spec)
+        weight, wide_x = (
+            self.restore(prepared),
+            rounded_to_fp8(x, prepared.spec) if prepared.spec.quantizes(len(x)) else x.float(),
+        )
         y = x.new_empty(len(x), weight.out_features)
         for rows in row_chunks(*weight.shape, values=working_values(x.device)):
             dense = weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)

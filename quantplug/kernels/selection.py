@@ -120,6 +120,10 @@ def _describe_choice(weight: QuantWeight, spec: Spec, refusals: Mapping[str, str
     what = weight.description + " experts" * bool(spec.experts)
     message = f"Kernel {spec.kernel} serves {what} in {spec.activation_dtype} on {weight.device} ({why})"
     if weight.scheme.activations:
-        batches = f"batches of {spec.quantizes_from} tokens or more" if spec.quantizes_from else "no batch"
+        batches = (
+            f"batches of {spec.quantizes_from} {'routed ' * bool(spec.experts)}tokens or more"
+            if spec.quantizes_from
+            else "no batch"
+        )
         message += f", with FP8 activations in {batches}"
     return message

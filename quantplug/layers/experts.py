@@ -41,10 +41,14 @@ class QuantExperts(PackedModule):
         device: torch.device | str | None = None,
         kernel: str | None = None,
         activation: str = "silu",
+        *,
+        activations: str | None = None,
     ) -> Self:
         """From what `decode_experts` gives: each expert's gate above its up projection, and its down projection."""
-        pairs = [split_gate_up(weight.to(device or weight.device)) for weight in gate_up_proj]
-        down = [weight.to(device or weight.device) for weight in down_proj]
+        pairs = [
+            split_gate_up(weight.with_activations(activations).to(device or weight.device)) for weight in gate_up_proj
+        ]
+        down = [weight.with_activations(activations).to(device or weight.device) for weight in down_proj]
         dtype = dtype or (down[0].scales.dtype if down else torch.float32)
         return cls([gate for gate, _ in pairs], [up for _, up in pairs], down, dtype, kernel, activation)
 

@@ -62,8 +62,14 @@ class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         kernel: str | None = None,
+        *,
+        activations: str | None = None,
     ) -> Self:
-        """`dtype` is that of the activations. By default it is the scales', and the device is the weight's."""
+        """`dtype` is that of the activations. By default it is the scales', and the device is the weight's.
+
+        With `activations="fp8"`, batches are quantized to FP8 where that is faster.
+        """
+        weight = weight.with_activations(activations)
         return cls([weight.to(device or weight.device)], bias, dtype or weight.scales.dtype, kernel)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from quantplug.kernels.bitblas import DEFAULT_BATCHES, tuning_for
 from quantplug.logs import warn_once
 from quantplug.methods.config import QuantplugConfig
 from quantplug.methods.gptq import GPTQTorchConfig
-from quantplug.methods.standalone import StandaloneLinearMethod, is_unfilled
+from quantplug.methods.linear import QuantplugLinearMethod
+from quantplug.methods.standalone import StandaloneMixin, is_unfilled
 from quantplug.packing import ceil_div
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
@@ -93,7 +94,7 @@ class GPTQBitBLASConfig(BitBLASConfig):
         return "gptq_bitblas"
 
 
-class BitBLASLinearMethod(StandaloneLinearMethod):
+class BitBLASLinearMethod(StandaloneMixin, QuantplugLinearMethod):
     """Outside an engine, `qweight`, `scales` and `zeros` have BitBLAS's shapes and may be filled in place."""
 
     # For layers that the bitblas kernel serves: whether the library tunes them, and for which batch sizes.

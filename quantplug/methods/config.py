@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
@@ -13,8 +14,11 @@ from quantplug import formats
 from quantplug.checkpoint.targets import Role, Targets
 from quantplug.errors import CheckpointError
 from quantplug.logs import log_once
-from quantplug.methods.linear import QuantplugLinearMethod
-from quantplug.methods.source import SourceConfig
+from quantplug.methods.base_config import CheckpointQuantConfig
+from quantplug.methods.fusion import set_fusion, source_digest
+from quantplug.methods.linear import QuantplugLinearMethod, TiedHeadMethod
+from quantplug.methods.loading import add_to_compile_cache_key
+from quantplug.methods.options import Options
 from quantplug.methods.unsupported import check_attention_order, model_config, unsupported_in_experts
 from quantplug.quantizers import random_weight
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
@@ -23,11 +27,11 @@ from quantplug.scheme import FLOAT_DTYPES, Scheme
 logger = logging.getLogger(__name__)
 
 
-class QuantplugConfig(SourceConfig):
+class QuantplugConfig(CheckpointQuantConfig):
     """`--quantization quantplug`. The other names are thin subclasses, each with the interface of one scheme."""
 
-    own_format: ClassVar[type[formats.Format] | None] = None  # which this name claims unasked
-    stock_flags: ClassVar[tuple[str | None, ...]] = (None,)  # the values of --quantization that count as unasked
+    own_format: ClassVar[type[formats.Format] | None] = None  # that it may take over with no --quantization flag
+    stock_flags: ClassVar[tuple[str | None, ...]] = (None,)  # the values of --quantization that count as no flag
 
     def __init__(self, stored_config: Mapping[str, Any] | None = None) -> None:
         super().__init__(stored_config or self._config_of_recipe(parse_recipe(DEFAULT_RECIPE_ON_LOAD), False))
@@ -93,10 +97,11 @@ class QuantplugConfig(SourceConfig):
         return self
 
     def _config_of_recipe(self, recipe: Scheme, quantized_head: bool) -> dict[str, Any]:
-        """A dense model loads as if it were a checkpoint in that scheme, whose layers all turn out dense."""
-        sample = random_weight(recipe, 1, recipe.group_size or 1, torch.float16, torch.device("meta"))
+        """A dense model loads as a checkpoint whose layers all turn out dense. Any will do: `recipe` is apart."""
+        scheme = parse_recipe(DEFAULT_RECIPE_ON_LOAD)
+        sample = random_weight(scheme, 1, scheme.group_size or 1, torch.float16, torch.device("meta"))
         layers = dict.fromkeys(("", "lm_head") if quantized_head else ("",), sample)
-        return formats.describe(layers, formats.usual_format([recipe])) | {"lm_head": quantized_head}
+        return formats.describe(layers, formats.usual_format([scheme])) | {"lm_head": quantized_head}
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -107,6 +112,8 @@ class QuantplugConfig(SourceConfig):
         return 70  # the torch kernel serves what the others refuse
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if not self.offered:
+            self._read_options()
         self.offered.add(prefix)
         if isinstance(layer, LinearBase):
             if not any(self._may_be_quantized(name) for name in self.unfused_names(prefix)):
@@ -116,11 +123,7 @@ class QuantplugConfig(SourceConfig):
                 check_attention_order(prefix, self.format)
             return self.linear_method()
         if isinstance(layer, VocabParallelEmbedding):
-            name = prefix or self.unnamed_layer(layer)
-            if self._head_is_quantized(name) if isinstance(layer, ParallelLMHead) else self.index.is_quantized(name):
-                layer.prefix = name  # vLLM 0.26 does not keep it
-                return self.linear_method()
-            self.summary.add_dense(name)
+            return self._vocabulary_method(layer, prefix or self.unnamed_layer(layer))
         if any(kind.__name__ == "RoutedExperts" for kind in type(layer).__mro__):
             return self._moe_method(layer, prefix)
         return None
@@ -151,13 +154,34 @@ class QuantplugConfig(SourceConfig):
             return self._targets.includes(name)
         return self.index.is_quantized(name) is not False
 
-    def _head_is_quantized(self, prefix: str) -> bool:
-        stored, model = self.index.is_quantized(prefix), model_config()
+    def _vocabulary_method(self, layer: Any, name: str) -> Any:
+        """For a head or an embedding."""
+        is_tied = bool((model := model_config()) and getattr(model.hf_text_config, "tie_word_embeddings", False))
+        if (
+            self._head_is_quantized(name, is_tied)
+            if isinstance(layer, ParallelLMHead)
+            else self.index.is_quantized(name)
+        ):
+            layer.prefix = name  # vLLM 0.26 does not keep it
+            return self.linear_method()
+        self.summary.add_dense(name)
+        # Some models use the embedding itself as the head.
+        return TiedHeadMethod(self, self.options.head) if is_tied and self.options.head else None
+
+    def _head_is_quantized(self, prefix: str, is_tied: bool) -> bool:
+        stored = self.index.is_quantized(prefix)
         quantized = self._targets.includes(prefix, Role.HEAD) if stored is None else stored
-        if not (model and getattr(model.hf_text_config, "tie_word_embeddings", False)):
-            return quantized
+        if not is_tied:
+            return quantized or bool(self.options.head)
         if self.index.quantized_embedding():
             return True  # so that vLLM asks our method to tie them
-        if quantized:
+        if quantized and not self.options.head:
             logger.warning("%s shares the embedding's weight, so it stays dense", prefix)
         return False
+
+    def _read_options(self) -> None:
+        """vLLM shows them to no earlier hook."""
+        if engine := get_current_vllm_config_or_none():
+            self.options = Options.parse(engine.additional_config)
+            set_fusion(self.options.fuse)
+            add_to_compile_cache_key(source_digest())

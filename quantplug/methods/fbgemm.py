@@ -6,7 +6,8 @@ from typing import Any
 from quantplug.formats import LayerSettings
 from quantplug.formats.fbgemm import FbgemmFp8Format, describe_fp8
 from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.standalone import StandaloneLinearMethod
+from quantplug.methods.linear import QuantplugLinearMethod
+from quantplug.methods.standalone import StandaloneMixin
 from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT, Scheme
 
 
@@ -51,7 +52,7 @@ class FbgemmFp8Config(QuantplugConfig):
         return FbgemmFp8LinearMethod(self)
 
 
-class FbgemmFp8LinearMethod(StandaloneLinearMethod):
+class FbgemmFp8LinearMethod(StandaloneMixin, QuantplugLinearMethod):
     """Outside an engine, `weight` and `weight_scale` have a checkpoint's shapes and may be filled in place."""
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:

@@ -1,4 +1,4 @@
-"""`--quantization gptq_torch`: every GPTQ file, at any tensor-parallel size."""
+"""`--quantization gptq_torch`: every GPTQ file, at any tensor-parallel size, on the same kernels as all names."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +13,8 @@ from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.gptq_config import PER_CHANNEL, GPTQConfig, scheme_keys, unsupported_feature
 from quantplug.formats.patterns import InvalidPatternError
 from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.standalone import StandaloneLinearMethod
+from quantplug.methods.linear import QuantplugLinearMethod
+from quantplug.methods.standalone import StandaloneMixin
 from quantplug.scheme import Scheme
 
 # Each of vLLM's fused layers, then its parts.
@@ -82,7 +83,7 @@ class GPTQTorchConfig(QuantplugConfig):
         return GPTQTorchLinearMethod(self)
 
 
-class GPTQTorchLinearMethod(StandaloneLinearMethod):
+class GPTQTorchLinearMethod(StandaloneMixin, QuantplugLinearMethod):
     """Outside an engine, `qweight`, `qzeros`, `scales` and `g_idx` have GPTQ's shapes and may be filled in place."""
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any
 from quantplug.formats import LayerSettings
 from quantplug.formats.hqq import HQQFormat, describe_hqq
 from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.standalone import StandaloneLinearMethod
+from quantplug.methods.linear import QuantplugLinearMethod
+from quantplug.methods.standalone import StandaloneMixin
 from quantplug.scheme import Scheme
 
 
@@ -31,7 +32,7 @@ class HQQConfig(QuantplugConfig):
         return HQQLinearMethod(self)
 
 
-class HQQLinearMethod(StandaloneLinearMethod):
+class HQQLinearMethod(StandaloneMixin, QuantplugLinearMethod):
     """Outside an engine, `W_q`, `scale` and `zero` have HQQ's shapes and may be filled in place."""
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:

@@ -1,5 +1,6 @@
 """The `LinearMethod` of every format. It serves output heads and embeddings too. loading.py tells the steps."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
@@ -8,11 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
+from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError
-from quantplug.layers.parts import Weight, apply_parts, prepare_parts
-from quantplug.methods.loading import LayerLoader, Receiver, finish_loading, placeholders, start_loading
+from quantplug.layers.parts import Part, Weight, apply_parts, prepare_parts
+from quantplug.methods.base_config import CheckpointQuantConfig
+from quantplug.methods.loading import LayerLoader, Receiver, install_prepared, placeholders, start_loading
 from quantplug.methods.sharding import (
     RowRange,
     ShardId,
@@ -21,10 +28,12 @@ from quantplug.methods.sharding import (
     rows_of_rank,
     wrong_row_count,
 )
-from quantplug.methods.source import SourceConfig
 from quantplug.module_names import EMBEDDING
 from quantplug.quantizers import quantize
+from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
 
 
 @register_weight_loader_v2_supported_method
@@ -34,7 +43,7 @@ class QuantplugLinearMethod(LinearMethodBase):
     def __init_subclass__(cls) -> None:
         register_weight_loader_v2_supported_method(cls)  # vLLM goes by the name of the class
 
-    def __init__(self, quant_config: SourceConfig) -> None:
+    def __init__(self, quant_config: CheckpointQuantConfig) -> None:
         self.quant_config = quant_config
 
     def create_weights(
@@ -49,7 +58,9 @@ class QuantplugLinearMethod(LinearMethodBase):
     ) -> None:
         """Registers a placeholder for each tensor that may come."""
         config = self.quant_config
-        is_embedding = isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
+        role = Role.LINEAR
+        if isinstance(layer, VocabParallelEmbedding):
+            role = Role.HEAD if isinstance(layer, ParallelLMHead) else Role.EMBEDDING
         prefix = getattr(layer, "prefix", "") or config.unnamed_layer(layer)
         loader = LinearLoader(
             config,
@@ -59,7 +70,7 @@ class QuantplugLinearMethod(LinearMethodBase):
             input_size,
             params_dtype,
             extra_weight_attrs.get("weight_loader", _copy_into),
-            is_embedding,
+            role,
         )
         start_loading(layer, loader, weight_loader_for)
 
@@ -85,7 +96,7 @@ class QuantplugLinearMethod(LinearMethodBase):
         return embed_tokens
 
     def _loaded_parts(self, layer: Any, device: torch.device) -> list[Weight]:
-        return layer.quantplug_loader.finish(layer, device)
+        return layer.quantplug_loader.collect_slices(layer, device)
 
     def _prepare(self, layer: Any, device: torch.device) -> None:
         loader: LinearLoader = layer.quantplug_loader
@@ -95,7 +106,38 @@ class QuantplugLinearMethod(LinearMethodBase):
         if isinstance(layer, VocabParallelEmbedding) and not hasattr(staged, "weight"):
             # vLLM's LoRA layers ask it for its dtype and device.
             staged.weight = nn.Parameter(torch.empty(0, dtype=loader.dtype, device=device), requires_grad=False)
-        finish_loading(layer, staged, parts)
+        install_prepared(layer, staged, parts)
+
+
+class TiedHeadMethod(UnquantizedEmbeddingMethod):
+    """For a head that shares the embedding's weight. vLLM ties and loads it dense; logits come from a quantized copy.
+
+    Models tie in several ways, and a reload may never visit the head, so the copy is made when it is next needed.
+    """
+
+    def __init__(self, quant_config: CheckpointQuantConfig, scheme: Scheme) -> None:
+        super().__init__()
+        self.quant_config, self._scheme = quant_config, scheme
+        self._copy, self._reloads = nn.Module(), -1
+        self._parts: tuple[Part, ...] = ()
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._reloads != self.quant_config.reloads:
+            self._quantize(layer.weight)
+        return apply_parts(self._copy, self._parts, x, bias)
+
+    @torch.inference_mode()
+    def _quantize(self, dense: Tensor) -> None:
+        fresh = nn.Module()
+        parts = prepare_parts(fresh, [quantize(dense, self._scheme)], dense.dtype)
+        if parts == self._parts:  # a drafter's captured graph may know the old addresses
+            self._copy.load_state_dict(fresh.state_dict())
+            if dense.is_cuda:
+                torch.cuda.synchronize(dense.device)  # the kernels read weights before they wait for earlier work
+        else:
+            logger.info("The head shares the embedding's weight, so logits come from a copy in %s", self._scheme)
+            self._copy, self._parts = fresh, parts
+        self._reloads = self.quant_config.reloads
 
 
 class LinearLoader(LayerLoader[ShardId]):
@@ -103,24 +145,24 @@ class LinearLoader(LayerLoader[ShardId]):
 
     def __init__(
         self,
-        config: SourceConfig,
+        config: CheckpointQuantConfig,
         prefix: str,
         part_rows: list[int],
         columns: int,
         whole_columns: int,
         dtype: torch.dtype,
         vllm_loader: Callable[..., None],
-        is_embedding: bool,
+        role: Role,
     ) -> None:
         """`part_rows` and `columns` are this rank's."""
         super().__init__(config, prefix, dtype, len(part_rows))
         self.part_rows, self.columns, self.whole_columns = part_rows, columns, whole_columns
-        self.vllm_loader, self.is_embedding = vllm_loader, is_embedding
+        self.vllm_loader, self.role, self.is_embedding = vllm_loader, role, role is Role.EMBEDDING
         self._slices: dict[int, Weight] = {}  # by their first row
-        if is_embedding and not EMBEDDING.search(config.index.checkpoint_name(prefix) or ""):
+        if self.is_embedding and not EMBEDDING.search(config.index.checkpoint_name(prefix) or ""):
             raise CheckpointError(f"{prefix}: only token embeddings may be quantized, and they have other names")
 
-    def finish(self, layer: Any, device: torch.device) -> list[Weight]:
+    def collect_slices(self, layer: Any, device: torch.device) -> list[Weight]:
         """This rank's weight, as parts that stack by rows."""
         if self.wants_dummies:
             return self._dummy_parts(device)
@@ -181,13 +223,13 @@ class LinearLoader(LayerLoader[ShardId]):
 
     def _slice(self, weight: Weight, run: RowRange, first_column: int, device: torch.device) -> Weight:
         if isinstance(weight, QuantWeight):
-            rows = weight.slice_rows(run.start, run.stop).without_unused_scales()
-        elif recipe := self.config.recipe_for(self._module_at(run.destination)):
-            # Before the columns are cut, so that every tensor-parallel size gets the same model.
-            rows = quantize(weight[run.start : run.stop].to(device), recipe)
+            rows: Weight = weight.slice_rows(run.start, run.stop).without_unused_scales()
         else:
-            return weight[run.start : run.stop, first_column : first_column + self.columns]
-        return rows.slice_columns(first_column, first_column + self.columns)
+            rows = weight[run.start : run.stop]
+        # Before the columns are cut, so that every tensor-parallel size gets the same model.
+        rows = self.config.as_asked(rows, self._module_at(run.destination), self.role, self.dtype, device)
+        stop = first_column + self.columns
+        return rows.slice_columns(first_column, stop) if isinstance(rows, QuantWeight) else rows[:, first_column:stop]
 
     def _slices_of_rank(self, layer: Any, rows: int, shard_id: ShardId) -> tuple[list[RowRange], int]:
         """This rank's rows and first column."""

@@ -5,7 +5,7 @@ vLLM's own slicing cannot cut a group or a packed word, so a layer loads first a
 1. `start_loading` registers an empty placeholder parameter for each tensor that may come.
 2. vLLM calls their `weight_loader`s, which hand each tensor whole to the layer's `LayerLoader.receive`.
 3. Once a module's tensors are all there, the loader decodes them, and keeps this rank's slice of the `QuantWeight`.
-4. The method's `process_weights_after_loading` prepares the slices for a kernel, and calls `finish_loading`.
+4. The method's `process_weights_after_loading` prepares the slices for a kernel, and calls `install_prepared`.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ from vllm.config import get_current_vllm_config_or_none
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats import Format, StoredTensor
 from quantplug.layers.parts import Part, Weight
-from quantplug.methods.source import SourceConfig
+from quantplug.methods.base_config import CheckpointQuantConfig
 from quantplug.methods.unsupported import model_config
 from quantplug.quantizers import random_weight
 from quantplug.scheme import ZeroPoint
@@ -32,13 +32,14 @@ from quantplug.scheme import ZeroPoint
 Shard = TypeVar("Shard", bound=Hashable)  # says which of a layer's modules a tensor belongs to
 
 _PROGRESS = "quantplug_progress"
+_CACHE_KEY = "quantplug_digest"
 _MAX_IDLE_BYTES = 256 << 20
 
 
 class LayerLoader(ABC, Generic[Shard]):
-    """One a layer. vLLM may fuse several of a checkpoint's modules into it, such as q, k and v; `slots` counts them."""
+    """One instance for each vLLM layer. `slots` counts the checkpoint's modules in it: three for q, k and v."""
 
-    def __init__(self, config: SourceConfig, prefix: str, dtype: torch.dtype, slots: int) -> None:
+    def __init__(self, config: CheckpointQuantConfig, prefix: str, dtype: torch.dtype, slots: int) -> None:
         self.config, self.prefix, self.dtype, self._slot_count = config, prefix, dtype, slots
         self._waiting: dict[Shard, dict[str, Tensor]] = {}
         self._announced: dict[Hashable, set[str]] = {}
@@ -63,10 +64,11 @@ class LayerLoader(ABC, Generic[Shard]):
         if self.config.format.is_complete(tensors):
             self._decode(layer, shard, device)
 
-    def announce(self, name: str, tensor: Tensor, shard: Shard, reload: object) -> int:
+    def count_reload_tensor(self, name: str, tensor: Tensor, shard: Shard, reload: object) -> int:
         """Notes a tensor that a reload will bring. Counts 1 for its first, and 1 for the one that completes it."""
         if begins := reload is not self._reload:
             self._announced, self._complete, self._reload = {}, set(), reload
+            self.config.reloads += 1
             if self._model is not None:
                 self.config.follow(self._model.model)
         before = len(self._complete)
@@ -132,7 +134,9 @@ class Receiver:
 
         progress = get_layerwise_info(layer)
         # vLLM makes this list anew for each reload.
-        progress.load_numel += self.loader.announce(self._name, tensor, shard, reload=progress.loaded_weights)
+        progress.load_numel += self.loader.count_reload_tensor(
+            self._name, tensor, shard, reload=progress.loaded_weights
+        )
 
 
 def start_loading(
@@ -156,13 +160,13 @@ def start_loading(
     layer.register_buffer(_PROGRESS, torch.zeros(2), persistent=False)
 
 
-def finish_loading(layer: Any, staged: nn.Module, parts: Sequence[Part]) -> None:
+def install_prepared(layer: Any, staged: nn.Module, parts: Sequence[Part]) -> None:
     """Moves prepared tensors onto the layer. They are staged apart, so that a failure leaves the layer as it was."""
     loader: LayerLoader[Any] = layer.quantplug_loader
     form = repr((parts, [tuple(parameter.shape) for parameter in staged.parameters()]))
     loader.clear()
     if layer.quantplug_parts is None:
-        _add_to_compile_cache_key(form)
+        add_to_compile_cache_key(form)
         loader.config.summary.add(loader.prefix, parts)
         _release_idle_memory(next(staged.parameters()).device)
     elif form != layer.quantplug_form:
@@ -225,8 +229,8 @@ def _refuse_direct_reload() -> None:
         raise CheckpointError("quantplug repacks weights, so it reloads them by layers; set VLLM_RELOAD_MODE=layerwise")
 
 
-def _add_to_compile_cache_key(description: str) -> None:
-    """A compiled graph has each layer's scheme and kernel built in, and vLLM's own key knows of neither."""
+def add_to_compile_cache_key(description: str) -> None:
+    """A compiled graph has each layer's scheme and kernel built in, and our pass. vLLM's own key knows of none."""
     engine = get_current_vllm_config_or_none()
     if engine and isinstance(extra := engine.additional_config, dict):
-        extra["quantplug"] = hashlib.sha256((extra.get("quantplug", "") + description).encode()).hexdigest()
+        extra[_CACHE_KEY] = hashlib.sha256((extra.get(_CACHE_KEY, "") + description).encode()).hexdigest()

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError, blaming
 from quantplug.layers.parts import Weight, apply_stacks, prepare_stacks
-from quantplug.methods.loading import LayerLoader, Receiver, finish_loading, placeholders, start_loading
-from quantplug.methods.source import SourceConfig
+from quantplug.methods.base_config import CheckpointQuantConfig
+from quantplug.methods.loading import LayerLoader, Receiver, install_prepared, placeholders, start_loading
 from quantplug.methods.unsupported import check_routers
-from quantplug.quantizers import quantize
 from quantplug.weight import QuantWeight
 
 Projection = tuple[int, str]  # an expert's number among all ranks', and one of these:
@@ -21,7 +21,7 @@ GATE, UP, DOWN = PROJECTIONS = ("w1", "w3", "w2")
 
 
 class QuantplugMoEMethod(FusedMoEMethodBase):
-    def __init__(self, quant_config: SourceConfig, moe: Any) -> None:
+    def __init__(self, quant_config: CheckpointQuantConfig, moe: Any) -> None:
         super().__init__(moe)
         self.quant_config = quant_config
 
@@ -41,17 +41,17 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if waiting := placeholders(layer):
             loader: ExpertLoader = layer.quantplug_loader
-            (gate, up, down), staged = loader.finish(layer, next(iter(waiting.values())).device), nn.Module()
+            (gate, up, down), staged = loader.collect_slices(layer, next(iter(waiting.values())).device), nn.Module()
             with blaming(loader.prefix):
                 stacks = prepare_stacks(staged, gate, up, down, loader.dtype)
             del gate, up, down
-            finish_loading(layer, staged, stacks)
+            install_prepared(layer, staged, stacks)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        """vLLM runs spand experts itself."""
+        """vLLM runs shared experts itself."""
         ids = topk_ids if topk_ids.dtype in (torch.int32, torch.int64) else topk_ids.int()
         if layer.expert_map is not None:
             ids = torch.where(ids < 0, -1, layer.expert_map[ids])  # -1 for other ranks' experts too
@@ -66,7 +66,7 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
 class ExpertLoader(LayerLoader[Projection]):
     """Turns the experts of a layer into this rank's slices of them."""
 
-    def __init__(self, config: SourceConfig, layer: Any, dtype: torch.dtype) -> None:
+    def __init__(self, config: CheckpointQuantConfig, layer: Any, dtype: torch.dtype) -> None:
         self._moe = layer.moe_config
         places = {layer._map_global_expert_id_to_local_expert_id(e): e for e in range(self._moe.num_experts)}
         self._own = [places[place] for place in range(self._moe.num_local_experts)]
@@ -92,7 +92,7 @@ class ExpertLoader(LayerLoader[Projection]):
             if number in self._own:
                 yield self.config.format.unfused_tensor(name, own), (number, projection)
 
-    def finish(self, layer: Any, device: torch.device) -> list[list[QuantWeight]]:
+    def collect_slices(self, layer: Any, device: torch.device) -> list[list[QuantWeight]]:
         """This rank's gate, up and down projections."""
         self._decode_the_rest(layer, device)
         for shard in product(self._own, PROJECTIONS):
@@ -124,10 +124,9 @@ class ExpertLoader(LayerLoader[Projection]):
                 f"the weight is {list(weight.shape)}, but the expert is {list(self._shape(shard))}; "
                 "check that the config belongs to these weights"
             )
+        weight = self.config.as_asked(weight, self._module_name(shard), Role.LINEAR, self.dtype, device)
         if not isinstance(weight, QuantWeight):
-            if self.config.recipe is None:
-                raise CheckpointError("it is dense, but the experts of one layer must be all dense or all quantized")
-            weight = quantize(weight.to(device), self.config.recipe)
+            raise CheckpointError("it is dense, but the experts of one layer must be all dense or all quantized")
         width = self._moe.intermediate_size_per_partition
         span = self._moe.tp_rank * width, (self._moe.tp_rank + 1) * width
         own = weight.slice_columns(*span) if shard[1] == DOWN else weight.slice_rows(*span).without_unused_scales()

@@ -1,4 +1,4 @@
-"""For servers that own their layers: parameters of a checkpoint's shapes, which the caller fills in place."""
+"""Lets callers outside vLLM's engine fill parameters of a checkpoint's shapes. Inactive under `vllm serve`."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from quantplug.weight import QuantWeight
 _UNFILLED_MARK = list(b"not filled yet")
 
 
-class StandaloneLinearMethod(QuantplugLinearMethod):
+class StandaloneMixin(QuantplugLinearMethod):
     def create_weights(
         self,
         layer: Any,

@@ -7,7 +7,7 @@ from vllm.config import get_current_vllm_config_or_none
 from quantplug.errors import CheckpointError
 from quantplug.formats import Format
 from quantplug.kernels import ACTIVATIONS
-from quantplug.methods.source import SourceConfig
+from quantplug.methods.base_config import CheckpointQuantConfig
 from quantplug.module_names import ROUTERS
 
 
@@ -32,7 +32,7 @@ def check_attention_order(prefix: str, fmt: Format) -> None:
         raise CheckpointError(f"{prefix}: vLLM's own class would scramble this layer; try --model-impl transformers")
 
 
-def check_routers(experts_prefix: str, config: SourceConfig) -> None:
+def check_routers(experts_prefix: str, config: CheckpointQuantConfig) -> None:
     """Once all layers are built. Mixtral's class and others build their routers dense, and ask no method."""
     for router in (experts_prefix.rpartition(".")[0] + leaf for leaf in ROUTERS):
         if config.index.is_quantized(router) and router not in config.offered:

@@ -1,11 +1,11 @@
 """Recipes: how to quantize, as one word. docs/recipes.md gives the grammar."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from quantplug.errors import CheckpointError
-from quantplug.scheme import Scheme, ZeroPoint
+from quantplug.scheme import ActivationQuant, Scheme, ZeroPoint
 
 DEFAULT_RECIPE = "int4-g64"  # every format can store it
 DEFAULT_RECIPE_ON_LOAD = "int4-g64-hqq"
@@ -15,7 +15,7 @@ _AUTO_GROUP = 64
 _OPTIONS = ("embeddings", "head")
 _GRAMMAR = re.compile(
     r"(int(?P<bits>[1-8])|auto(-(?P<decibels>[0-9]{1,2}(\.[0-9]+)?)db)?)"
-    r"(-g(?P<group>[1-9][0-9]{0,8}))?((?P<symmetric>-sym)|(?P<hqq>-hqq))?"
+    r"(-g(?P<group>[1-9][0-9]{0,8}))?((?P<symmetric>-sym)|(?P<hqq>-hqq))?(?P<a8>-a8)?"
 )
 
 
@@ -35,6 +35,10 @@ class Recipe:
     def method(self) -> Method:
         return Method.HQQ if self.scheme.zero_point is ZeroPoint.FLOAT else Method.ROUNDING
 
+    def for_vocabulary(self) -> "Recipe":
+        """For the head and the embedding, which `-a8` leaves alone. The recipe `fp8` treats all layers alike."""
+        return self if self.scheme.activation_limit else replace(self, scheme=replace(self.scheme, activations=None))
+
     @classmethod
     def parse(cls, recipe: "str | Scheme | Recipe") -> "Recipe":
         if isinstance(recipe, Recipe):
@@ -47,16 +51,18 @@ class Recipe:
         if (match := _GRAMMAR.fullmatch(method)) is None:
             raise CheckpointError(
                 f"unknown recipe {recipe!r}. A recipe is int1 to int8 or auto-NNdb, then optionally -gN for groups of "
-                "N columns, then optionally -sym or -hqq: for example int4-g128, int4-g64-hqq, int8-sym or auto-25db. "
-                "Or it is fp8 or fp8-weight-only"
+                "N columns, then optionally -sym or -hqq, then optionally -a8 for FP8 activations: for example "
+                "int4-g128-sym-a8, int4-g64-hqq, int8-sym or auto-25db. Or it is fp8 or fp8-weight-only"
             )
         if match["bits"] == "1" and match["symmetric"]:
             raise CheckpointError(f"recipe {recipe!r} could give only the values -1 and 0; drop -sym")
         kind = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.FLOAT if match["hqq"] else ZeroPoint.INTEGER
         group_size = int(match["group"]) if match["group"] else None
+        activations = ActivationQuant() if match["a8"] else None
         if match["bits"]:
-            return cls(Scheme(int(match["bits"]), group_size, kind), None, **options)
-        return cls(Scheme(8, group_size or _AUTO_GROUP, kind), float(match["decibels"] or _AUTO_DECIBELS), **options)
+            return cls(Scheme(int(match["bits"]), group_size, kind, activations=activations), None, **options)
+        scheme = Scheme(8, group_size or _AUTO_GROUP, kind, activations=activations)
+        return cls(scheme, float(match["decibels"] or _AUTO_DECIBELS), **options)
 
 
 def split_options(recipe: str) -> tuple[str, dict[str, bool]]:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from quantplug import kernels
-from quantplug.kernels.base import TOLERANCE, Kernel, Prepared
+from quantplug.kernels.base import FP8_TOLERANCE, TOLERANCE, Kernel, Prepared
 from quantplug.quantizers import random_weight
-from quantplug.scheme import Scheme, ZeroPoint
+from quantplug.scheme import ActivationQuant, Scheme, ZeroPoint
 from quantplug.version import __version__
 from quantplug.weight import QuantWeight
 
@@ -27,11 +27,11 @@ _SAMPLES = {  # the scheme, the number of experts, and act-order
     "int4": (Scheme(4, 128), 1, False),
     "int3 act-order": (Scheme(3, 64, ZeroPoint.FLOAT), 1, True),
     "fp8": (Scheme.of_fp8(), 1, False),
+    "int4-a8": (Scheme(4, 128, activations=ActivationQuant()), 1, False),
     "int4 experts": (Scheme(4, 128), 4, False),
 }
 _BATCHES = (1, 7, 40, 300)  # each kernel's paths for small and large batches
 _CPU_KERNEL_TOLERANCE = 1e-2  # it rounds each group's offset too
-_FP8_ACTIVATION_TOLERANCE = 4e-2
 
 
 @dataclass(frozen=True)
@@ -106,5 +106,5 @@ def _measure(prepared: Prepared, dense: Tensor, tokens: int) -> tuple[float, flo
     expected = (x.float() @ dense.mT)[experts, torch.arange(tokens)]
     error = ((y.cpu() - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf).item()
     if spec.quantizes(tokens):
-        return error, _FP8_ACTIVATION_TOLERANCE
+        return error, FP8_TOLERANCE
     return error, _CPU_KERNEL_TOLERANCE if spec.kernel == "cpu" else TOLERANCE[spec.activation_dtype]

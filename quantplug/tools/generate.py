@@ -81,6 +81,16 @@ def timed_run(
     return Run(sequences, first, time.perf_counter() - start)
 
 
+def streamed_run(stream: Iterable[list[int]], end_tokens: Collection[int], tokenizer: Any) -> Run:
+    """As `timed_run`, and prints the first sequence's text as it comes."""
+    from transformers import TextStreamer
+
+    streamer = TextStreamer(tokenizer, skip_special_tokens=True)
+    run = timed_run(stream, end_tokens, lambda token: streamer.put(torch.tensor([token])))
+    streamer.end()
+    return run
+
+
 def results_of(runs: list[Run], model: Any, tokenizer: Any, command: str) -> dict[str, Any]:
     sequences = [tokens for run in runs for tokens in run.tokens]
     packed = (module for module in model.modules() if isinstance(module, PackedModule))

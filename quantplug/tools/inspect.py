@@ -12,8 +12,8 @@ import torch
 from quantplug import formats, kernels
 from quantplug.checkpoint.config import read_configs, read_json
 from quantplug.checkpoint.index import check_dense
-from quantplug.checkpoint.layers import NONE_QUANTIZED, StoredLayer, stored_layers
 from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder, shard_paths
+from quantplug.checkpoint.stored_layer import NONE_QUANTIZED, StoredLayer, stored_layers
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.base import Outline
 from quantplug.hf.modules import check_shapes

@@ -14,8 +14,8 @@ from torch import Tensor
 from quantplug import formats
 from quantplug.checkpoint.config import read_configs, side_files
 from quantplug.checkpoint.index import check_dense
-from quantplug.checkpoint.layers import StoredLayer, dense_modules, stored_layers
 from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
+from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules, stored_layers
 from quantplug.checkpoint.targets import Targets
 from quantplug.checkpoint.writer import ShardWriter, new_folder, write_configs
 from quantplug.errors import CheckpointError, blaming

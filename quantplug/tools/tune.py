@@ -1,7 +1,7 @@
 """Finds the shapes of a model's layers as one rank runs them, and measures tiles for each. Serving never comes here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,9 @@ from quantplug.errors import CheckpointError, KernelError
 from quantplug.hf.modules import output_head
 from quantplug.hf.source import load_configs, skeleton_of
 from quantplug.kernels import KERNELS, prepare
-from quantplug.kernels.base import TOLERANCE
+from quantplug.kernels.base import FP8_TOLERANCE, TOLERANCE
 from quantplug.kernels.cuda import CudaKernel
+from quantplug.kernels.cuda.gemm import Gemm
 from quantplug.kernels.cuda.tiles import Tile, tiles_to_try
 from quantplug.kernels.cuda.tuning import save_tiles
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
@@ -75,23 +76,25 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
     kernel = KERNELS[prepared.spec.kernel]
     if not isinstance(kernel, CudaKernel):
         raise KernelError(f"{weight} runs on the {kernel.name} kernel, which has nothing to tune")
-    gemm, codes, groups = kernel.gemm(prepared), prepared.tensors["qweight"], prepared.tensors["scales"]
-    copies = [(codes.clone(), groups.clone()) for _ in range(cold_copy_count(codes.nbytes))]
-    dense = weight.dequantize(torch.float32)
+    tensors, dense = prepared.tensors, weight.dequantize(torch.float32)
+    copies = [{name: t.clone() for name, t in tensors.items()} for _ in range(cold_copy_count(weight.codes.nbytes))]
 
-    def call(tile: Tile | None, x: Tensor, codes: Tensor, groups: Tensor) -> Tensor:
+    def call(gemm: Gemm, tile: Tile | None, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         # In an engine, an ordinary kernel makes each input; that changes which tile wins.
-        return gemm.run(tile, x * 1, codes, groups, prepared.tensors.get("gather"), None)
+        return gemm.run(tile, x * 1, tensors, None)
 
-    for tokens in (bound for bound in batch_bounds if not prepared.spec.quantizes(bound)):
-        x = torch.randn(tokens, weight.in_features, dtype=dtype, device=weight.device)
+    for tokens in batch_bounds:
+        x, gemm = (
+            torch.randn(tokens, weight.in_features, dtype=dtype, device=weight.device),
+            kernel.gemm_for(prepared, tokens),
+        )
         reference, tiles, times = x.float() @ dense.T, tiles_to_try(gemm.shape, tokens, gemm.gpu), {}
         gemm.load(tiles)
         for tile in tiles:
-            error = (call(tile, x, codes, groups) - reference).norm() / reference.norm()
-            if not error <= TOLERANCE[dtype]:
+            error = (call(gemm, tile, x, tensors) - reference).norm() / reference.norm()
+            if not error <= (FP8_TOLERANCE if gemm.shape.encoding.fp8_x else TOLERANCE[dtype]):
                 raise KernelError(f"{tile} is wrong by {error:.2g} on {weight}; please report it")
-            times[tile] = Replay([partial(call, tile, x, *copy) for copy in copies], tokens).microseconds()
+            times[tile] = Replay([partial(call, gemm, tile, x, copy) for copy in copies], tokens).microseconds()
         best = min(tiles, key=lambda tile: times[tile] * (1 if tile == tiles[0] else _MIN_GAIN))
         save_tiles(gemm.shape, gemm.gpu, {tokens: best})
         yield Finding(tokens, times[tiles[0]], times[best])

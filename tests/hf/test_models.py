@@ -194,3 +194,15 @@ def test_truncated_shard(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(CheckpointError, match=r"model\.safetensors"):
         load_model(shard.parent, device="cpu")
+
+
+def test_fp8_activations_are_asked_for_as_a_model_loads(tmp_path):
+    tiny_moe().save_pretrained(tmp_path / "dense")
+    save_model(quantize_model(tiny_moe(), "int4-g32+head"), tmp_path / "saved", "gptq")
+    for folder, recipe in (("saved", None), ("dense", "int4-g32+head")):
+        model = load_model(tmp_path / folder, device="cpu", recipe=recipe, activations="fp8")
+        packed = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
+        schemes = {(name == "lm_head", str(module.all_weights()[0].scheme)) for name, module in packed.items()}
+        assert schemes == {(False, "int4-g32-a8"), (True, "int4-g32")}
+    with pytest.raises(CheckpointError, match="add a recipe"):
+        load_model(tmp_path / "dense", activations="fp8")

@@ -87,12 +87,12 @@ def test_odd_shapes_that_gather(kernel, few_tiles, whole, columns):
 def test_every_tile_that_tuning_may_pick(kernel, tokens):
     weight, bias = gpu_weight(712, 2300), activations(712)
     prepared = kernels.prepare(weight, torch.bfloat16, kernel)
-    gemm, codes, groups = kernels.KERNELS[kernel].gemm(prepared), *list(prepared.tensors.values())[:2]
+    gemm = kernels.KERNELS[kernel].gemm_for(prepared, tokens)
     tiles = tiles_to_try(gemm.shape, tokens, gemm.gpu)
     gemm.load(tiles)
     for tile in tiles:
         x = activations(tokens * 3 // 4, 2300)
-        assert_right(gemm.run(tile, x, codes, groups, None, bias), x, weight, bias)
+        assert_right(gemm.run(tile, x, prepared.tensors, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from quantplug import Code
 from quantplug.kernels import KERNELS, Spec
 from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
-from quantplug.kernels.cuda.fp8 import build_quantizer
-from quantplug.kernels.cuda.gemm import build_gather, build_gemm
+from quantplug.kernels.cuda.gemm import build_gemm
 from quantplug.kernels.cuda.kernel import rejects_weight
 from quantplug.kernels.cuda.layout import Encoding, Shape
 from quantplug.kernels.cuda.moe import build_routing
+from quantplug.kernels.cuda.prologue import Form, build_gather, build_prologue
 from quantplug.kernels.cuda.tiles import (
     BATCH_BOUNDS,
     WgmmaTile,
@@ -39,6 +39,7 @@ ENCODINGS = st.builds(
     FLOATS,
     st.sampled_from([None, torch.uint8]) | FLOATS,
     st.sampled_from([torch.float16, torch.bfloat16]),
+    fp8_x=st.booleans(),
 )
 
 
@@ -125,7 +126,10 @@ def assert_can_launch(tile, encoding, gpu):
     shared_limit = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}[gpu.capability] << 10
     defines = tile.defines(encoding)
     scale_bytes = encoding.scale_dtype.itemsize + (encoding.zero_dtype.itemsize if encoding.zero_dtype else 0)
-    row_bytes, x_bytes = 16 * encoding.bits + defines["STEP_GROUPS"] * scale_bytes, 256 * tile.tokens
+    row_bytes, x_bytes = (
+        16 * encoding.bits + defines["STEP_GROUPS"] * scale_bytes,
+        (256 >> encoding.fp8_x) * tile.tokens,
+    )
     if isinstance(tile, WgmmaTile):
         consumers = tile.teams * tile.warpgroups
         threads, staged = 128 * (consumers + 1), 64 * tile.warpgroups * tile.tiles * row_bytes + x_bytes
@@ -156,7 +160,8 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
 
 @given(ENCODINGS, st.integers(1, 5000), st.integers(1, 100), st.sampled_from(GPUS))
 def test_every_block_size_of_a_stack_has_a_tile(encoding, rows, steps, gpu):
-    for tokens in stack_block_sizes(gpu):
+    encoding = replace(encoding, fp8_x=encoding.fp8_x and gpu.uses_hopper)
+    for tokens in stack_block_sizes(gpu, encoding):
         tile = choose_stack_tile(Shape(encoding, rows, steps), tokens, gpu)
         assert_can_launch(tile, encoding, gpu)
         assert tile.tokens == tokens
@@ -176,10 +181,19 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     fp8 = Encoding(8, 128, torch.float32, None, torch.bfloat16, Code.E4M3)
     jobs += [(choose_tile(Shape(fp8, 6144, 32), tokens, gpu), fp8, gpu) for tokens in (1, 64, 4096)]
     for stacked, tokens in product(
-        (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu)[::2]
+        (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu, encoding)[::2]
     ):
         jobs.append((choose_stack_tile(Shape(stacked, 1536, 16), tokens, gpu), stacked, gpu))
-    others = [build_routing(torch.float16, gpu), *([build_quantizer(torch.float16, gpu)] if gpu.has_fp8 else ())]
+    forms = (
+        Form(torch.float16, 513, True, None, True, gpu.has_fp8),
+        Form(dtype, 1792, False, "gelu", False, False),
+    )
+    others = [build_routing(torch.float16, gpu), *(build_prologue(form, gpu) for form in forms)]
+    for quantizing in (
+        replace(each, fp8_x=True)
+        for each in (Encoding(3, 32, dtype, dtype, dtype), fp8)[: gpu.has_fp8 + gpu.uses_hopper]
+    ):
+        jobs.append((choose_tile(Shape(quantizing, 6144, 32), 128, gpu), quantizing, gpu))
     with ThreadPoolExecutor() as pool:
         unpacking = (defines_for(make_weight(1, 16, group=group), torch.bfloat16) for group in (1, 8))
         cubins = [

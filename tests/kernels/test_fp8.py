@@ -29,7 +29,7 @@ E4M3 = [2.0 ** (exponent - 7) * (1 + m / 8) if exponent else m / 2**9 for expone
 def on_the_fp8_grid(x, limit, nudge=1.0):
     """The grid ends at the token's peak, or at the limit. Each value goes to its nearest point."""
     x, points = x.double(), torch.tensor(E4M3, dtype=torch.float64, device=x.device)
-    step = x.abs().amax(1, keepdim=True).clamp(max=limit) / E4M3[-1]
+    step = x.abs().amax(1, keepdim=True).clamp(max=limit or torch.inf) / E4M3[-1]
     nearest = torch.bucketize((x.abs() / step * nudge).nan_to_num().contiguous(), (points[1:] + points[:-1]) / 2)
     return points[nearest] * step * x.sign()
 
@@ -39,7 +39,7 @@ def check(layer, x, weight, bias=None):
     if quantizes:  # a value midway between two points may go to either
         x.masked_fill_(on_the_fp8_grid(x, limit, 1 - 1e-6) != on_the_fp8_grid(x, limit, 1 + 1e-6), 0)
     seen = on_the_fp8_grid(x, limit) if quantizes else x.double()
-    expected, y = seen @ weight.dequantize().double().T + (0 if bias is None else bias), layer(x)
+    expected, y = seen @ weight.dequantize(torch.float32).double().T + (0 if bias is None else bias), layer(x)
     # FP8 tensor cores keep fewer bits in their sums than float32 has, and the error grows with the columns.
     assert y.dtype == x.dtype and relative_error(y, expected) <= (7e-3 if quantizes else TOLERANCE[x.dtype]), len(x)
 

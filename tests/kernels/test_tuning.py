@@ -98,7 +98,7 @@ def test_later_starts_pick_up_what_tune_found(file, tmp_path):
     def restarted():
         CudaKernel._build_gemm.cache_clear()
         prepared = kernels.prepare(weight, torch.float16)
-        return kernels.KERNELS[prepared.spec.kernel].gemm(prepared)
+        return kernels.KERNELS[prepared.spec.kernel].gemm_for(prepared, 1)
 
     gemm = restarted()
     assert dict(zip((1, 4, 8, 16), gemm.tiles, strict=False)) == tuned_tiles(gemm.shape, gemm.gpu)

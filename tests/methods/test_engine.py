@@ -191,3 +191,41 @@ def test_pipeline_of_two_stages(engines, tmp_path):
 def test_experts_under_an_unsupported_feature_are_refused_by_name(engines):
     with pytest.raises(CheckpointError, match=r"layers\.0\.mlp\.experts: .* with LoRA"):
         engines.run(DATA / "models" / QWEN_MOE, IDS, enable_lora=True)
+
+
+def rounded(model, recipe, layers="layers"):
+    """In place, those linear layers' weights."""
+    for name, module in model.named_modules():
+        if layers in name and isinstance(module, torch.nn.Linear):
+            dense = module.weight.detach().half() if HAS_GPU else module.weight.detach()
+            module.weight = torch.nn.Parameter(quantize(dense, recipe).dequantize(torch.float32))
+    return model
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_int8_head_follows_a_reload(engines, tied, tmp_path):
+    models = [tiny_llama(tie_word_embeddings=tied) for _ in range(2)]
+    first, second = (
+        write_gptq(tmp_path / name, model, in_layers(lambda dense: quantize(dense, "int4-g64-sym")))
+        for name, model in zip("ab", models, strict=True)
+    )
+    options = {"quantization": "gptq_torch", "additional_config": {"quantplug": {"head": "int8"}}}
+    for served, model in zip(engines.run(first, IDS, [{}, {"reload": second}], **options), models, strict=True):
+        dense_gap = largest_gap(served, logits_of(model, IDS))
+        gap = largest_gap(served, logits_of(rounded(model, "int8-g128-sym", "lm_head"), IDS))
+        assert gap <= LOGPROB_TOLERANCE and (HAS_GPU or gap < dense_gap / 4)
+    assert "serves int8-g128-sym" in engines.log
+
+
+@pytest.mark.parametrize("stored", [None, "int8-g32"])
+def test_recipe_and_activations_in_the_options(engines, stored, tmp_path):
+    model = tiny_llama()
+    folder = write_gptq(tmp_path / "model", model, in_layers(lambda dense: quantize(dense, stored or "int8")))
+    if not stored:
+        model.save_pretrained(folder := tmp_path / "dense")
+    options = {"quantplug": {"recipe": "int4-g32-sym", "activations": "fp8"}}
+    (served,) = engines.run(folder, IDS, quantization="quantplug", additional_config=options)
+    assert largest_gap(served, logits_of(model, IDS)) > 5 * LOGPROB_TOLERANCE
+    assert_serves(served, rounded(model, "int4-g32-sym"))
+    assert "serves int4-g32-sym-a8" in engines.log and ("again, to int4-g32-sym" in engines.log) == bool(stored)
+    assert ("FP8 activations in batches of" if HAS_GPU else "FP8 activations in no batch") in engines.log

@@ -153,7 +153,7 @@ def test_recipe_changes_the_key_of_vllms_compile_cache(as_rank, engine):
         layer = linear.ReplicatedLinear(64, 8, bias=False, quant_config=config)
         load(layer, torch.randn(8, 64))
         layer.quant_method.process_weights_after_loading(layer)
-        keys.add(engine.additional_config["quantplug"])
+        keys.add(engine.additional_config["quantplug_digest"])
     assert len(keys) == 2
 
 
@@ -296,3 +296,20 @@ def test_gptq_torch_refuses_a_dense_model_and_another_format(tmp_path):
         GPTQTorchConfig().maybe_update_config(str(tmp_path))
     with pytest.raises(CheckpointError, match="does not serve bitblas"):
         GPTQTorchConfig.from_config(GPTQ | {"format": "bitblas"})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"activation": "fp8"}, "the keys activations, head, fuse, recipe"),
+        ("fp8", "takes an object"),
+        ({"activations": "int8"}, "'activations' .* must be fp8"),
+        ({"head": ["int8"]}, "'head' .* must be int8"),
+        ({"fuse": "no"}, "must be true or false"),
+        ({"recipe": "int44"}, "unknown recipe"),
+    ],
+)
+def test_bad_options_list_the_valid_ones(as_rank, engine, options, cause):
+    engine.additional_config["quantplug"] = options
+    with pytest.raises(CheckpointError, match=cause):
+        linear.ReplicatedLinear(8, 8, quant_config=HQQConfig())

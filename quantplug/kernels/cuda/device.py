@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from quantplug.errors import KernelError
-from quantplug.kernels.cuda.layout import CUDA_TYPES, PTX_TYPES
+from quantplug.kernels.cuda.layout import CUDA_TYPES, PTX_TYPES, reach_of_codes
 from quantplug.packing import round_up
 from quantplug.scheme import FP8_MAX, Code
 from quantplug.weight import QuantWeight
@@ -69,10 +69,7 @@ def rejects_numbers(weight: QuantWeight, dtype: torch.dtype) -> str | None:
     for table in (weight.scales, weight.zeros):
         if table is not None and table.dtype not in CUDA_TYPES:
             return f"it cannot read scales or zero-points of {table.dtype}"
-    zeros = torch.tensor(weight.scheme.middle_code) if weight.zeros is None else weight.zeros.float()
-    reach = torch.maximum(zeros, weight.scheme.largest_code - zeros).to(weight.device)
-    if ((reach if weight.scheme.code is Code.INTEGER else FP8_MAX) * weight.scales.float().abs()).max() > torch.finfo(
-        dtype
-    ).max:
+    reach = reach_of_codes(weight) if weight.scheme.code is Code.INTEGER else FP8_MAX
+    if (reach * weight.scales.float().abs()).max() > torch.finfo(dtype).max:
         return f"its weights may be too large for {dtype}"
     return None

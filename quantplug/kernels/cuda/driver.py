@@ -1,7 +1,7 @@
 """Loads and launches machine code through the CUDA driver."""
 
 import ctypes
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import KernelError
+
+_REMEMBERED = 4096  # launch configs and tensor maps; each takes longer to make than a small GEMM runs
 
 
 class Bindings:
@@ -29,7 +31,7 @@ driver = Bindings("driver")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != driver.CUresult.CUDA_SUCCESS:
+    if result[0]:
         raise KernelError(f"the CUDA driver reports {result[0].name}")
     return result[1] if len(result) > 1 else None
 
@@ -64,7 +66,7 @@ class Function:
         cluster: int = 1,
         overlap: bool = False,
     ) -> None:
-        self._device_index = device_index
+        self._device_index, self.shared_bytes = device_index, shared_bytes
         with _context(device_index):
             module = _checked(driver.cuModuleLoadData(cubin))
             self._handle = _checked(driver.cuModuleGetFunction(module, name.encode()))
@@ -77,15 +79,19 @@ class Function:
 
     def launch(self, grid: tuple[int, int], threads: int, shared_bytes: int, *arguments: int) -> None:
         """On the device's current torch stream. Each argument is given by its host address."""
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
-        config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
-        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        config = self._config(grid, threads, shared_bytes, torch._C._cuda_getCurrentRawStream(self._device_index))
         pointers = (ctypes.c_void_p * len(arguments))(*arguments)
         with _context(self._device_index):
             _checked(driver.cuLaunchKernelEx(config, self._handle, ctypes.addressof(pointers), 0))
+
+    @lru_cache(_REMEMBERED)  # noqa: B019 (functions are never unloaded)
+    def _config(self, grid: tuple[int, int], threads: int, shared_bytes: int, stream: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.hStream = shared_bytes, stream
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        return config
 
 
 def _launch_attributes(cluster: int, overlap: bool) -> list[Any]:
@@ -115,18 +121,18 @@ def structure(pointers: str, longs: str = "", ints: str = "", floats: str = "") 
     return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
-def tensor_map(matrix: Tensor, box_rows: int, box_columns: int) -> Any:
-    """Describes a matrix of 16-bit values to the copy engine, for boxes with a 128-byte swizzle."""
-    rows, columns = matrix.shape
-    with _context(matrix.device.index):
+@lru_cache(_REMEMBERED)
+def tensor_map(device_index: int, address: int, rows: int, columns: int, stride: int, box_rows: int) -> Any:
+    """Describes a matrix of 16-bit values to the copy engine, for boxes of 128 bytes a row, swizzled."""
+    with _context(device_index):
         return _checked(
             driver.cuTensorMapEncodeTiled(
                 driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 2,
-                matrix.data_ptr(),
+                address,
                 [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
-                [driver.cuuint64_t(matrix.stride(0) * 2)],
-                [driver.cuuint32_t(box_columns), driver.cuuint32_t(box_rows)],
+                [driver.cuuint64_t(stride * 2)],
+                [driver.cuuint32_t(64), driver.cuuint32_t(box_rows)],
                 [driver.cuuint32_t(1), driver.cuuint32_t(1)],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

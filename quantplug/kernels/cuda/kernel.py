@@ -6,20 +6,23 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import Kernel, Prepared, Spec, rounded_to_fp8
+from quantplug.errors import KernelError
+from quantplug.kernels.base import Gate, Kernel, Prepared, Prologue, Spec, rounded_to_fp8
 from quantplug.kernels.cuda.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device, rejects_numbers
-from quantplug.kernels.cuda.fp8 import check_library, quantized_matmul
 from quantplug.kernels.cuda.gemm import Gemm
-from quantplug.kernels.cuda.layout import pack_weights, shape_of, unpack_weight
+from quantplug.kernels.cuda.layout import Shape, fp8_row_scales, pack_weights, shape_of, unpack_weight
 from quantplug.kernels.cuda.moe import GroupedGemm
-from quantplug.kernels.cuda.tiles import largest_weight_only_batch, widest_gather
+from quantplug.kernels.cuda.tiles import smallest_fp8_batch, widest_gather
 from quantplug.packing import round_up
 from quantplug.scheme import Code
 from quantplug.weight import QuantWeight
 
 _MAX_PADDING = 3  # as a multiple of the real columns
 _MAX_EXPERTS = 1024  # the sort gives each a thread
+_MAX_FP8_ZERO_POINT = 1024
+_FP8_TOKENS_AN_EXPERT = 64  # on average; from there, quantizing them is faster
+_ANY_BATCH = 1 << 40
 
 
 class CudaKernel(Kernel):
@@ -34,16 +37,17 @@ class CudaKernel(Kernel):
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         gpu = gpu_of(weight.device, self.uses_hopper)
-        has_fp8_gemm = gpu.has_fp8 and weight.scheme.code is Code.E4M3
-        prepared = self.pack(weight, dtype, largest_weight_only_batch(gpu) + 1 if has_fp8_gemm else None)
-        self.gemm(prepared)
-        if prepared.spec.quantizes_from and has_fp8_gemm:
-            check_library(prepared, gpu)
-        return _synchronized(prepared)
+        has_fp8_gemm = _has_fp8_gemm([weight], gpu)
+        prepared = self.pack(weight, dtype, smallest_fp8_batch(weight.scheme.code, gpu) if has_fp8_gemm else None)
+        _synchronize(prepared)
+        self.gemm_for(prepared, 1)
+        if has_fp8_gemm:
+            _check_fp8_gemm(self.gemm_for(prepared, _ANY_BATCH), prepared)
+        return prepared
 
     def pack(self, weight: QuantWeight, dtype: torch.dtype, quantizes_from: int | None = None) -> Prepared:
         """The part of `prepare` that needs no GPU."""
-        tensors, granule = pack_weights([weight])
+        tensors, granule = _pack([weight], quantizes_from)
         flat = {name: tensor.view(-1) for name, tensor in tensors.items()}
         return self._prepared(weight, dtype, flat, granule, quantizes_from)
 
@@ -51,12 +55,14 @@ class CudaKernel(Kernel):
         return unpack_weight(prepared)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        tensors, gemm = prepared.tensors, self.gemm(prepared)
-        if prepared.spec.quantizes(len(x)):
-            if gemm.gpu.has_fp8 and prepared.spec.scheme.code is Code.E4M3:
-                return quantized_matmul(x, prepared, bias, gemm.gpu)
-            x = rounded_to_fp8(x, prepared.spec).to(x.dtype)
-        return gemm(x, tensors["qweight"], tensors["scales"], tensors.get("gather"), bias)
+        gemm = self.gemm_for(prepared, x.shape[0])
+        return gemm(_as_asked(x, prepared.spec, gemm.shape, x.shape[0]), prepared.tensors, bias)
+
+    def matmul_after(self, prologue: Prologue, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
+        gemm = self.gemm_for(prepared, x.shape[0])
+        if prepared.spec.quantizes(x.shape[0]) and not gemm.shape.encoding.fp8_x:
+            return super().matmul_after(prologue, x, prepared, bias)
+        return gemm(x, prepared.tensors, bias, prologue)
 
     def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
         if reason := self.rejects(experts[0], dtype):
@@ -66,58 +72,61 @@ class CudaKernel(Kernel):
         return next(filter(None, (_rejects_values(expert, dtype) for expert in experts)), None)
 
     def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
-        prepared = self.pack_stack(experts, dtype)
-        self.grouped_gemm(prepared)
-        return _synchronized(prepared)
+        gpu = gpu_of(experts[0].device, self.uses_hopper)
+        has_fp8_gemm = gpu.uses_hopper and _has_fp8_gemm(experts, gpu)
+        prepared = self.pack_stack(experts, dtype, _FP8_TOKENS_AN_EXPERT * len(experts) if has_fp8_gemm else None)
+        _synchronize(prepared)
+        for pairs in (1, _ANY_BATCH):
+            self.grouped_gemm_for(prepared, pairs)
+        return prepared
 
-    def pack_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
-        return self._prepared(experts[0], dtype, *pack_weights(experts), experts=len(experts))
+    def pack_stack(
+        self, experts: Sequence[QuantWeight], dtype: torch.dtype, quantizes_from: int | None = None
+    ) -> Prepared:
+        return self._prepared(experts[0], dtype, *_pack(experts, quantizes_from), quantizes_from, len(experts))
 
     def restore_expert(self, prepared: Prepared, expert: int) -> QuantWeight:
         return unpack_weight(prepared, expert)
 
     def grouped_matmul(self, x: Tensor, prepared: Prepared, expert_ids: Tensor) -> Tensor:
-        if prepared.spec.quantizes(len(x)):
-            x = rounded_to_fp8(x, prepared.spec).to(x.dtype)
-        gemm = self.grouped_gemm(prepared)
-        routing = gemm.route(expert_ids)
+        gemm = self.grouped_gemm_for(prepared, expert_ids.numel())
+        routing, x = gemm.route(expert_ids), _as_asked(x, prepared.spec, gemm.shape, expert_ids.numel())
         return routing.combine(gemm(x, prepared, routing), None, 1).view(*expert_ids.shape, -1)
 
     def fused_experts(
         self, x: Tensor, stacks: Sequence[Prepared], expert_ids: Tensor, weights: Tensor | None, activation: str
     ) -> Tensor | None:
-        *inputs, down = stacks
-        if any(stack.spec.quantizes(len(x)) for stack in stacks):
+        pairs = expert_ids.numel()
+        gemms = [self.grouped_gemm_for(stack, pairs) for stack in stacks]
+        if len({stack.spec.quantizes(pairs) for stack in stacks} | {gemm.shape.encoding.fp8_x for gemm in gemms}) > 1:
             return None
-        routing = self.grouped_gemm(down).route(expert_ids)
-        results = [self.grouped_gemm(stack)(x, stack, routing) for stack in inputs]
+        routing = gemms[-1].route(expert_ids)
+        results = [gemm(x, stack, routing) for gemm, stack in zip(gemms[:-1], stacks, strict=False)]
         gate, up = results if len(results) == 2 else results[0].chunk(2, 1)
-        outputs = self.grouped_gemm(down)(routing.gate(gate, up, activation), down, routing, is_sorted=True)
+        outputs = gemms[-1](gate, stacks[-1], routing, Gate(up, activation))
         return routing.combine(outputs, weights, expert_ids.shape[1])
 
-    def gemm(self, prepared: Prepared) -> Gemm:
-        """Built on first use, and shared by all layers of one shape."""
+    def gemm_for(self, prepared: Prepared, tokens: int) -> Gemm:
+        """For that many tokens. Built on first use, and shared by all layers of one shape."""
         codes = prepared.tensors["qweight"]
-        return self._build_gemm(prepared.spec, codes.numel(), codes.device)
+        return self._build_gemm(prepared.spec, codes.numel(), codes.device, prepared.spec.quantizes(tokens))
 
-    def grouped_gemm(self, prepared: Prepared) -> GroupedGemm:
+    def grouped_gemm_for(self, prepared: Prepared, pairs: int) -> GroupedGemm:
         codes = prepared.tensors["qweight"]
-        return self._build_grouped_gemm(prepared.spec, codes.numel(), codes.device)
+        return self._build_grouped_gemm(prepared.spec, codes.numel(), codes.device, prepared.spec.quantizes(pairs))
 
     @cache  # noqa: B019 (kernels are singletons)
-    def _build_gemm(self, spec: Spec, code_bytes: int, device: torch.device) -> Gemm:
-        gpu = gpu_of(device, self.uses_hopper)
-        return Gemm(
-            shape_of(spec, code_bytes),
-            gpu,
-            device.index,
-            spec.quantizes_from if gpu.has_fp8 and spec.scheme.fp8 else None,
-        )
+    def _build_gemm(self, spec: Spec, code_bytes: int, device: torch.device, quantizes: bool) -> Gemm:
+        gpu, border = gpu_of(device, self.uses_hopper), spec.quantizes_from or _ANY_BATCH
+        batches = range(border, _ANY_BATCH + 1) if quantizes else range(1, border)
+        shape = shape_of(spec, code_bytes, fp8_x=quantizes and gpu.has_fp8 and _has_row_scales(spec))
+        return Gemm(shape, gpu, device.index, batches, spec.scheme.activation_limit)
 
     @cache  # noqa: B019
-    def _build_grouped_gemm(self, spec: Spec, code_bytes: int, device: torch.device) -> GroupedGemm:
+    def _build_grouped_gemm(self, spec: Spec, code_bytes: int, device: torch.device, quantizes: bool) -> GroupedGemm:
         gpu = gpu_of(device, self.uses_hopper)
-        return GroupedGemm(shape_of(spec, code_bytes), spec.experts or 1, gpu, device.index)
+        shape = shape_of(spec, code_bytes, fp8_x=quantizes and gpu.uses_hopper and _has_row_scales(spec))
+        return GroupedGemm(shape, spec.experts or 1, gpu, device.index, spec.scheme.activation_limit)
 
 
 class HopperKernel(CudaKernel):
@@ -150,7 +159,42 @@ def _rejects_values(weight: QuantWeight, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _synchronized(prepared: Prepared) -> Prepared:
+def _has_fp8_gemm(weights: Sequence[QuantWeight], gpu: Gpu) -> bool:
+    """Rounding to E4M3 would cost integers of more than 4 bits their precision. They are unpacked through float16."""
+    scheme = weights[0].scheme
+    if not (scheme.activations and gpu.has_fp8 and (scheme.code is Code.E4M3 or scheme.bits <= 4)):
+        return False
+    return all(weight.zeros is None or weight.zeros.abs().max().item() <= _MAX_FP8_ZERO_POINT for weight in weights)
+
+
+def _has_row_scales(spec: Spec) -> bool:
+    return spec.scheme.code is Code.E4M3 or "row_scales" in spec.tensor_names
+
+
+def _pack(weights: Sequence[QuantWeight], quantizes_from: int | None) -> tuple[dict[str, Tensor], int]:
+    tensors, granule = pack_weights(weights)
+    if quantizes_from and weights[0].scheme.code is Code.INTEGER:
+        tensors["row_scales"] = fp8_row_scales(weights)
+    return tensors, granule
+
+
+def _as_asked(x: Tensor, spec: Spec, shape: Shape, tokens: int) -> Tensor:
+    """Where FP8 activations are insisted on but no FP8 GEMM serves, they are rounded all the same."""
+    return rounded_to_fp8(x, spec).to(x.dtype) if spec.quantizes(tokens) and not shape.encoding.fp8_x else x
+
+
+def _check_fp8_gemm(gemm: Gemm, prepared: Prepared) -> None:
+    """Which GPUs and dtypes torch's GEMM takes varies with its build. This also compiles the quantizer."""
+    spec = prepared.spec
+    x = prepared.tensors["qweight"].new_zeros(spec.quantizes_from or 1, spec.in_features, dtype=spec.activation_dtype)
+    try:
+        gemm.run(None if None in gemm.tiles else gemm.tiles[0], x, prepared.tensors, None)
+    except (torch.OutOfMemoryError, KernelError):
+        raise  # a slower kernel would be no cure for the first
+    except (RuntimeError, ValueError) as error:
+        raise KernelError(f"torch's FP8 GEMM fails here ({error}); 16-bit activations need none") from error
+
+
+def _synchronize(prepared: Prepared) -> None:
     """The kernels read weights before they wait for earlier work on the stream."""
     torch.cuda.current_stream(prepared.tensors["qweight"].device).synchronize()
-    return prepared

@@ -20,6 +20,8 @@ are any, with rows `g` and `g + 8` side by side.
 FP8 differs, because large batches go to a library GEMM. Its codes stay in rows, padded to whole tiles, and its scales
 are a plain vector. Only each 16 columns are reordered, so that a lane's four codes are one word: 0 1 8 9 2 3 10 11...
 
+For FP8 activations, integer weights are rounded to E4M3 as they are unpacked, under one more scale a row.
+
 A stack of experts is stored as one tall matrix.
 """
 
@@ -41,7 +43,7 @@ from quantplug.kernels.cuda.columns import (
     plan_columns,
 )
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, round_up, row_chunks, unpack
-from quantplug.scheme import Code, ZeroPoint
+from quantplug.scheme import FP8_MAX, Code, ZeroPoint
 from quantplug.weight import QuantWeight, concat_rows, unless_consecutive
 
 TILE_ROWS = 16
@@ -62,6 +64,7 @@ class Encoding:
     activation_dtype: torch.dtype
     code: Code = Code.INTEGER
     stacked: bool = False
+    fp8_x: bool = False  # the activations are quantized, and the FP8 tensor cores multiply
 
     @property
     def is_row_major(self) -> bool:
@@ -88,6 +91,7 @@ class Encoding:
         return {
             "BITS": self.bits,
             "FP8": int(self.code is Code.E4M3),
+            "FP8_X": int(self.fp8_x),
             "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
             "GROUP_STARTS": sum(1 << start // 8 for start in granule_starts(self.granule)),
@@ -114,7 +118,11 @@ class Shape:
 
 
 def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int]:
-    """The tensors, with a row a weight in those that describe columns, and the granule."""
+    """The tensors, and the granule: the columns that share a stored scale.
+
+    `qweight` holds the codes, and `scales` the zero-points too; the kernels call them `codes` and `groups`. `gather`,
+    their `sources`, and `granule_group` have one row for each weight.
+    """
     weights = [weight.with_scales_by_row() for weight in weights]
     first, plan = weights[0], plan_columns(weights[0])
     if all(first.is_like(weight) for weight in weights[1:]) and first.out_features % TILE_ROWS == 0:
@@ -134,6 +142,23 @@ def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int
         past_x = round_up(first.in_features, 8)
         tensors["gather"] = sources.masked_fill(sources == PADDING, past_x).to(torch.int16).to(first.device)  # unsigned
     return tensors, plan.granule
+
+
+def fp8_row_scales(weights: Sequence[QuantWeight]) -> Tensor:
+    """Those under which integer weights fill the range of E4M3. A row's largest group is rounded with no error."""
+    scales = []
+    for weight in (weight.with_scales_by_row() for weight in weights):
+        steps = weight.scales.float().abs()
+        largest = steps.amax(1).clamp(min=1e-30)
+        room = FP8_MAX / (reach_of_codes(weight) * steps / largest[:, None]).amax(1).clamp(min=1)
+        scales.append(pad(largest / room.log2().floor().exp2(), (0, -weight.out_features % TILE_ROWS), value=1))
+    return torch.cat(scales)
+
+
+def reach_of_codes(weight: QuantWeight) -> Tensor:
+    """The farthest that an integer code can be from its zero-point, by group."""
+    zeros = torch.tensor(weight.scheme.middle_code) if weight.zeros is None else weight.zeros.float()
+    return torch.maximum(zeros, weight.scheme.largest_code - zeros).to(weight.device)
 
 
 def unpack_weight(prepared: Prepared, expert: int = 0) -> QuantWeight:
@@ -157,10 +182,10 @@ def unpack_weight(prepared: Prepared, expert: int = 0) -> QuantWeight:
     )
 
 
-def shape_of(spec: Spec, code_bytes: int) -> Shape:
+def shape_of(spec: Spec, code_bytes: int, fp8_x: bool = False) -> Shape:
     assert spec.granule is not None
     dtypes = spec.scale_dtype, spec.zero_dtype, spec.activation_dtype
-    encoding = Encoding(spec.scheme.bits, spec.granule, *dtypes, spec.scheme.code, spec.experts is not None)
+    encoding = Encoding(spec.scheme.bits, spec.granule, *dtypes, spec.scheme.code, spec.experts is not None, fp8_x)
     stored_tiles = (spec.experts or 1) * ceil_div(spec.out_features, TILE_ROWS)
     steps = code_bytes // encoding.code_tile_bytes // stored_tiles
     return Shape(encoding, spec.out_features, steps, "gather" in spec.tensor_names)

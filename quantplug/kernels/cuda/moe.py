@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import ACTIVATIONS, Prepared
+from quantplug.kernels.base import ACTIVATIONS, Gate, Prepared
 from quantplug.kernels.cuda import driver, jit
+from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.gemm import aligned, gemm_function, launch_gemm, problem_of
+from quantplug.kernels.cuda.gemm import gemm_function, launch_gemm, problem_of
 from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
+from quantplug.kernels.cuda.prologue import Quantizing, aligned, run_prologue
 from quantplug.kernels.cuda.tiles import choose_stack_tile, stack_block_sizes, stack_block_tokens
 from quantplug.packing import ceil_div, round_up
 
@@ -53,10 +55,10 @@ class Routing:
         self._launch("dispatch", (self._pairs, 1), _THREADS, tensors, numbers, shared_bytes)
         return out
 
-    def gate(self, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    def gate(self, gate: Tensor, step: Gate) -> Tensor:
         out, width = gate.new_empty(gate.shape), gate.shape[1] // 8
-        numbers = gate.stride(0) // 8, width, self._pairs * width, list(ACTIVATIONS).index(activation)
-        self._launch("gate", (ceil_div(self._pairs * width, _THREADS), 1), _THREADS, (gate, up, out), numbers)
+        numbers = gate.stride(0) // 8, width, self._pairs * width, list(ACTIVATIONS).index(step.activation)
+        self._launch("gate", (ceil_div(self._pairs * width, _THREADS), 1), _THREADS, (gate, step.up, out), numbers)
         return out
 
     def combine(self, sorted_rows: Tensor, weights: Tensor | None, slots: int) -> Tensor:
@@ -76,26 +78,33 @@ class Routing:
 class GroupedGemm:
     """One launch multiplies every routed token by its expert. Holds no weights, so stacks of one shape share one."""
 
-    def __init__(self, shape: Shape, experts: int, gpu: Gpu, device_index: int) -> None:
-        self.shape, self.experts, self.gpu = shape, experts, gpu
-        tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(gpu)}
+    def __init__(self, shape: Shape, experts: int, gpu: Gpu, device_index: int, limit: float | None = None) -> None:
+        """As `Gemm`'s."""
+        self.shape, self.experts, self.gpu, self._device_index = shape, experts, gpu, device_index
+        self._quantizing = Quantizing(shape.steps * STEP_COLUMNS, limit) if shape.encoding.fp8_x else None
+        tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(gpu, shape.encoding)}
         self.kernels = {
             tokens: (tile, gemm_function(tile, shape.encoding, gpu, device_index)) for tokens, tile in tiles.items()
         }
         load_routing(shape.encoding.activation_dtype, gpu, device_index)
 
     def route(self, expert_ids: Tensor) -> Routing:
-        block_tokens = stack_block_tokens(expert_ids.numel(), self.experts, self.gpu)
+        block_tokens = stack_block_tokens(expert_ids.numel(), self.experts, list(self.kernels))
         return Routing(expert_ids, self.experts, block_tokens, self.shape.encoding.activation_dtype, self.gpu)
 
-    def __call__(self, x: Tensor, stack: Prepared, routing: Routing, is_sorted: bool = False) -> Tensor:
-        """The result is sorted."""
-        (tile, function), codes = self.kernels[routing.block_tokens], stack.tensors["qweight"]
-        x = routing.dispatch(x, stack.tensors.get("gather"), is_sorted)
+    def __call__(self, x: Tensor, stack: Prepared, routing: Routing, gate: Gate | None = None) -> Tensor:
+        """The result is sorted. With a `gate`, so is `x`."""
+        (tile, function), sources = self.kernels[routing.block_tokens], stack.tensors.get("gather")
+        is_sorted, token_scales = gate is not None, None
+        if gate and not (self._quantizing and sources is None):
+            x, gate = routing.gate(x, gate), None
+        x = routing.dispatch(x, sources, is_sorted)
         y = x.new_empty(len(x), self.shape.rows)
-        problem = problem_of(self.shape, x, codes, stack.tensors["scales"], y, blocks=routing.blocks)
+        if self._quantizing:
+            x, token_scales = run_prologue(x, gate, None, self._quantizing, self.gpu)
+        problem = problem_of(self.shape, x, stack.tensors, y, None, token_scales, routing.blocks)
         grid = tile.grid(len(routing.blocks) * tile.tokens, self.shape.row_tiles, self.gpu)
-        launch_gemm(function, tile, self.shape, grid, problem, x, codes)
+        launch_gemm(function, tile, self.shape, grid, problem, self._device_index)
         return y
 
 

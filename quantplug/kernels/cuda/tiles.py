@@ -1,5 +1,6 @@
 """The tiles of the GEMM kernels: the resources that each needs, and which serves a shape and a batch size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import product
@@ -7,7 +8,7 @@ from typing import ClassVar
 
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding, Shape
+from quantplug.kernels.cuda.layout import PTX_TYPES, TILE_ROWS, Encoding, Shape
 from quantplug.packing import ceil_div, round_up
 from quantplug.scheme import Code
 
@@ -21,6 +22,8 @@ _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
 _WGMMA_ROWS = ((1, 1), (2, 1), (3, 1), (2, 2))  # warpgroups, and tiles a warp
 # The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
 _CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}
+
+_STEP_COSTS, _FP8_STEP_COSTS = (0.0714, 0.00147, 0.0022, 0.1156), (0.1, 0.0006, 0.00107, 0.123)  # microseconds
 
 _REGISTERS = 1 << 16  # of a multiprocessor
 _PRODUCER_REGISTERS = 32
@@ -109,10 +112,11 @@ class WgmmaTile:
 
     def shared_bytes(self, encoding: Encoding) -> int:
         stages = self.teams * self.depth
-        ring = stages * (self.block_tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2)
+        ring = stages * (self.block_tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * (2 - encoding.fp8_x))
         pieces = round_up(4 * self.warpgroups * self.tokens // 16, self.split)
         inbox = self.teams * pieces * self.tiles * TILE_ROWS * 16 * 4 if self.ways > 1 else 0
-        staging = 4 * self.teams * self.warpgroups * 16 * (self.tiles * TILE_ROWS + 8) * 2
+        warp_bytes = 16 * (self.tiles * TILE_ROWS + 8) * 2 + 4 * self.tokens * encoding.fp8_x
+        staging = 4 * self.teams * self.warpgroups * warp_bytes
         return (ring + inbox if self.own_inbox else max(ring, inbox)) + staging + 16 * (stages + 2)
 
     def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
@@ -128,14 +132,15 @@ class WgmmaTile:
     def defines(self, encoding: Encoding) -> dict[str, int | str]:
         count, registers = self.tokens // 2, self.registers()
         assert registers is not None
+        kind = "e4m3" if encoding.fp8_x else PTX_TYPES[encoding.activation_dtype]
         d = ",".join(f"%{i}" for i in range(count))
         a = ",".join(f"%{count + i}" for i in range(4))
         return _defines(self, encoding) | {
             "LAUNCH_REGISTERS": registers[0],
             "CONSUMER_REGISTERS": registers[1],
             "PRODUCER_REGISTERS": _PRODUCER_REGISTERS,
-            "WGMMA_SHAPE": f'"m64n{self.tokens}k16"',
-            "WGMMA_OPERANDS": f'"{{{d}}},{{{a}}},%{count + 4}"',
+            "WGMMA_SHAPE": f'"m64n{self.tokens}k{32 if encoding.fp8_x else 16}.f32.{kind}.{kind}"',
+            "WGMMA_OPERANDS": f'"{{{d}}},{{{a}}},%{count + 4},1,1,1{"" if encoding.fp8_x else ",0"}"',
             "WGMMA_ACCUMULATORS": ",".join(f'"+f"(d[{i}])' for i in range(count)),
         }
 
@@ -149,24 +154,30 @@ def _defines(tile: Tile, encoding: Encoding) -> dict[str, int | str]:
 
 
 def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
-    """None stands for unpacking, then cuBLAS."""
+    """None stands for the library's GEMM, after unpacking if need be."""
+    if shape.encoding.fp8_x:
+        return next(iter(_wgmma_tiles(shape, tokens, gpu)), None)
     if tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA and (tiles := _wgmma_tiles(shape, tokens, gpu)):
         return tiles[0]
     return _mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None
 
 
-def largest_weight_only_batch(gpu: Gpu) -> int:
-    """For FP8: past it, quantizing the activations for a library GEMM is faster."""
-    return 128 if gpu.uses_hopper else 16
+def smallest_fp8_batch(code: Code, gpu: Gpu) -> int:
+    """From this many tokens, quantizing them for the FP8 tensor cores is faster."""
+    if gpu.uses_hopper:
+        return 129 if code is Code.E4M3 else 49
+    return 17 if code is Code.E4M3 else _LARGEST_MMA_BATCH + 1
 
 
-def stack_block_tokens(pairs: int, experts: int, gpu: Gpu) -> int:
+def stack_block_tokens(pairs: int, experts: int, sizes: Sequence[int]) -> int:
     """The tokens of a block, such that most experts need only one."""
-    sizes, mean = stack_block_sizes(gpu), pairs / experts
+    mean = pairs / experts
     return next((size for size in sizes if size >= min(mean + 2 * mean**0.5, pairs)), sizes[-1])
 
 
-def stack_block_sizes(gpu: Gpu) -> tuple[int, ...]:
+def stack_block_sizes(gpu: Gpu, encoding: Encoding) -> tuple[int, ...]:
+    if encoding.fp8_x:
+        return 16, 64, 96, 128
     return (8, 16, 32, 64, 96) if gpu.uses_hopper else (8, 16, 32)
 
 
@@ -189,6 +200,8 @@ def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
 def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
     """All that a tuning file may name. It must only ever grow, or stored files would lose entries."""
     tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)]
+    if shape.encoding.fp8_x:
+        return list(dict.fromkeys([*tiles, None]))
     if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
         for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
             blocks_per_sm = _resident_warps(tokens) // warps
@@ -271,7 +284,13 @@ def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
 def _fitting_wgmma_tiles(encoding: Encoding, gpu: Gpu) -> list[WgmmaTile]:
     fitting = []
     for tokens, (warpgroups, tiles), split, teams in product(_WGMMA_TOKENS, _WGMMA_ROWS, _CLUSTER_REACH, (1, 2, 3)):
-        memory_plans = ((4, split * teams > 1), (4, False), (3, False))  # depth and own inbox, best first
+        memory_plans: tuple[tuple[int, bool], ...] = (
+            (4, split * teams > 1),
+            (4, False),
+            (3, False),
+        )  # depth, own inbox
+        if encoding.fp8_x:  # its stages are smaller, and pass sooner
+            memory_plans = ((5, split * teams > 1), *memory_plans)
         options = (WgmmaTile(tokens, warpgroups, tiles, split, teams, *plan) for plan in memory_plans)
         if warpgroups * teams <= 3:
             fitting += [option for option in options if option.fits(encoding, gpu)][:1]
@@ -285,7 +304,8 @@ def _microseconds(tile: WgmmaTile, shape: Shape, tokens: int, gpu: Gpu) -> float
     slabs = tile.warpgroups * tile.tiles  # of 64 rows
     slab_steps = team_steps * tile.teams * slabs
 
-    arithmetic = slab_steps * max(0.0714 + 0.00147 * tile.tokens, 0.0022 * tile.tokens) + 0.1156 * team_steps
+    unpacking, a_token, tensor_cores, a_step = _FP8_STEP_COSTS if shape.encoding.fp8_x else _STEP_COSTS
+    arithmetic = slab_steps * max(unpacking + a_token * tile.tokens, tensor_cores * tile.tokens) + a_step * team_steps
     if tile.teams * tile.warpgroups == 1:  # nothing fills the tensor cores while it waits
         arithmetic *= 1.06
     own_reads = slab_steps * 4 * shape.encoding.tile_bytes / 44e3

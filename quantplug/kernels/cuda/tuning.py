@@ -80,6 +80,7 @@ def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
         "granule": encoding.granule,
         "scale_bytes": encoding.scale_dtype.itemsize,
         "zero_bytes": encoding.zero_dtype.itemsize if encoding.zero_dtype else 0,
+        **({"fp8_activations": True} if encoding.fp8_x else {}),
         **({"fp8": True} if encoding.code is Code.E4M3 else {}),
     }
 

@@ -33,6 +33,9 @@ inline void copy_16_or_zeros(u32 to, const void* from, bool in_bounds) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(in_bounds ? 16 : 0)
                : "memory");
 }
+inline void copy_4(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 inline void load_matrices(u32* four, u32 row) {

@@ -19,17 +19,25 @@ struct Dequantizer {
     set_zeros(group.zeros, group.scales);
   }
 
+  // The weights times a factor a row, which brings them into the range of E4M3.
+  void set(const LaneGroup& group, const float (&factors)[2]) {
+    scales = Unpacked::x2(group.scale(0) * factors[0], group.scale(1) * factors[1]);
+    const u32 zeros = as_x2(group.zeros);
+    if (ZERO_POINT == FLOAT) set_zeros((const RowPair<Unpacked>&)zeros, RowPair<Unpacked>{});
+    else set_zeros(group.zeros, group.scales);
+  }
+
   u32 weights_x2(const LaneCodes& codes, int index) const {
     const int row = index % 2;
     const u32 centered = add_x2(biased_x2(codes, index), splat_half(centerings, row));
     const u32 rest = ZERO_POINT == FLOAT ? splat_half(rests, row) : SIGN_X2;
-    return Activation::fma_x2(centered, splat_half(scales, row), rest);
+    return Unpacked::fma_x2(centered, splat_half(scales, row), rest);
   }
 
-  static u32 as_x2(RowPair<Activation> pair) { return *(const u32*)&pair; }
+  static u32 as_x2(RowPair<Unpacked> pair) { return *(const u32*)&pair; }
   template <typename T>
   static u32 as_x2(RowPair<T> pair) {
-    return Activation::x2(to_float(pair.row[0]), to_float(pair.row[1]));
+    return Unpacked::x2(to_float(pair.row[0]), to_float(pair.row[1]));
   }
 
   template <typename Scale>
@@ -46,17 +54,43 @@ struct Dequantizer {
       centering[row] = -code_bias(row) - whole;
       rest[row] = (whole - zero) * to_float(stored_scales.row[row]);
     }
-    centerings = Activation::x2(centering[0], centering[1]);
-    rests = Activation::x2(rest[0], rest[1]);
+    centerings = Unpacked::x2(centering[0], centering[1]);
+    rests = Unpacked::x2(rest[0], rest[1]);
   }
 
   // The usual kind of float zero-point, both rows at once. Adding the bias is what rounds it.
-  void set_zeros(RowPair<Activation> zero_pair, RowPair<Activation>) {
+  void set_zeros(RowPair<Unpacked> zero_pair, RowPair<Unpacked>) {
     const u32 zeros = as_x2(zero_pair), minus_one = SIGN_X2 | ONE_X2;
     constexpr u32 minus_bias = minus_code_bias_x2(0) & 0xffff | minus_code_bias_x2(1) & 0xffff0000;
-    centerings = Activation::fma_x2(zeros, minus_one, minus_bias);
-    const u32 wholes = Activation::fma_x2(centerings, minus_one, minus_bias);
-    rests = Activation::fma_x2(Activation::fma_x2(zeros, minus_one, wholes), scales, SIGN_X2);
+    centerings = Unpacked::fma_x2(zeros, minus_one, minus_bias);
+    const u32 wholes = Unpacked::fma_x2(centerings, minus_one, minus_bias);
+    rests = Unpacked::fma_x2(Unpacked::fma_x2(zeros, minus_one, wholes), scales, SIGN_X2);
   }
 };
 #endif
+
+constexpr int FRAGMENT_PAIRS = FP8_X ? 8 : 4;  // a fragment is 32 columns of E4M3, or 16 of 16 bits
+
+// The A operand of a step's fragment f. Call it for each in turn. In E4M3, a lane's four columns are two pairs that
+// lie 8 apart, and prologue.cu orders x to match.
+inline void unpack_fragment(u32 (&a)[4], int f, const LaneCodes& codes, const GroupTile& groups, int lane,
+                            const float (&factors)[2], Dequantizer& dequantizer) {
+  u32 pairs[FRAGMENT_PAIRS];
+#pragma unroll
+  for (int i = 0; i < FRAGMENT_PAIRS; i++) {
+    const int index = f * FRAGMENT_PAIRS + i;
+#if FP8_X && !FP8
+    if (starts_group(index)) dequantizer.set(groups.groups[group_of(index)].of_lane(lane), factors);
+#else
+    if (starts_group(index)) dequantizer.set(groups.groups[group_of(index)].of_lane(lane));
+#endif
+    pairs[i] = dequantizer.weights_x2(codes, index);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+#if FP8_X
+    a[i] = e4m3_x4(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2]);
+#else
+    a[i] = pairs[i];
+#endif
+}

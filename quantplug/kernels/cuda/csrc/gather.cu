@@ -1,7 +1,7 @@
 // out[token, j] = x[token, sources[j]]. A thread writes up to VECTORS vectors of 8 values.
 #include "gather.cuh"
 
-// gemm.py mirrors this struct. Widths count vectors of 8 values.
+// prologue.py mirrors this struct. Widths count vectors of 8 values.
 struct Gather {
   const uint4* x;
   const uint4* sources;

@@ -17,8 +17,7 @@ inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // d += a @ b. The operand lists grow with TOKENS, so tiles.py spells them out.
 inline void wgmma(float (&d)[TOKENS / 2], const u32 (&a)[4], u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32." ACTIVATION_PTX "." ACTIVATION_PTX " "
-               WGMMA_OPERANDS ", 1, 1, 1, 0;"
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE " " WGMMA_OPERANDS ";"
                : WGMMA_ACCUMULATORS
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }

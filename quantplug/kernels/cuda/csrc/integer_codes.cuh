@@ -40,15 +40,15 @@ using GroupRecord = Record<ZERO_POINT != SYMMETRIC>;
 // Unpacking. A code masked into the mantissa of a power of two reads as the float `code + bias`, so one
 // instruction turns two codes into two floats. Where the mantissa has room, the lower row's code stays just
 // above the upper row's, under a smaller power of two, and the two rows share one shift.
-constexpr bool FITS_MANTISSA = BITS <= Activation::MANTISSA;
-constexpr int code_position(int row) { return 2 * BITS <= Activation::MANTISSA ? row * BITS : 0; }
+constexpr bool FITS_MANTISSA = BITS <= Unpacked::MANTISSA;
+constexpr int code_position(int row) { return 2 * BITS <= Unpacked::MANTISSA ? row * BITS : 0; }
 constexpr float code_bias(int row) {
-  return FITS_MANTISSA ? 1 << (Activation::MANTISSA - code_position(row)) : -MIDDLE_CODE;
+  return FITS_MANTISSA ? 1 << (Unpacked::MANTISSA - code_position(row)) : -MIDDLE_CODE;
 }
 
 constexpr u32 minus_code_bias_x2(int row) {
   if (!FITS_MANTISSA) return power_of_two_x2(BITS - 1);
-  return SIGN_X2 | power_of_two_x2(Activation::MANTISSA - code_position(row));
+  return SIGN_X2 | power_of_two_x2(Unpacked::MANTISSA - code_position(row));
 }
 
 // (word & mask) ^ base. The compiler spends two instructions on this when both are constants.
@@ -61,7 +61,7 @@ inline u32 mask_into(u32 word, u32 mask, u32 base) {
 // `index` must be known at compile time.
 inline u32 biased_x2(const LaneCodes& codes, int index) {
   const int word = index * BITS / 16, offset = index * BITS % 16, position = code_position(index % 2);
-  const u32 base = power_of_two_x2(Activation::MANTISSA - position);
+  const u32 base = power_of_two_x2(Unpacked::MANTISSA - position);
   const u32 aligned =
       offset >= position ? codes.words[word] >> (offset - position) : codes.words[word] << (position - offset);
   if (!FITS_MANTISSA) {

@@ -1,5 +1,5 @@
 // The weight as layout.py packs it. Shared by every kernel.
-// Compile-time: BITS, FP8, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
+// Compile-time: BITS, FP8, FP8_X, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
 #pragma once
 #include "numbers.cuh"
 
@@ -58,6 +58,8 @@ struct Problem {
   Activation* y;
   const u16* sources;       // for a kernel that gathers x itself; see gather.cuh
   const TokenBlock* blocks;  // if STACKED; complete before the kernel starts
+  const float* row_scales;   // with FP8 or FP8_X; by stored row
+  const float* token_scales;  // with FP8_X
   i64 x_stride;
   int tokens, rows;
   int columns;  // a multiple of 8

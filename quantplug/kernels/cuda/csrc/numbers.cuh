@@ -17,6 +17,11 @@ struct Half {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static float half_of(u32 pair, bool high) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(u16(high ? pair >> 16 : pair)));
+    return wide;
+  }
   static u32 fma_x2(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
@@ -32,6 +37,7 @@ struct Bfloat {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static float half_of(u32 pair, bool high) { return __uint_as_float(high ? pair & 0xffff0000 : pair << 16); }
   static u32 fma_x2(u32 a, u32 b, u32 c) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
@@ -40,41 +46,55 @@ struct Bfloat {
 
 inline float to_float(float value) { return value; }
 inline float to_float(Bfloat value) { return __uint_as_float(u32(value.bits) << 16); }
-inline float to_float(Half value) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-  return wide;
-}
+inline float to_float(Half value) { return Half::half_of(value.bits, false); }
 // Through the mantissa of 2^23: the conversion instruction runs at a quarter of the rate.
 inline float to_float(u8 value) { return __uint_as_float(0x4b000000 | value) - 8388608.0f; }
 
 using Activation = ACTIVATION_TYPE;
+// What weights are unpacked to. With FP8 activations they go on to E4M3, which only float16 converts to in pairs.
+#if FP8_X
+using Unpacked = Half;
+#else
+using Unpacked = Activation;
+#endif
 
 constexpr u32 BOTH_HALVES = 0x10001;
 constexpr u32 power_of_two_x2(int exponent) {
-  return ((Activation::EXPONENT_BIAS + exponent) << Activation::MANTISSA) * BOTH_HALVES;
+  return ((Unpacked::EXPONENT_BIAS + exponent) << Unpacked::MANTISSA) * BOTH_HALVES;
 }
 constexpr u32 ONE_X2 = power_of_two_x2(0), SIGN_X2 = 0x8000 * BOTH_HALVES;
 
-// Eight activations, as one vector.
+// Eight activations, as one vector. In pairs, or the compiler would give each a register of its own.
 struct alignas(16) Octet {
-  Activation values[8];
+  u32 pairs[4];
 
-  float operator[](int i) const { return to_float(values[i]); }
+  float operator[](int i) const { return Activation::half_of(pairs[i / 2], i % 2); }
   template <typename Value>
   static Octet of(Value value) {
     auto two = [&](int i) { return Activation::x2(value(i), value(i + 1)); };
-    const uint4 pairs = {two(0), two(2), two(4), two(6)};
-    return *(const Octet*)&pairs;
+    return {{two(0), two(2), two(4), two(6)}};
   }
 };
 
 // By fma, since bfloat16 has no add before SM90.
-inline u32 add_x2(u32 a, u32 b) { return Activation::fma_x2(a, ONE_X2, b); }
-inline u32 splat_x2(float value) { return Activation::x2(value, value); }
+inline u32 add_x2(u32 a, u32 b) { return Unpacked::fma_x2(a, ONE_X2, b); }
+inline u32 splat_x2(float value) { return Unpacked::x2(value, value); }
 // One half of a pair in both halves. Spelled so, it costs nothing: the instruction that uses it picks the half.
 inline u32 splat_half(u32 pair, int half) {
   if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
   else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
   return pair;
+}
+
+// These need SM89, where they are used.
+inline u32 e4m3_x2(float low, float high) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+// From two pairs of float16.
+inline u32 e4m3_x4(u32 low, u32 high) {
+  asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f16x2 a, %0; cvt.rn.satfinite.e4m3x2.f16x2 b, %1;"
+      "  mov.b32 %0, {a, b}; }" : "+r"(low) : "r"(high));
+  return low;
 }

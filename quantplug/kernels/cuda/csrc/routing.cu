@@ -3,6 +3,7 @@
 //
 // A GEMM reads the blocks before it waits. So the kernels that come just before one let it start only once they have
 // waited themselves. moe.py mirrors the structs, whose widths and strides count vectors of 8 values.
+#include "activations.cuh"
 #include "gather.cuh"
 
 struct Sorting {
@@ -85,13 +86,6 @@ struct Gating {
   Octet* out;
   int stride, width, vectors, activation;
 };
-
-// In the order of ACTIVATIONS in kernels/base.py.
-inline float activated(float x, int activation) {
-  if (activation == 0) return x / (1 + __expf(-x));
-  if (activation == 1) return x / 2 * (1 + erff(x * 0.70710678f));
-  return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-}
 
 extern "C" __global__ void gate(const __grid_constant__ Gating g) {
   wait_for_previous_kernel();

@@ -4,6 +4,8 @@
 // and of x into the team's ring of DEPTH stages. The consumers unpack the weights in registers, TILES row tiles a
 // warp, and feed them to `wgmma` as A; B is x, read from shared memory.
 //
+// With FP8_X, x is E4M3 under a scale a token, and each weight is rounded to E4M3 under a scale a row.
+//
 // Teams that share a patch of the output (see schedule.cuh) add their sums through shared memory.
 #include "dequantize.cuh"
 #include "hopper.cuh"
@@ -11,10 +13,11 @@
 
 constexpr int WARPS = 4 * WARPGROUPS, CONSUMER_WARPS = TEAMS * WARPS;
 constexpr int WARP_ROWS = TILES * TILE_ROWS;
-constexpr int BOX_COLUMNS = 64;  // the span of the 128-byte swizzle
+constexpr int BOX_COLUMNS = 64;  // of 16 bits: the span of the 128-byte swizzle
 constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
-constexpr int BATCH = 2;         // fragments unpacked while the last ones multiply
-constexpr int STEP_BOXES = STEP_COLUMNS / BOX_COLUMNS;
+constexpr int BATCH = FP8_X ? 1 : 2;  // fragments unpacked while the last ones multiply
+constexpr int STEP_BOXES = FP8_X ? 1 : 2, FRAGMENTS = 4 * STEP_BOXES;
+constexpr bool SCALES_SUMS = FP8 || FP8_X;
 
 // Outputs leave in pieces: one warp's rows by 16 tokens.
 constexpr int WARP_PIECES = TOKENS / 16, PIECES = WARPS * WARP_PIECES, RANK_PIECES = (PIECES + SPLIT - 1) / SPLIT;
@@ -40,6 +43,9 @@ struct Shared {
   Ring ring;
   u8 more_inbox[INBOX_PAST_RING > 0 ? INBOX_PAST_RING : 16];
   Staging staging[CONSUMER_WARPS];
+#if FP8_X
+  float token_scales[CONSUMER_WARPS][TOKENS];
+#endif
   Barrier filled[TEAMS * DEPTH], emptied[TEAMS * DEPTH], delivered;
 
   Inbox& inbox() { return *(Inbox*)(OWN_INBOX ? (void*)more_inbox : (void*)&ring); }
@@ -60,7 +66,7 @@ inline void produce(const Problem& p, const TensorMap& x, const TensorMap& fp8_c
   const Schedule schedule(p, team);
   const int first_slot = team * DEPTH;
   const u64 policy = cache_policy(STACKED ? TOKENS <= 32 : schedule.token_blocks == 1);
-  const u32 x_bytes = min(TOKENS, p.tokens) * STEP_COLUMNS * sizeof(Activation);
+  const u32 x_bytes = min(TOKENS, p.tokens) * STEP_BOXES * BOX_COLUMNS * 2;
   RingCursor at;
   bool started = false;
   schedule.for_each_patch([&](Patch patch) {
@@ -107,7 +113,7 @@ struct Consumer {
   const int lane, team, warp;  // the warp counts within its team
   RingCursor at;
   float total[TILES][TOKENS / 2];
-  float row_scales[TILES][2];  // for FP8
+  float row_scales[TILES][2];  // while integers are rounded to E4M3, their reciprocals
 
   void pin_totals() {
 #pragma unroll
@@ -125,31 +131,48 @@ struct Consumer {
   }
 
   void start_from(const Activation* bias, Patch patch) {
-    const float* scales = (const float*)(p.groups + patch.stored_tile - patch.first_tile);
+#if FP8_X
+#pragma unroll
+    for (int token = lane; token < TOKENS; token += 32)
+      copy_4(shared_address(&shared.token_scales[team * WARPS + warp][token]),
+             p.token_scales + min(patch.first_token + token, p.tokens - 1));
+#endif
+    const float* scales = p.row_scales + (patch.stored_tile - patch.first_tile) * TILE_ROWS;
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int row = row_of(patch, tile, half);
         const float start = bias && row < p.rows ? to_float(bias[row]) : 0;
-        if (FP8) row_scales[tile][half] = row < p.rows ? scales[row] : 0;
+        if (SCALES_SUMS) row_scales[tile][half] = row < p.rows ? scales[row] : 1;
+        if (FP8_X && !FP8) row_scales[tile][half] = __fdividef(1, row_scales[tile][half]);
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) total[tile][i / 2 * 4 + half * 2 + i % 2] = start;
       }
     pin_totals();
   }
 
+  float token_scale(int token) const {
+#if FP8_X
+    return shared.token_scales[team * WARPS + warp][token];
+#else
+    return 1;
+#endif
+  }
+
   void scale_and_add(const Activation* bias, Patch patch) {
+    if (FP8_X) wait_for_copies(), __syncwarp();
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int row = row_of(patch, tile, half);
         const float addend = bias && row < p.rows ? to_float(bias[row]) : 0;
+        const float scale = FP8 ? row_scales[tile][half] : __fdividef(1, row_scales[tile][half]);
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) {
           float& sum = total[tile][i / 2 * 4 + half * 2 + i % 2];
-          sum = sum * row_scales[tile][half] + addend;
+          sum = sum * (scale * token_scale(i / 2 * 8 + lane % 4 * 2 + i % 2)) + addend;
         }
       }
   }
@@ -160,24 +183,29 @@ struct Consumer {
     for (int step = 0; step < steps; step++, at.advance()) {
       const int slot = team * DEPTH + at.slot;
       shared.filled[slot].wait(at.parity);
+#if !(FP8 && FP8_X)
       LaneCodes codes[TILES];
       Dequantizer dequantizers[TILES];
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) codes[tile] = shared.ring.codes[slot][warp * TILES + tile].of_lane(lane);
+#endif
       const u32 x = shared_address(shared.ring.x[slot]) % (1 << 18) / 16;
 #pragma unroll
-      for (int first = 0; first < STEP_FRAGMENTS; first += BATCH) {
+      for (int first = 0; first < FRAGMENTS; first += BATCH) {
         u32 a[BATCH][TILES][4];
 #pragma unroll
         for (int f = first; f < first + BATCH; f++)
 #pragma unroll
           for (int tile = 0; tile < TILES; tile++) {
+#if FP8 && FP8_X
+            // Not the whole step ahead: that would overwrite the registers of a wgmma that still runs.
+            shared.ring.codes[slot][warp * TILES + tile].load_four(a[f - first][tile], lane, f);
+#else
             const GroupTile& groups = shared.ring.groups[slot][warp * TILES + tile];
+            unpack_fragment(a[f - first][tile], f, codes[tile], groups, lane, row_scales[tile], dequantizers[tile]);
+#endif
 #pragma unroll
-            for (int index = f * 4; index < f * 4 + 4; index++) {
-              if (starts_group(index)) dequantizers[tile].set(groups.groups[group_of(index)].of_lane(lane));
-              pin(a[f - first][tile][index % 4] = dequantizers[tile].weights_x2(codes[tile], index));
-            }
+            for (u32& value : a[f - first][tile]) pin(value);
           }
         wgmma_begin();
 #pragma unroll
@@ -314,9 +342,9 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
     wait_for_previous_kernel();
     schedule.for_each_patch([&](Patch patch) {
       const Activation* bias = schedule.way == 0 ? p.bias : nullptr;
-      consumer.start_from(FP8 ? nullptr : bias, patch);
+      consumer.start_from(SCALES_SUMS ? nullptr : bias, patch);
       consumer.multiply(schedule.end_step - schedule.first_step);
-      if (FP8) consumer.scale_and_add(bias, patch);
+      if (SCALES_SUMS) consumer.scale_and_add(bias, patch);
       if (WAYS == 1) consumer.store(patch);
       else consumer.reduce_and_store(patch, schedule);
     });

@@ -1,4 +1,4 @@
-"""The half of a `QuantizationConfig` that the layers' loaders use: which checkpoint is loading, and what it holds."""
+"""The base of our configs. It tracks the checkpoint's format and its quantized modules, for the layers' loaders."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -18,21 +18,28 @@ from quantplug import formats, kernels, settings
 from quantplug.checkpoint.config import parse_json, pop_quantization_config, with_side_file
 from quantplug.checkpoint.index import CheckpointIndex
 from quantplug.checkpoint.reader import DTYPES, Checkpoint, shard_paths
+from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError
+from quantplug.layers.parts import Weight
+from quantplug.logs import warn_once
+from quantplug.methods.options import Options
 from quantplug.methods.summary import Summary
+from quantplug.quantizers import Recipe, quantize
 from quantplug.scheme import Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
 
-class SourceConfig(QuantizationConfig):
+class CheckpointQuantConfig(QuantizationConfig):
     formats_served: ClassVar[tuple[type[formats.Format], ...]] = (formats.Format,)
 
     def __init__(self, stored_config: Mapping[str, Any]) -> None:
         super().__init__()
         self.index, self.summary = CheckpointIndex(), Summary()
         self.offered: set[str] = set()  # the layers for which vLLM has asked us for a method
-        self.in_engine = False
+        self.in_engine, self.options = False, Options()
+        self.reloads = 0  # grows whenever a layer begins one
         self._source: str | None = None  # the checkpoint that `format` and `index` describe
         self._read_config(stored_config)
         scheme = self.format.config.default.scheme
@@ -53,7 +60,26 @@ class SourceConfig(QuantizationConfig):
         """Raises if this method cannot quantize a model as it loads."""
 
     def recipe_for(self, module: str) -> Scheme | None:
-        return self.recipe if self.format.scheme_for(module) else None
+        """For a dense weight."""
+        return self.recipe and (self.options.recipe or self.recipe) if self.format.scheme_for(module) else None
+
+    def as_asked(self, weight: Weight, module: str, role: Role, dtype: torch.dtype, device: torch.device) -> Weight:
+        """The weight as it is to be served: quantized if it is dense, and with what the options change."""
+        if not isinstance(weight, QuantWeight):
+            recipe = (role is Role.HEAD and self.options.head) or self.recipe_for(module)
+            if recipe:
+                weight = quantize(
+                    weight.to(device), recipe if role is Role.LINEAR else Recipe(recipe).for_vocabulary().scheme
+                )
+        elif role is Role.LINEAR and (recipe := self.options.recipe):
+            if replace(weight.scheme, activations=recipe.activations) == recipe:
+                weight = replace(weight, scheme=recipe)
+            else:
+                warn_once(logger, f"Quantizing {weight.scheme} layers again, to {recipe}: the two errors add up")
+                weight = quantize(weight.to(device).dequantize(dtype), recipe)
+        if isinstance(weight, QuantWeight) and role is Role.LINEAR:
+            return weight.with_activations(self.options.activations)
+        return weight
 
     def format_for(self, names: Collection[str]) -> formats.Format:
         """The format of a layer that arrived as these tensors."""
@@ -78,14 +104,14 @@ class SourceConfig(QuantizationConfig):
         stored_config = with_side_file(embedded, lambda file: get_hf_file_bytes(file, model_name, revision))
         if stored_config is None:
             self.check_dense_model(model_name)
-            logger.info("%s is dense: quantizing its linear layers to %s while they load", model_name, self.recipe)
+            logger.info("%s is dense: quantizing its linear layers while they load", model_name)
             return
         self._read_config(stored_config)
         self.recipe = None
         self.index.read(_tensor_dtypes(model_name, revision), self.format)
 
     def follow(self, model_name: str) -> None:
-        """For a reload from another path. Files of the same shapes can differ in what their zero-points mean."""
+        """Switches to another checkpoint, for a reload. Like shapes can differ in what their zero-points mean."""
         if self._source in (None, model_name):
             return
         read = partial(get_hf_file_bytes, model=model_name, revision=None)

@@ -1,4 +1,4 @@
-"""One module of a model, as a checkpoint holds it: one matrix, or three for each expert."""
+"""One module as a checkpoint holds it: a matrix, or three for each expert. vLLM reads its tensors itself instead."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +9,9 @@ from torch import Tensor
 from quantplug import formats
 from quantplug.checkpoint.index import quantized_modules
 from quantplug.checkpoint.reader import Checkpoint
-from quantplug.errors import blaming
+from quantplug.errors import CheckpointError, blaming
 from quantplug.module_names import EMBEDDING, EXPERT_PROJECTIONS, FUSED_WEIGHTS, HEAD
+from quantplug.scheme import FP8
 from quantplug.weight import QuantWeight, by_projection, concat_rows, split_gate_up
 
 NONE_QUANTIZED = "The config has a quantization_config, but no layer in the files is quantized."
@@ -80,8 +81,11 @@ class StoredLayer:
 
 def stored_layers(checkpoint: Checkpoint, fmt: formats.Format) -> list[StoredLayer]:
     """The quantized ones, with no knowledge of the model: an expert that is not fused counts as layers of its own."""
-    layers = []
-    for module, is_fused in quantized_modules(checkpoint.dtypes, fmt).items():
+    layers, quantized = [], quantized_modules(checkpoint.dtypes, fmt)
+    for key, entry in checkpoint.entries.items():
+        if entry.dtype == FP8 and key.rpartition(".")[0] not in quantized:  # transformers would drop its scale
+            raise CheckpointError(f"{key} is FP8, but no layer of a {fmt.name} file; is the config another model's?")
+    for module, is_fused in quantized.items():
         shape = checkpoint.entries[f"{module}.{fmt.fused_names[-1]}"].shape if is_fused else ()
         layers.append(StoredLayer(module, shape[0] if shape else 0, fused=is_fused))
     return layers

@@ -1,0 +1,119 @@
+// Makes a GEMM's input in one launch: the norm or the gated activation that comes before it, the weight's order of
+// columns, and quantizing to E4M3. The GEMM starts at once, and fetches its weights meanwhile.
+//
+// A block does one token, and a thread keeps VECTORS vectors of 8 values in registers between the passes.
+// Compile-time: NORMS, GATE (an activation, or -1), GATHERS, QUANTIZES, THREADS, VECTORS.
+#include "activations.cuh"
+#include "gather.cuh"
+
+// prologue.py mirrors this struct. Widths and strides count vectors.
+struct Prologue {
+  const Octet* x;
+  const Octet* other;  // a norm's residual, which may be null; or a gate's up projection
+  const Octet* weights;
+  const uint4* sources;  // as in gather.cuh
+  Octet* sums;           // x + residual
+  void* out;
+  float* scales;  // by token
+  i64 x_stride, other_stride;
+  int x_width, out_width;
+  float epsilon, weight_offset, limit;
+};
+
+// Every thread gets the result. `combine` must give its argument for 0.
+template <typename Combine>
+inline float over_block(float value, float* by_warp, Combine combine) {
+  auto over_warp = [&](float own) {
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) own = combine(own, __shfl_xor_sync(~0u, own, distance));
+    return own;
+  };
+  value = over_warp(value);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return over_warp(threadIdx.x % 32 < THREADS / 32 ? by_warp[threadIdx.x % 32] : 0);
+}
+
+#if QUANTIZES
+constexpr float FP8_MAX = 448, MIN_SCALE = 1 / (FP8_MAX * 512);  // FBGEMM's
+
+// Two lanes hold a run of 16 columns, and trade halves, so that it leaves as the GEMM's lanes hold their weights:
+// 0 1 8 9 2 3 10 11...
+inline uint2 quantized(const Octet& x, float factor) {
+  auto two = [&](int i) { return e4m3_x2(x[i] * factor, x[i + 1] * factor); };
+  const bool is_right = threadIdx.x % 2;
+  const u32 low = two(0) | two(2) << 16, high = two(4) | two(6) << 16;
+  const u32 traded = __shfl_xor_sync(~0u, is_right ? low : high, 1);
+  const u32 left = is_right ? traded : low, right = is_right ? high : traded;
+  return {__byte_perm(left, right, 0x5410), __byte_perm(left, right, 0x7632)};
+}
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(const __grid_constant__ Prologue p) {
+  extern __shared__ __align__(128) uint4 staged[];
+  __shared__ float squares_by_warp[32];
+  let_next_kernel_start();
+  const i64 token = blockIdx.x;
+  // Several blocks share a token only where no pass needs all of it.
+  auto for_each_vector = [&](int width, auto work) {
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++)
+      if (const int index = (blockIdx.y * VECTORS + v) * THREADS + threadIdx.x; index < width) work(v, index);
+  };
+
+  Octet weights[VECTORS] = {};
+  uint4 sources[VECTORS];
+  if (NORMS) for_each_vector(p.x_width, [&](int v, int index) { weights[v] = p.weights[index]; });
+  if (GATHERS) for_each_vector(p.out_width, [&](int v, int index) { sources[v] = p.sources[index]; });
+  wait_for_previous_kernel();
+  Octet x[VECTORS] = {}, other[VECTORS] = {};
+  for_each_vector(p.x_width, [&](int v, int index) {
+    x[v] = p.x[token * p.x_stride + index];
+    if (GATE >= 0 || (NORMS && p.other)) other[v] = p.other[token * p.other_stride + index];
+  });
+
+  if (GATE >= 0)
+    for_each_vector(p.x_width, [&](int v, int) {
+      x[v] = Octet::of([&](int i) { return activated(x[v][i], GATE) * other[v][i]; });
+    });
+  if (NORMS) {
+    float squares = 0;
+    for_each_vector(p.x_width, [&](int v, int index) {
+      x[v] = Octet::of([&](int i) { return x[v][i] + other[v][i]; });
+      if (p.other) p.sums[token * p.x_width + index] = x[v];
+#pragma unroll
+      for (int i = 0; i < 8; i++) squares += x[v][i] * x[v][i];
+    });
+    squares = over_block(squares, squares_by_warp, [](float a, float b) { return a + b; });
+    const float factor = rsqrtf(squares / (8 * p.x_width) + p.epsilon);
+    for_each_vector(p.x_width, [&](int v, int) {
+      x[v] = Octet::of([&](int i) { return x[v][i] * factor * (weights[v][i] + p.weight_offset); });
+    });
+  }
+  if (GATHERS) {
+    for_each_vector(p.x_width + 1, [&](int v, int index) { (Octet&)staged[index] = x[v]; });
+    __syncthreads();
+    for_each_vector(p.out_width, [&](int v, int) {
+      const uint4 gathered = gather_x8(staged, sources[v]);
+      x[v] = (const Octet&)gathered;
+    });
+  }
+
+#if QUANTIZES
+  __shared__ float peaks_by_warp[32];
+  float peak = 0;
+  for_each_vector(p.out_width, [&](int v, int) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(x[v][i]));
+  });
+  peak = over_block(peak, peaks_by_warp, [](float a, float b) { return fmaxf(a, b); });
+  const float scale = fmaxf(fminf(peak, p.limit) / FP8_MAX, MIN_SCALE), factor = 1 / scale;
+  if (threadIdx.x == 0) p.scales[token] = scale;
+  uint2 codes[VECTORS];
+#pragma unroll
+  for (int v = 0; v < VECTORS; v++) codes[v] = quantized(x[v], factor);
+  for_each_vector(p.out_width, [&](int v, int index) { ((uint2*)p.out)[token * p.out_width + index] = codes[v]; });
+#else
+  for_each_vector(p.out_width, [&](int v, int index) { ((Octet*)p.out)[token * p.out_width + index] = x[v]; });
+#endif
+}

@@ -1,0 +1,149 @@
+"""Makes a GEMM's input, in a launch before it: a norm or a gate, the weight's order of columns, and FP8."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantplug.kernels.base import ACTIVATIONS, Gate, Norm, Prologue
+from quantplug.kernels.cuda import driver, jit
+from quantplug.kernels.cuda.device import Gpu
+from quantplug.kernels.cuda.layout import CUDA_TYPES
+from quantplug.packing import ceil_div, round_up
+
+_GATHER_THREADS = 512
+_GATHER_VECTORS = 4  # of 8 columns, a thread
+
+# As in csrc/prologue.cu and csrc/gather.cu.
+_Prologue = driver.structure(
+    "x other weights sources sums out scales", "x_stride other_stride", "x_width out_width", "epsilon offset limit"
+)
+_Gather = driver.structure("x sources out", "x_stride", "x_width out_width")
+
+
+class Form(NamedTuple):
+    """What csrc/prologue.cu is compiled for."""
+
+    dtype: torch.dtype
+    vectors: int  # of 8 columns, that a token's blocks hold
+    norms: bool
+    gate: str | None
+    gathers: bool
+    quantizes: bool
+
+    def geometry(self) -> tuple[int, int, int]:
+        """Blocks a token, threads a block, and vectors a thread."""
+        if not (self.norms or self.gathers or self.quantizes):
+            return ceil_div(self.vectors, 256), 256, 1
+        each = max(min(ceil_div(self.vectors, 256), 4), ceil_div(self.vectors, 1024))
+        return 1, round_up(ceil_div(self.vectors, each), 32), each
+
+
+@dataclass(frozen=True)
+class Quantizing:
+    width: int  # of the codes, in whole steps
+    limit: float | None
+
+
+def run_prologue(
+    x: Tensor, step: Prologue | None, sources: Tensor | None, quantizing: Quantizing | None, gpu: Gpu
+) -> tuple[Tensor, Tensor | None]:
+    """The GEMM's input and, if that is quantized, each token's scale. FP8 codes come in pairs, as int16."""
+    has_odd_weight = isinstance(step, Norm) and (step.weight.data_ptr() % 16 or step.weight.stride(0) != 1)
+    if step is not None and (x.shape[1] % 8 or has_odd_weight):
+        x, step = step(x), None
+    x, norm, gate = aligned(x), step if isinstance(step, Norm) else None, step if isinstance(step, Gate) else None
+    other = gate.up if gate else norm.residual if norm else None
+    other = None if other is None else aligned(other)
+    tokens, x_width = x.shape[0], x.shape[1] // 8
+    out_width = (quantizing.width if quantizing else x.shape[1] if sources is None else sources.numel()) // 8
+    if quantizing:
+        out, scales = x.new_empty(tokens, 4 * out_width, dtype=torch.int16), x.new_empty(tokens, dtype=torch.float32)
+    else:
+        out, scales = x.new_empty(tokens, 8 * out_width), None
+
+    gathers = sources is not None
+    vectors = max(x_width + gathers, out_width)  # the padding gathers from a vector of zeros
+    weight, sums, activation = (
+        norm.weight if norm else None,
+        norm.sums if norm else None,
+        gate.activation if gate else None,
+    )
+    form = Form(x.dtype, vectors, bool(norm), activation, gathers, bool(quantizing))
+    arguments = _Prologue(
+        *driver.addresses(x, other, weight, sources, sums, out, scales),
+        *(x.stride(0) // 8, 0 if other is None else other.stride(0) // 8, x_width, out_width),
+        *((norm.epsilon, norm.offset) if norm else (0, 0)),
+        (quantizing and quantizing.limit) or math.inf,
+    )
+    function, blocks, threads = load_prologue(form, gpu, x.device.index)
+    function.launch((tokens, blocks), threads, 16 * (x_width + 1) * gathers, ctypes.addressof(arguments))
+    return out, scales
+
+
+def build_prologue(form: Form, gpu: Gpu) -> bytes:
+    _, threads, vectors = form.geometry()
+    defines: dict[str, int | str] = {
+        "ACTIVATION_TYPE": CUDA_TYPES[form.dtype],
+        "NORMS": int(form.norms),
+        "GATE": list(ACTIVATIONS).index(form.gate) if form.gate else -1,
+        "GATHERS": int(form.gathers),
+        "QUANTIZES": int(form.quantizes),
+        "THREADS": threads,
+        "VECTORS": vectors,
+    }
+    return jit.build(jit.SOURCES / "prologue.cu", defines, gpu.architecture)
+
+
+@cache
+def load_prologue(form: Form, gpu: Gpu, device_index: int) -> tuple[driver.Function, int, int]:
+    """With its blocks a token and its threads."""
+    cubin, shared_bytes = build_prologue(form, gpu), 16 * (form.vectors if form.gathers else 1)
+    function = driver.Function(cubin, "prologue", device_index, shared_bytes, overlap=gpu.overlaps_launches)
+    return function, *form.geometry()[:2]
+
+
+def gather(x: Tensor, sources: Tensor, gpu: Gpu, gemm_shared_bytes: int) -> Tensor:
+    """`x`, in the order of a weight's own columns, where nothing else is to be done to it.
+
+    `x` must be in whole, aligned vectors of 8 values. `gemm_shared_bytes` is what a block of the GEMM needs.
+    """
+    tokens, x_width, out_width = x.shape[0], x.shape[1] // 8, sources.numel() // 8
+    out = x.new_empty(tokens, sources.numel())
+    arguments = _Gather(x.data_ptr(), sources.data_ptr(), out.data_ptr(), x.stride(0) // 8, x_width, out_width)
+    # Blocks that share a token each read all of it, which pays only while multiprocessors are idle.
+    shares = min(ceil_div(out_width, _GATHER_THREADS), ceil_div(gpu.multiprocessors - 4, tokens))
+    shares = max(shares, ceil_div(out_width, _GATHER_THREADS * _GATHER_VECTORS))
+    # Asking for more memory than they need keeps few blocks from piling onto the multiprocessors a GEMM left idle.
+    # The next GEMM must still fit beside them, to fetch its weights meanwhile.
+    plenty = min(gpu.shared_bytes // 3, gpu.shared_bytes_beside(gemm_shared_bytes))
+    shared_bytes = max(16 * (x_width + 1), plenty if tokens <= gpu.multiprocessors else 0)
+    load_gather(gpu, x.device.index).launch(
+        (tokens, shares), _GATHER_THREADS, shared_bytes, ctypes.addressof(arguments)
+    )
+    return out
+
+
+def build_gather(gpu: Gpu) -> bytes:
+    defines: dict[str, int | str] = {"THREADS": _GATHER_THREADS, "VECTORS": _GATHER_VECTORS, "ACTIVATION_TYPE": "Half"}
+    return jit.build(jit.SOURCES / "gather.cu", defines, gpu.architecture)
+
+
+@cache
+def load_gather(gpu: Gpu, device_index: int) -> driver.Function:
+    shared_bytes = gpu.shared_bytes_of_block()
+    return driver.Function(build_gather(gpu), "gather", device_index, shared_bytes, overlap=gpu.overlaps_launches)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` in whole 16-byte vectors, as the kernels read it. Copies only if it must."""
+    (tokens, columns), (row_stride, column_stride) = x.shape, x.stride()
+    if column_stride == 1 and row_stride >= columns and not (columns % 8 or row_stride % 8 or x.data_ptr() % 16):
+        return x
+    padded = x.new_zeros(tokens, round_up(columns, 8))
+    padded[:, :columns] = x
+    return padded

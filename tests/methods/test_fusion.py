@@ -1,0 +1,178 @@
+"""The compiler pass: its rewriting on graphs of vLLM's own ops, and on a GPU the engine with it on and off."""
+
+import logging
+import re
+
+import pytest
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.nn import functional
+from vllm.ir import ops  # noqa: F401 (registers them)
+
+from quantplug import QuantLinear, dequantize_model, kernels, quantize, quantize_model, save_model
+from quantplug.methods.fusion import FusionPass, set_fusion
+from tests.checkpoints import with_act_order, write_gptq, write_lora
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.support import make_weight, tiny_llama, tiny_model
+
+WIDTH = 64
+ir = torch.ops.vllm_ir
+
+
+def rewritten(function, dtype=torch.bfloat16, fusion=None):
+    """`function(linear, x, residual, weight)` is traced for any number of tokens, rewritten, and checked."""
+    layer = QuantLinear.from_weight(make_weight(2 * WIDTH, WIDTH, group=32), dtype=dtype, kernel="torch")
+
+    def run(x, residual, weight, *tensors):
+        def linear(x):
+            return kernels.matmul(x.reshape(-1, WIDTH), list(tensors), None, layer.parts[0].spec)
+
+        return function(linear, x, residual, weight)
+
+    def inputs(tokens):
+        return *(torch.randn(shape).to(dtype) for shape in ((tokens, WIDTH), (tokens, WIDTH), WIDTH)), *layer.parts[
+            0
+        ].tensors(layer)
+
+    traced = trace(run, inputs(5))
+    (fusion or FusionPass(kernels=("torch",)))(traced.graph)
+    traced.graph.lint()
+    traced.recompile()
+    arguments = inputs(9)
+    torch.testing.assert_close(traced(*arguments), run(*arguments), atol=0.06, rtol=0.02)
+    return [node.target.__name__.split(".")[0] for node in traced.graph.nodes if node.op == "call_function"]
+
+
+def trace(function, example):
+    """As inductor has it when the pass runs: decomposed, and with a symbol for the number of tokens."""
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    by_token = StatelessSymbolicContext([DimDynamic.DUCK, DimDynamic.STATIC])
+    fakes = [mode.from_tensor(t, static_shapes=False, symbolic_context=by_token) for t in example[:2]]
+    with mode:
+        return make_fx(function, select_decomp_table(), "fake")(*fakes, *map(mode.from_tensor, example[2:]))
+
+
+def native(linear, x, residual, weight):
+    normed, residual = ir.fused_add_rms_norm(x, residual, weight, 1e-5)
+    return linear(normed), residual
+
+
+def gemma(linear, x, residual, weight):
+    return native(linear, x, residual, weight.float() + 1)
+
+
+def transformers_back_end(linear, x, residual, weight):
+    total = x[None] + residual[None]
+    early = total * 2
+    return linear(ir.rms_norm(total, weight, 1e-5)), total, early
+
+
+@pytest.mark.parametrize(
+    "function", [native, gemma, transformers_back_end, lambda linear, x, _, w: linear(ir.rms_norm(x, w, 0.5))]
+)
+def test_norms_are_fused(function, caplog):
+    caplog.set_level(logging.INFO)
+    calls = rewritten(function)
+    assert "norm_matmul" in calls and not {"matmul", "add", "rms_norm", "fused_add_rms_norm"} & set(calls)
+    assert "fused 1 norms and 0 gated activations into its 1 matmuls" in caplog.text
+
+
+def gated(combine):
+    return lambda linear, x, *_: linear(combine(*linear(x)[None].split(WIDTH, -1)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda gate, up: functional.silu(gate) * up,
+        lambda up, gate: up * gate * gate.sigmoid(),
+        lambda gate, up: functional.gelu(gate) * up,
+        lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    ],
+)
+def test_gates_are_fused_however_they_are_spelled(combine, dtype):
+    calls = rewritten(gated(combine), dtype)
+    assert (calls.count("matmul"), calls.count("gated_matmul")) == (1, 1) and "mul" not in calls
+
+
+def norm_with_two_users(linear, x, _, weight):
+    normed = ir.rms_norm(x, weight, 1e-5)
+    return linear(normed), normed
+
+
+def gate_with_two_users(linear, x, up, _):
+    activated = functional.silu(x)
+    return linear(activated * up), activated
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        norm_with_two_users,
+        gate_with_two_users,
+        lambda linear, x, _, w: linear(ir.rms_norm(x, w, 1e-5, WIDTH // 2)),
+        lambda linear, x, _, w: linear(ir.rms_norm(x, None, 1e-5)),
+        lambda linear, x, _, w: linear(ir.rms_norm(x, w * 2, 1e-5)),
+        lambda linear, x, _, w: linear(ir.rms_norm(x.view(-1, 2, WIDTH // 2), w[: WIDTH // 2], 1e-5)),
+        lambda linear, x, _, w: linear(functional.silu(x) * w),
+        gated(lambda gate, up: functional.silu(gate.clamp(max=50)) * up),
+        gated(lambda gate, up: gate * (1.702 * gate).sigmoid() * up),
+        gated(lambda gate, up: functional.silu(gate) * (up + 1)),
+    ],
+)
+def test_what_it_does_not_know_is_left_alone(function):
+    assert not {"norm_matmul", "gated_matmul"} & set(rewritten(function))
+
+
+def test_sum_that_is_scaled_or_broadcast_stays_outside():
+    for add in (lambda x, residual, w: torch.add(x, residual, alpha=2), lambda x, residual, w: x + w):
+        calls = rewritten(lambda linear, x, residual, w, add=add: linear(ir.rms_norm(add(x, residual, w), w, 1e-5)))
+        assert {"add", "norm_matmul"} <= set(calls)
+
+
+def test_kernels_that_cannot_fuse_keep_inductors_own():
+    assert "norm_matmul" not in rewritten(native, fusion=FusionPass())
+
+
+@inductor_config.patch(post_grad_custom_pre_pass=None)
+def test_another_pass_keeps_its_place():
+    inductor_config.post_grad_custom_pre_pass = other = (seen := []).append
+    for _ in range(2):
+        set_fusion(True)
+    rewritten(native, fusion=inductor_config.post_grad_custom_pre_pass)
+    assert len(seen) == 1 and inductor_config.post_grad_custom_pre_pass.uuid() is None and FusionPass().uuid()
+    set_fusion(False)
+    assert inductor_config.post_grad_custom_pre_pass == other
+
+
+def down_with_act_order(name, dense):
+    return (with_act_order if "down_proj" in name else quantize)(dense, "int4-g32") if "_proj" in name else None
+
+
+@pytest.mark.gpu
+@pytest.mark.engine
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text", "qwen3_moe", "lora"])
+def test_engine_serves_the_same_with_the_pass_on_and_off(engines, kind, fuse, tmp_path):
+    model, ids = tiny_llama() if kind == "lora" else tiny_model(kind), list(range(3, 200, 7))
+    if kind == "qwen3_moe":
+        save_model(quantize_model(model.half(), "int4-g32"), folder := tmp_path / "model", "gptq")
+        dequantize_model(model).float()
+    else:
+        folder = write_gptq(tmp_path / "model", model, down_with_act_order)
+    steps = [{"lora": write_lora(tmp_path / "adapter", model)} if kind == "lora" else {}]
+    options = {"enable_lora": True, "max_lora_rank": 8} if kind == "lora" else {}
+    (served,) = engines.run(folder, ids, steps, additional_config={"quantplug": {"fuse": fuse}}, **options)
+    assert largest_gap(served, logits_of(model, ids)) <= LOGPROB_TOLERANCE / 2  # so the two are within the whole
+    counts = [
+        sum(map(int, each)) for each in zip(*re.findall(r"fused (\d+) norms and (\d+)", engines.log), strict=True)
+    ]
+    print(kind, "norms and gates:", counts)
+    assert bool(counts) == fuse
+    if fuse and kind != "lora":  # LoRA reads the same inputs
+        assert counts[0] and (counts[1] or kind == "qwen3_moe")
