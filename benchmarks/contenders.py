@@ -25,8 +25,8 @@ from quantplug.scheme import FP8
 DTYPE = torch.bfloat16
 
 
-def ours(weight, kernel=None):
-    layer = QuantLinear.from_weight(weight, dtype=DTYPE, kernel=kernel)
+def ours(weight, kernel=None, activations=None):
+    layer = QuantLinear.from_weight(weight, dtype=DTYPE, kernel=kernel, activations=activations)
     return lambda: copy.deepcopy(layer)
 
 
@@ -61,13 +61,14 @@ def read_floor(weight):
     return lambda: partial(read, torch.randint(256, (size,), dtype=torch.uint8, device="cuda"))
 
 
-def humming(weight, overlap=False):
+def humming(weight, overlap=False, activations=None):
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
     def make():
         config = {"dtype": f"uint{weight.scheme.bits}", "group_size": weight.scheme.group_size}
-        layer = HummingLayer(*weight.shape, weight_config=config, torch_dtype=DTYPE).cuda()
+        inputs = {"dtype": activations} if activations else None
+        layer = HummingLayer(*weight.shape, weight_config=config, input_config=inputs, torch_dtype=DTYPE).cuda()
         layer.load_from_tensors({"weight": as_words(weight.codes, torch.int32), "weight_scale": weight.scales})
         layer.transform()
         return lambda x: layer(x, tuning_config=tiles(layer, len(x)))
@@ -136,6 +137,25 @@ def machete(weight):
     return make
 
 
+def cutlass_w4a8(weight):
+    """It takes signed codes, and group scales in FP8 under a scale a row."""
+    from vllm import _custom_ops as ops
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        return None
+    words = as_words(weight.codes ^ 0x88, torch.int32)
+    row_scales = weight.scales.float().abs().amax(1) / 56  # a code of -8 then reaches FP8's limit
+    group_scales = (weight.scales / row_scales[:, None]).to(FP8).T.contiguous()
+
+    def run(codes, scales, x):
+        tokens, token_scales = ops.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
+        return ops.cutlass_w4a8_mm(tokens, codes, scales, weight.scheme.group_size, row_scales, token_scales)
+
+    return lambda: partial(
+        run, ops.cutlass_encode_and_reorder_int4b(words.clone().T), ops.cutlass_pack_scale_fp8(group_scales)
+    )
+
+
 def _fp8_peer(weight, multiply):
     """`multiply(x, codes, scales, limit)` quantizes `x` too."""
     limit = torch.tensor([weight.scheme.activation_limit], device="cuda")
@@ -165,7 +185,7 @@ def _by_fbgemm(x, codes, scales, limit):
 
 def ours_always_quantizing(weight):
     with patch.dict(os.environ, QUANTPLUG_FP8_ACTIVATIONS="always"):
-        return ours(weight)
+        return ours(weight, activations="fp8")
 
 
 # The kernels that "speed over the best peer" counts.
@@ -173,6 +193,10 @@ PEERS = {
     **({"humming": humming, "humming, PDL": partial(humming, overlap=True)} if find_spec("humming") else {}),
     **({"machete": machete, "marlin": marlin} if find_spec("vllm") else {}),
     **({"BitBLAS": bitblas} if find_spec("bitblas") else {}),
+}
+W4A8_PEERS = {
+    **({"humming W4A8": partial(humming, activations="float8e4m3")} if find_spec("humming") else {}),
+    **({"CUTLASS W4A8": cutlass_w4a8} if find_spec("vllm") else {}),
 }
 FP8_PEERS = {
     name: partial(_fp8_peer, multiply=multiply)

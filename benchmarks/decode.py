@@ -11,11 +11,12 @@ import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from llama import LAYERS, VOCABULARY, write_checkpoint
 from report import markdown
+from synthetic import LLAMA, write_checkpoint
 
 from quantplug import dequantize_model
 from quantplug.tools.decoding import Decoder, Sampling
@@ -41,7 +42,7 @@ class Side:
         cls.model = load_by_recipe(folder, None, torch.device("cuda"), None if recipe == "bfloat16" else recipe)
         torch.cuda.empty_cache()
         cls.decoder = Decoder(cls.model, 1, PROMPT_TOKENS + NEW_TOKENS, Sampling(), compile=True)
-        cls.prompt = torch.randint(VOCABULARY, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
+        cls.prompt = torch.randint(LLAMA.vocabulary, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
         cls.runs = []
 
     @classmethod
@@ -67,7 +68,7 @@ class Side:
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
-    parser.add_argument("--layers", type=int, default=LAYERS)
+    parser.add_argument("--layers", type=int, default=LLAMA.layers)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
@@ -77,7 +78,7 @@ def main():
         sides = {recipe: stack.enter_context(ProcessPoolExecutor(1, context)) for recipe in options.recipes}
         for side in sides.values():
             side.submit(int)  # so that it imports while the checkpoint is written
-        write_checkpoint(Path(folder), layers=options.layers)
+        write_checkpoint(Path(folder), replace(LLAMA, layers=options.layers))
         torch.cuda.empty_cache()
         for started in [side.submit(Side.start, folder, recipe) for recipe, side in sides.items()]:
             started.result()

@@ -16,10 +16,11 @@ from pathlib import Path
 
 import contenders
 import torch
-from contenders import DTYPE, FP8_PEERS, PEERS, dtype_of
+from contenders import DTYPE, FP8_PEERS, PEERS, W4A8_PEERS, dtype_of
 from report import gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
+from quantplug.kernels import base
 from quantplug.tools.timing import Replay, cold_copy_count
 
 MODELS = {  # rows and columns of qkv, o, gate_up and down
@@ -32,14 +33,14 @@ MAIN_MODEL, *OTHER_MODELS = MODELS
 BATCHES = (1, 16, 32, 64, 128, 256, 1024, 4096)
 BETWEEN = (2, 8, 24, 48, 100, 500)
 TOLERANCE = 4e-3
-FP8_TOLERANCE = 3e-2  # what quantizing the activations costs
+FP8_TOLERANCES = {"FP8": 3e-2, "W4A8": base.FP8_TOLERANCE}  # what rounding to FP8 costs
 ROUNDS = 9
 
 
 @dataclass(frozen=True)
 class Case:
     model: str
-    bits: int | str  # or "FP8"
+    bits: int | str  # or "FP8", or "W4A8"
     batches: tuple[int, ...]
     thorough: bool = False  # adds our variants, cuBLAS, and the timing between ordinary kernels
 
@@ -49,6 +50,7 @@ SUITES = {
     "widths": [Case(MAIN_MODEL, bits, BATCHES) for bits in (1, 2, 3, 5, 6, 7, 8)],
     "models": [Case(model, 4, BATCHES[:6]) for model in OTHER_MODELS],
     "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096), thorough=True)],
+    "w4a8": [Case(MAIN_MODEL, "W4A8", (1, 32, 48, 56, 64, 100, 128, 256, 500, 1024, 4096))],
 }
 
 
@@ -65,6 +67,11 @@ def entrants(case, dense):
         field = {"quantplug": contenders.ours, "floor": contenders.read_floor, **FP8_PEERS}
         field |= {"quantplug, always quantizing": contenders.ours_always_quantizing, "cuBLAS bf16": contenders.cublas}
         weight = quantize(dense, "fp8")
+        return {name: (contender, weight) for name, contender in field.items()}
+    if case.bits == "W4A8":
+        field = {"quantplug": partial(contenders.ours, activations="fp8"), "16-bit activations": contenders.ours}
+        field |= {**W4A8_PEERS, "cuBLAS bf16": contenders.cublas}
+        weight = symmetric_weight(dense, 4)
         return {name: (contender, weight) for name, contender in field.items()}
     weight = symmetric_weight(dense, case.bits)
     field = {"quantplug": (contenders.ours, weight), "floor": (contenders.read_floor, weight)}
@@ -113,7 +120,8 @@ def measure(case, shape):
             expected = x.float() @ references[name].dequantize(torch.float32).T
             errors[name] = ((running[name][-1](inputs[name]) - expected).norm() / expected.norm()).item()
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
-            limit = FP8_TOLERANCE if case.bits == "FP8" else TOLERANCE * (5 if name in PEERS else 1)
+            limit = FP8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEERS else 1))
+            limit *= 1.5 if name in W4A8_PEERS else 1
             if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
         for chained in (False, True) if case.thorough and tokens <= 256 else (False,):
@@ -162,7 +170,9 @@ def main():
         raise SystemExit("This benchmark needs a CUDA GPU.")
 
     problems = [(case, shape) for suite in options.suite for case in SUITES[suite] for shape in MODELS[case.model]]
-    slow_to_build = [name for name in ("quantplug", *PEERS) if name.startswith(("quantplug", "humming", "BitBLAS"))]
+    slow_to_build = [
+        name for name in ("quantplug", *PEERS, *W4A8_PEERS) if name.startswith(("quantplug", "humming", "BitBLAS"))
+    ]
     if options.jobs > 1:
         with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
             pool.map(compile_ahead, [(*problem, name) for name in slow_to_build for problem in problems], chunksize=1)

@@ -13,15 +13,15 @@ import time
 from pathlib import Path
 
 import torch
-from llama import LAYERS, write_checkpoint
 from report import markdown
+from synthetic import LLAMA, write_checkpoint
 
 SOURCES = {  # recipe, format and --quantization
     "GPTQ file": ("int4-g128-sym", "gptq", "gptq_torch"),
     "HQQ file": ("int4-g64-hqq", "hqq", None),
     "Dense file, quantized to `int4-g64-hqq`": (None, None, "hqq"),
 }
-DEPTHS = (LAYERS // 4, LAYERS // 2, LAYERS)
+DEPTHS = (LLAMA.layers // 4, LLAMA.layers // 2, LLAMA.layers)
 
 
 def first_layers(whole, depth):
@@ -65,7 +65,7 @@ def main():
     rows = []
     for source, (recipe, format, flag) in SOURCES.items():
         with tempfile.TemporaryDirectory() as temporary:
-            write_checkpoint(Path(temporary), recipe, format)
+            write_checkpoint(Path(temporary), LLAMA, (recipe,) if recipe else (), format)
             _, *results = [load(first_layers(Path(temporary), depth), flag) for depth in (1, *DEPTHS)]
         rows.append([source, *(seconds for seconds, *_ in results), *results[-1][1:]])
         print(rows[-1], flush=True)

@@ -8,7 +8,10 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-PEER_NAMES = ("humming", "humming, PDL", "machete", "marlin", "BitBLAS", "vLLM's CUTLASS", "torch._scaled_mm", "FBGEMM")
+PEER_NAMES = (
+    *("humming", "humming, PDL", "machete", "marlin", "BitBLAS"),
+    *("humming W4A8", "CUTLASS W4A8", "vLLM's CUTLASS", "torch._scaled_mm", "FBGEMM"),
+)
 
 
 def layer_times(results):
@@ -42,7 +45,7 @@ def gemm_tables(results):
         rows = [[name, *(f"{us[m]:.1f}" if m in us else "" for m in batches)] for name, us in times.items()]
         if ratios:
             rows.append(["**speed over the best peer**", *(f"**{ratio:.2f}**" for ratio in ratios.values())])
-        width = bits if bits == "FP8" else f"{bits} bits"
+        width = bits if isinstance(bits, str) else f"{bits} bits"
         sections.append(f"{model}, {width}, {'after ordinary kernels' if chained else 'back to back'}:")
         sections.append(markdown(["Tokens", *batches], rows))
     if brief:

@@ -1,128 +1,211 @@
-"""Tokens/s in vLLM on one checkpoint of Llama-3.1-8B's shape: quantplug beside stock vLLM.
+"""What a user of vLLM feels: a chat load, a long prompt and decoding, with quantplug beside stock vLLM.
 
-    python benchmarks/tokens.py [--format gptq|fbgemm_fp8] [--sides SIDE ...]
+    python benchmarks/tokens.py [--model MODEL] [--sides SIDE ...] [--logs FOLDER]
 
 docs/performance.md gives the method.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import re
 import statistics
 import tempfile
+import time
 import timeit
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
-from llama import write_checkpoint
 from report import markdown
+from synthetic import HEAD_WIDTH, MODELS, write_checkpoint
 
-FORMATS = {  # the recipe, and each side's options
-    "gptq": (
-        "int4-g128-sym",
-        {"quantplug": {"quantization": "gptq_torch"}, "gptq": {}, "humming": {"quantization": "humming"}},
+INT4, FP8 = ("int4-g128-sym",), ("int4-g128-sym", "fp8")  # the FP8 file holds the same model, rounded once more
+FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8"}
+
+
+@dataclass(frozen=True)
+class Side:
+    recipes: tuple[str, ...]
+    options: dict = field(default_factory=dict)
+    variables: dict = field(default_factory=dict)
+
+
+def ours(recipes, speculation=None, **options):
+    given = {"quantization": "quantplug", "additional_config": {"quantplug": options}}
+    return Side(recipes, given | {"speculative_config": speculation}, {"VLLM_PLUGINS": "quantplug"})
+
+
+SIDES = {
+    "quantplug": ours(INT4),
+    "quantplug-a8": ours(INT4, activations="fp8", head="int8"),
+    "quantplug-fp8": ours(FP8),
+    "gptq": Side(INT4),
+    "humming": Side(INT4, {"quantization": "humming"}),
+    "humming-a8": Side(
+        INT4, {"quantization": "humming"}, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}
     ),
-    "fbgemm_fp8": ("fp8", {"quantplug": {}, "stock": {"allow_deprecated_quantization": True}}),
+    "fp8": Side(FP8, {"allow_deprecated_quantization": True}),
 }
-BATCHES = (1, 16, 64)
-PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 16, 256, 4096
+ON_REQUEST = {
+    "quantplug-unfused": ours(INT4, fuse=False),
+    "quantplug-ngram": ours(INT4, {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}),
+}
+BATCHES, PROFILED_BATCHES = (1, 16, 64), (1, 64)
+NEW_TOKENS, CHAT_REQUESTS, CHAT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 256, 64, 1024, 4096
+TOLERANCE = 0.3  # of a logprob
+ENGINE_BYTES = 2.2 * 2**30  # that a waiting engine holds beside its weights
 
 
-class Inspector:
-    """Joins vLLM's worker class, to say what really serves."""
-
-    def serving_method(self):
-        method = next(module for name, module in self.get_model().named_modules() if "down_proj" in name).quant_method
-        return type(method).__name__ + (f" ({type(method.kernel).__name__})" if hasattr(method, "kernel") else "")
+def cache_bytes(model):
+    """For the chat load, all at once."""
+    token_bytes = model.layers * 2 * model.kv_heads * HEAD_WIDTH * 2
+    return CHAT_REQUESTS * (CHAT_PROMPT_TOKENS + NEW_TOKENS + 16) * token_bytes
 
 
-def measure(side, side_options, folder, log, pipe):
-    """Runs in a process of its own, and sends its figures down the pipe."""
+def profile_step(llm, run, layers):
+    """Microseconds of the GPU for one layer of the last step. The log gets each kernel's share of a whole step."""
+    llm.collective_rpc("start_trace")
+    run()
+    (ends,) = llm.collective_rpc("stop_trace")
+    marks = [index for index, (name, _) in enumerate(ends) if "reshape_and_cache" in name]  # one a layer
+    shares = {}
+    for index in range(marks[-2 * layers], marks[-layers]):  # kernels overlap, so each counts from the last one's end
+        shares.setdefault(ends[index][0][:80], []).append(ends[index][1] - ends[index - 1][1])
+    for name, times in sorted(shares.items(), key=lambda item: -sum(item[1])):
+        print(f"Profile: {sum(times):9.1f} us {len(times):4}x {name}")
+    starts = [ends[index][1] for index in marks[-layers:]]
+    return (starts[-1] - starts[0]) / (layers - 1)
+
+
+def measure(side, model, folder, gate, log):
+    """Runs in a process of its own, and leaves its figures in the folder `gate`."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    os.environ["VLLM_PLUGINS"] = "quantplug" if side == "quantplug" else ""
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
+    os.environ |= {"VLLM_PLUGINS": "", "VLLM_CACHE_ROOT": str(gate), "BENCHMARK_GATE": str(gate)} | side.variables
     from vllm import LLM, SamplingParams
 
+    speculation = side.options.get("speculative_config")
+    step_tokens = 1 + speculation["num_speculative_tokens"] if speculation else 1
     llm = LLM(
         str(folder),
         skip_tokenizer_init=True,
         max_model_len=LONG_PROMPT_TOKENS + 16,
         max_num_batched_tokens=2 * LONG_PROMPT_TOKENS,
-        max_num_seqs=max(BATCHES),
-        gpu_memory_utilization=0.2,
-        kv_cache_memory_bytes=4 << 30,
+        max_num_seqs=CHAT_REQUESTS,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=cache_bytes(model),
         enable_prefix_caching=False,
-        compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
-        worker_extension_cls="tokens.Inspector",
-        **side_options,
+        compilation_config={"cudagraph_capture_sizes": [batch * step_tokens for batch in BATCHES]},
+        worker_cls="gated_worker.GatedWorker",
+        **side.options,
     )
 
-    def generate(batch, prompt_tokens, new_tokens, **options):
-        prompts = [{"prompt_token_ids": list(range(5 + i, 5 + i + prompt_tokens))} for i in range(batch)]
+    def request(prompts, new_tokens, **options):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, temperature=0, detokenize=False, **options)
-        return llm.generate(prompts, sampling, use_tqdm=False)
+        return lambda: llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
 
-    def seconds(rounds, *request):
-        timings = timeit.repeat(lambda: generate(*request), number=1, repeat=1 + rounds)
-        return statistics.median(timings[1:])
+    def prompts(batch, tokens):
+        return torch.randint(model.vocabulary, (batch, tokens), generator=torch.Generator().manual_seed(0)).tolist()
 
-    (checked,) = generate(1, 64, 1, prompt_logprobs=0)
-    logprobs = [
-        row[token].logprob for token, row in zip(checked.prompt_token_ids, checked.prompt_logprobs, strict=True) if row
-    ]
-    figures = {"Method": llm.collective_rpc("serving_method")[0]}
-    for batch in BATCHES:
-        figures[f"Tokens/s, batch {batch}"] = f"{batch * NEW_TOKENS / seconds(3, batch, PROMPT_TOKENS, NEW_TOKENS):.0f}"
-    figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(15, 1, LONG_PROMPT_TOKENS, 1):.1f}"
+    def seconds(rounds, run):
+        return statistics.median(timeit.repeat(run, number=1, repeat=rounds))
+
+    for batch in (*BATCHES, 2):  # some kernels compile when they are first needed
+        request(prompts(batch, 128), 8)()
+    (ids,) = prompts(1, 300)
+    (checked,) = request([ids], 1, prompt_logprobs=0)()
+    logprobs = [row[token].logprob for token, row in zip(ids[1:], checked.prompt_logprobs[1:], strict=True)]
+
+    copying, figures = request([[*range(5, 305), *range(5, 21)]], NEW_TOKENS), {}
+    if list(copying()[0].outputs[0].token_ids) != list(range(21, 21 + NEW_TOKENS)):
+        raise SystemExit("It decodes the wrong tokens.")
+    figures["Tokens/s, batch 1"] = f"{NEW_TOKENS / seconds(3, copying):.0f}"
+    if not speculation:
+        for batch in BATCHES[1:]:
+            run = request(prompts(batch, 16), NEW_TOKENS)
+            figures[f"Tokens/s, batch {batch}"] = f"{batch * NEW_TOKENS / seconds(3, run):.0f}"
+        run = request(prompts(1, LONG_PROMPT_TOKENS), 1)
+        figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(9, run):.1f}"
+        profile_step(llm, lambda: (run(), run(), run()), model.layers)
+        run = request(prompts(CHAT_REQUESTS, CHAT_PROMPT_TOKENS), NEW_TOKENS)
+        figures["Chat load, tokens/s"] = f"{CHAT_REQUESTS * NEW_TOKENS / seconds(2, run):.0f}"
+        for batch in PROFILED_BATCHES:
+            microseconds = profile_step(llm, request(prompts(batch, 200), 12), model.layers)
+            figures[f"GPU microseconds a layer, batch {batch}"] = f"{microseconds:.1f}"
     figures["Loaded weights, GiB"] = re.search(r"Model loading took ([\d.]+) GiB", log.read_text())[1]
-    pipe.send((figures, logprobs))
+    (gate / "result.json").write_text(json.dumps([figures, logprobs]))
     llm.llm_engine.engine_core.shutdown()
 
 
-def run_side(side, side_options, folder, log):
-    """One engine at a time: vLLM's compiler times its own kernels as it starts, and a busy GPU can skew that."""
-    context = multiprocessing.get_context("spawn")
-    results, pipe = context.Pipe(duplex=False)
-    engine = context.Process(target=measure, args=(side, side_options, folder, log, pipe))
-    engine.start()
-    pipe.close()
-    try:
-        return results.recv()
-    except EOFError:
-        raise SystemExit(f"The {side} engine failed:\n{log.read_text()[-6000:]}") from None
-    finally:
+def run_together(sides, model, folders, work, logs):
+    """They load and compile at once, and then take turns. Yields the name and the results of each that ran."""
+    engines = {}
+    for name, side in sides.items():
+        (work / name).mkdir()
+        arguments = side, model, folders[side.recipes], work / name, logs / f"{name}.log"
+        engines[name] = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
+        engines[name].start()
+    while any(engine.is_alive() and not (work / name / "ready").exists() for name, engine in engines.items()):
+        time.sleep(0.2)
+    for name, engine in engines.items():
+        (work / name / "go").touch()
         engine.join()
+        if (result := work / name / "result.json").exists():
+            yield name, json.loads(result.read_text())
+        else:
+            print(f"The {name} engine failed:\n{(logs / f'{name}.log').read_text()[-4000:]}", flush=True)
+
+
+def groups_that_fit(sides, model, folders):
+    room = torch.cuda.mem_get_info()[0] - cache_bytes(model) - ENGINE_BYTES
+    group, used = {}, 0
+    for name, side in sides.items():
+        size = sum(file.stat().st_size for file in folders[side.recipes].iterdir()) + ENGINE_BYTES
+        if group and used + size > room:
+            yield group
+            group, used = {}, 0
+        group[name], used = side, used + size
+    yield group
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--format", choices=FORMATS, default="gptq")
-    parser.add_argument("--sides", nargs="+", choices={side for _, sides in FORMATS.values() for side in sides})
-    parser.add_argument("--logs", type=Path, help="keep the engines' logs in this folder")
+    parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
+    parser.add_argument("--layers", type=int, help="fewer than the model has, for a trial")
+    parser.add_argument("--sides", nargs="+", choices=SIDES | ON_REQUEST, default=SIDES)
+    parser.add_argument("--logs", type=Path, help="keep the engines' logs, with their profiles, in this folder")
     options = parser.parse_args()
-    recipe, sides = FORMATS[options.format]
-    options.sides = [side for side in options.sides or sides if side in sides]
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
+    model, sides = MODELS[options.model], {name: (SIDES | ON_REQUEST)[name] for name in options.sides}
+    model = replace(model, layers=options.layers or model.layers)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
 
-    columns, first_logprobs = {}, None
+    columns, gaps, first_logprobs = {}, {}, None
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        write_checkpoint(folder, recipe, options.format)
-        for side in options.sides:
-            figures, logprobs = run_side(side, sides[side], folder, (options.logs or folder) / f"{side}.log")
-            first_logprobs = first_logprobs or logprobs
-            gap = (torch.tensor(logprobs) - torch.tensor(first_logprobs)).abs().max()
-            if not gap <= 0.3:
-                raise SystemExit(f"The logprobs of {side} are up to {gap:.2f} from those of {options.sides[0]}")
-            columns[side] = figures | {"Largest logprob gap to the first side": f"{gap:.3f}"}
-            print(side, columns[side], flush=True)
-    rows = [[name, *(column[name] for column in columns.values())] for name in columns[options.sides[0]]]
-    print(f"\n{torch.cuda.get_device_name()}\n\n{markdown(['', *columns], rows)}")
+        work = Path(temporary)
+        folders = {side.recipes: work / FORMATS[side.recipes] / "model" for side in sides.values()}
+        for recipes, folder in folders.items():
+            folder.mkdir(parents=True)
+            write_checkpoint(folder, model, recipes, FORMATS[recipes], counts=True)
+        torch.cuda.empty_cache()
+        (engines := work / "engines").mkdir()
+        for group in groups_that_fit(sides, model, folders):
+            for name, (figures, logprobs) in run_together(group, model, folders, engines, options.logs or work):
+                first_logprobs = first_logprobs or logprobs
+                gaps[name] = (torch.tensor(logprobs) - torch.tensor(first_logprobs)).abs().max().item()
+                columns[name] = figures | {"Largest logprob gap to the first side": f"{gaps[name]:.3f}"}
+                print(name, columns[name], flush=True)
+    labels = max(columns.values(), key=len, default=())
+    rows = [[label, *(column.get(label, "") for column in columns.values())] for label in labels]
+    print(f"\n{options.model}, {model.layers} layers, {torch.cuda.get_device_name()}\n")
+    print(markdown(["", *columns], rows))
+    if failed := [name for name in sides if not gaps.get(name, float("inf")) <= TOLERANCE]:
+        raise SystemExit(f"These failed or gave wrong logprobs, so their figures do not count: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -38,11 +38,15 @@ CPU_OPTIONS = {"dtype": "float32", "enforce_eager": True, "compilation_config": 
 _START_SECONDS = 900
 
 
-def request_json(url: str, body: dict[str, Any] | None = None) -> Any:
+def request_text(url: str, body: dict[str, Any] | None = None) -> str:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as response:
-        return json.loads(response.read() or "null")
+        return response.read().decode()
+
+
+def request_json(url: str, body: dict[str, Any] | None = None) -> Any:
+    return json.loads(request_text(url, body) or "null")
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,9 @@ class Server:
 
     def request(self, route: str, body: dict[str, Any] | None = None) -> Any:
         return request_json(self.url + route, body)
+
+    def text(self, route: str) -> str:
+        return request_text(self.url + route)
 
     def ask(self, question: str, max_tokens: int = 24) -> str:
         body = {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens, "temperature": 0}

@@ -1,9 +1,7 @@
 """End to end through the real `vllm serve`: on the GPU if there is one, and otherwise on CPU stand-ins."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -65,10 +63,33 @@ def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
 
 
 @pytest.mark.gpu
+def test_dense_model_under_the_readmes_flag(tmp_path):
+    with serve(SMOLLM, "--quantization", "bitblas", log=tmp_path / "log") as server:
+        assert "Paris" in server.ask("What is the capital of France?")
+    assert KERNEL_LINE in server.log.read_text() and "Kernel torch" not in server.log.read_text()
+
+
+@pytest.mark.gpu
+def test_ngram_speculation_gives_the_greedy_text(tmp_path):
+    """Each token must be the reference's likeliest after those before it, or tie with that."""
+    folder = save_smollm(tmp_path / "model", "int4-g64", "bitblas")
+    ids, texts = AutoTokenizer.from_pretrained(folder)(f"{TEXT}\n{TEXT}\nParis is").input_ids, []
+    speculation = json.dumps({"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4})
+    for flags in ((), ("--speculative-config", speculation)):
+        with serve(folder, *FLOAT16, *flags, log=tmp_path / "log") as server:
+            body = {"prompt": ids, "max_tokens": 96, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+            texts.append(server.request("/v1/completions", body)["choices"][0]["token_ids"])
+            metrics = server.text("/metrics")
+        logits = logits_of(dequantized(folder), ids + texts[-1])[len(ids) - 1 : -1]
+        assert (logits.amax(1) - logits[range(96), texts[-1]]).max() <= LOGPROB_TOLERANCE
+    accepted = float(re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)", metrics, re.MULTILINE)[1])
+    print(f"the same text: {texts[0] == texts[1]}; accepted drafts: {accepted}")
+    assert accepted >= 10 and texts[0][:16] == texts[1][:16]
+
+
+@pytest.mark.gpu
 def test_real_model_with_compilation_and_graphs(tmp_path):
-    # A host with no network can be handed the saved model.
-    saved = os.environ.get("SMOLLM_BITBLAS_FOLDER")
-    folder = Path(saved) if saved else save_smollm(tmp_path / "model", "int4-g64", "bitblas")
+    folder = save_smollm(tmp_path / "model", "int4-g64", "bitblas")
     ids, reference = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids, dequantized(folder)
     with serve(folder, log=tmp_path / "log") as server:
         answer = server.ask("What is the capital of France?")
@@ -94,9 +115,7 @@ def test_real_model_with_compilation_and_graphs(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_stock_vllm_serves_what_quantize_writes(dtype, tmp_path):
-    folder = Path(os.environ.get("SMOLLM_GPTQ_FOLDER") or tmp_path / "model")
-    if not folder.exists():
-        command("quantize", SMOLLM, folder, "--format", "gptq")
+    command("quantize", SMOLLM, folder := tmp_path / "model", "--format", "gptq")
     ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
     with serve(folder, "--dtype", dtype, "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
         answer, served = server.ask("What is the capital of France?"), served_logprobs(server, ids)

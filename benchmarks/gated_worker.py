@@ -1,0 +1,31 @@
+"""The vLLM worker of tokens.py. It takes its KV cache only in its turn, so that several engines can start at once."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from vllm.v1.worker.gpu_worker import Worker
+
+
+class GatedWorker(Worker):
+    def initialize_from_config(self, kv_cache_config):
+        gate = Path(os.environ["BENCHMARK_GATE"])
+        torch.cuda.empty_cache()
+        (gate / "ready").touch()
+        while not (gate / "go").exists():
+            time.sleep(0.1)
+        super().initialize_from_config(kv_cache_config)
+
+    def start_trace(self):
+        self.trace = profile(activities=[ProfilerActivity.CUDA])
+        self.trace.start()
+
+    def stop_trace(self):
+        """Each kernel's name and the microsecond at which it ended, in that order."""
+        self.trace.stop()
+        events = self.trace.profiler.kineto_results.events()
+        kernels = [event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA]
+        start = min(kernel.end_ns() for kernel in kernels)
+        return sorted(([kernel.name(), (kernel.end_ns() - start) / 1e3] for kernel in kernels), key=lambda end: end[1])

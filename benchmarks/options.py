@@ -1,0 +1,51 @@
+"""What FP8 activations and an int8 head cost in quality, on the kernels that serve them.
+
+    python benchmarks/options.py TEXT [--model MODEL]
+
+docs/recipes.md names the text.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from report import markdown
+
+from quantplug import QuantLinear, load_model, quantize
+from quantplug.tools.score import read_tokens, score, windows_of
+
+RECIPE, HEAD_RECIPE, TOKENS = "int4-g64", "int8-g128-sym", 16384
+ROWS = {
+    "No option": (None, False),
+    "An int8 head": (None, True),
+    "FP8 activations": ("fp8", False),
+    "Both": ("fp8", True),
+}
+
+
+def with_options(name, activations, int8_head):
+    model = load_model(name, torch.bfloat16, "cuda", recipe=RECIPE, activations=activations)
+    if int8_head:
+        model.lm_head = QuantLinear.from_weight(quantize(model.lm_head.weight, HEAD_RECIPE), dtype=torch.bfloat16)
+    return model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA GPU.")
+    dense = load_model(options.model, torch.float32, "cuda")
+    windows = windows_of(*read_tokens(options.model, dense.config, options.text, TOKENS, None))
+    scores = score({row: with_options(options.model, *asked) for row, asked in ROWS.items()}, dense, windows)
+    rows = [[row, f"{own.perplexity:.2f}", f"{own.kl_divergence:.4f}"] for row, own in scores.items()]
+    print(
+        f"{options.model}, {torch.cuda.get_device_name()}\n\n{markdown([RECIPE, 'Perplexity', 'KL divergence'], rows)}"
+    )
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
