@@ -82,8 +82,10 @@ class Norm:
     sums: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if self.residual is None else torch.add(x, self.residual, out=self.sums)
-        return functional.rms_norm(x.float(), x.shape[1:], self.weight.float() + self.offset, self.epsilon).to(x.dtype)
+        total = x.float() if self.residual is None else x.float() + self.residual
+        if self.residual is not None and self.sums is not None:
+            self.sums.copy_(total)
+        return functional.rms_norm(total, x.shape[1:], self.weight.float() + self.offset, self.epsilon).to(x.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -205,8 +205,8 @@ def test_library_takes_every_batch_size_in_a_graph(shape, monkeypatch):
     x, graph = torch.randn(600, shape[1], dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = [layer(x[:tokens]) for tokens in range(1, 600, 3)]
+    check(layer, x, weight)  # it changes x
     graph.replay()
-    check(layer, x, weight)
     assert all(relative_error(y, layer(x)[: len(y)]) <= 1e-2 for y in results)
 
 

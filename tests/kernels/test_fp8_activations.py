@@ -163,7 +163,7 @@ def test_odd_shapes_after_a_norm(kernel, kind, columns, dtype, always):
             randn(columns, dtype=dtype),
         )
         y, sums = torch.ops.quantplug.norm_matmul(x, residual if adds else None, weight, 0.1, offset, *arguments)
-        total = (x + residual if adds else x).double()
+        total = x.double() + residual * adds
         normed = total / (total.square().mean(1, keepdim=True) + 0.1).sqrt() * (weight.double() + offset)
         assert_same_layer(y, layer(normed.to(dtype)), kind)
         assert torch.equal(sums, x + residual) if adds else not sums.numel()

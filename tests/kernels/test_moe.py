@@ -25,7 +25,7 @@ KINDS = {
     "per channel": lambda n, k, **options: make_weight(n, k, 8, None, **options),
     "act-order": lambda n, k, **options: make_weight(n, k, 4, 32, shuffled=True, **options),
     "act-order shard": lambda n, k, **options: make_weight(n, 4 * k, shuffled=True, **options).slice_columns(k, 2 * k),
-    "fp8": lambda n, k, dtype, device: quantize(torch.randn(n, k, device=device) / k**0.5, "fp8"),
+    "fp8": lambda n, k, dtype, device: quantize(torch.randn(n, k, device=device) / k**0.5, "fp8-weight-only"),
 }
 
 

@@ -197,8 +197,8 @@ def rounded(model, recipe, layers="layers"):
     """In place, those linear layers' weights."""
     for name, module in model.named_modules():
         if layers in name and isinstance(module, torch.nn.Linear):
-            dense = module.weight.detach().half() if HAS_GPU else module.weight.detach()
-            module.weight = torch.nn.Parameter(quantize(dense, recipe).dequantize(torch.float32))
+            dense = module.weight.detach().half().cuda() if HAS_GPU else module.weight.detach()
+            module.weight = torch.nn.Parameter(quantize(dense, recipe).dequantize(torch.float32).cpu())
     return model
 
 

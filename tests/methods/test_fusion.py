@@ -167,8 +167,11 @@ def test_engine_serves_the_same_with_the_pass_on_and_off(engines, kind, fuse, tm
         folder = write_gptq(tmp_path / "model", model, down_with_act_order)
     steps = [{"lora": write_lora(tmp_path / "adapter", model)} if kind == "lora" else {}]
     options = {"enable_lora": True, "max_lora_rank": 8} if kind == "lora" else {}
+    tolerance = LOGPROB_TOLERANCE / 2  # so that on and off are within the whole
+    if kind == "gemma3_text":  # vLLM refuses it in float16, which has 3 more bits
+        options, tolerance = {"dtype": "bfloat16"}, 8 * tolerance
     (served,) = engines.run(folder, ids, steps, additional_config={"quantplug": {"fuse": fuse}}, **options)
-    assert largest_gap(served, logits_of(model, ids)) <= LOGPROB_TOLERANCE / 2  # so the two are within the whole
+    assert largest_gap(served, logits_of(model, ids)) <= tolerance
     counts = [
         sum(map(int, each)) for each in zip(*re.findall(r"fused (\d+) norms and (\d+)", engines.log), strict=True)
     ]

@@ -77,17 +77,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
       x[v] = Octet::of([&](int i) { return activated(x[v][i], GATE) * other[v][i]; });
     });
   if (NORMS) {
+    auto sum = [&](int v, int i) { return x[v][i] + other[v][i]; };  // not rounded, as in vLLM's own norm
     float squares = 0;
     for_each_vector(p.x_width, [&](int v, int index) {
-      x[v] = Octet::of([&](int i) { return x[v][i] + other[v][i]; });
-      if (p.other) p.sums[token * p.x_width + index] = x[v];
+      if (p.other) p.sums[token * p.x_width + index] = Octet::of([&](int i) { return sum(v, i); });
 #pragma unroll
-      for (int i = 0; i < 8; i++) squares += x[v][i] * x[v][i];
+      for (int i = 0; i < 8; i++) squares += sum(v, i) * sum(v, i);
     });
     squares = over_block(squares, squares_by_warp, [](float a, float b) { return a + b; });
     const float factor = rsqrtf(squares / (8 * p.x_width) + p.epsilon);
     for_each_vector(p.x_width, [&](int v, int) {
-      x[v] = Octet::of([&](int i) { return x[v][i] * factor * (weights[v][i] + p.weight_offset); });
+      x[v] = Octet::of([&](int i) { return sum(v, i) * factor * (weights[v][i] + p.weight_offset); });
     });
   }
   if (GATHERS) {
