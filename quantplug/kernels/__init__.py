@@ -2,7 +2,7 @@
 
 from quantplug.kernels.base import ACTIVATIONS, Kernel, Prepared, Spec
 from quantplug.kernels.moe import experts, grouped_matmul
-from quantplug.kernels.op import dequantize, lookup, matmul, reassemble
+from quantplug.kernels.op import dequantize, linear, lookup, matmul, reassemble
 from quantplug.kernels.selection import KERNELS, likely_kernel, prepare, prepare_stack, requested_kernel, restore
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "experts",
     "grouped_matmul",
     "likely_kernel",
+    "linear",
     "lookup",
     "matmul",
     "prepare",

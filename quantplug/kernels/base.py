@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
@@ -41,9 +41,7 @@ class Spec:
     scale_dtype: torch.dtype
     zero_dtype: torch.dtype | None
     granule: int | None = None  # columns that share a stored scale, where a kernel regroups them
-    quantizes_from: int | None = (
-        None  # the fewest tokens that are quantized to FP8; for a stack, counted once an expert
-    )
+    quantizes_from: int | None = None  # the fewest tokens that are quantized to FP8; in a stack, once an expert
     experts: int | None = None  # for a stack; the features are those of one expert
     tuned_for: tuple[int, ...] = ()  # batch sizes, where a library tunes as it builds
     interleaved: bool = False  # as `packing.interleave` leaves the codes
@@ -53,6 +51,11 @@ class Spec:
 
     def serialize(self) -> str:
         return json.dumps(asdict(self), default=str)
+
+    @cached_property
+    def text(self) -> str:
+        """A key for caches: it hashes far sooner than the fields do."""
+        return self.serialize()
 
     @staticmethod
     @cache
@@ -100,6 +103,7 @@ class Gate:
 
 
 Prologue = Norm | Gate  # what makes a matmul's input from `x`
+Shortcut = Callable[[Tensor, list[Tensor], Tensor | None], Tensor]  # takes `x`, a weight's tensors and the bias
 
 
 class Kernel(ABC):
@@ -126,6 +130,13 @@ class Kernel(ABC):
     def matmul_after(self, prologue: Prologue, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         """`matmul` of `prologue(x)`, for a kernel that can do the two faster together."""
         return self.matmul(prologue(x), prepared, bias)
+
+    def shortcut(self, x: Tensor, prepared: Prepared) -> Shortcut | None:
+        """A matmul that spares the host, for arguments that are like these in all but their values and addresses.
+
+        `x` is contiguous and not empty, and has any leading dimensions.
+        """
+        return None
 
     def lookup(self, ids: Tensor, prepared: Prepared) -> Tensor:
         """`[tokens]` row numbers -> contiguous `[tokens, in]`. There is at least one."""

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import Gate, Norm, Prepared, Prologue, Spec
+from quantplug.kernels.base import Gate, Norm, Prepared, Prologue, Shortcut, Spec
 from quantplug.kernels.selection import KERNELS
+
+_MOST_SHORTCUTS = 4096
+_shortcuts: dict[tuple[Any, ...], Shortcut | None] = {}
 
 library = torch.library.Library("quantplug", "DEF")
 library.define("matmul(Tensor x, Tensor[] tensors, Tensor? bias, str spec) -> Tensor")
@@ -29,6 +32,23 @@ def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> 
     if _is_watched(x, bias):
         return torch.ops.quantplug.matmul.default(x, tensors, bias, spec)
     return _run(x, tensors, bias, spec)  # the dispatcher would take longer than the launch
+
+
+def linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    """`matmul` for any leading dimensions. An uncompiled call that is like an earlier one skips its checks."""
+    form: tuple[Any, ...] = ()
+    if not _is_watched(x, bias) and x.is_contiguous() and not x.data_ptr() % 16:
+        form = spec, x.shape, x.dtype, x.get_device(), *[(tensor.numel(), tensor.get_device()) for tensor in tensors]
+        form += () if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.get_device())
+        if shortcut := _shortcuts.get(form):
+            return shortcut(x, tensors, bias)
+    y = matmul(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), tensors, bias, spec)
+    if form and form not in _shortcuts and len(y) and (bias is None or bias.is_contiguous()):
+        if len(_shortcuts) >= _MOST_SHORTCUTS:
+            _shortcuts.clear()
+        prepared = reassemble(tensors, spec)
+        _shortcuts[form] = KERNELS[prepared.spec.kernel].shortcut(x, prepared)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
 def lookup(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:

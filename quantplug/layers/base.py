@@ -56,7 +56,8 @@ class PackedModule(nn.Module, ABC):
         return "".join(f", {scheme} on {kernel}" for scheme, kernel in zip(described, self.kernels, strict=True))
 
     def _autocast(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
+        is_cast = x.dtype != self.dtype and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        return x.to(self.dtype) if is_cast else x
 
     def _packed_names(self) -> list[str]:
         return [name for part in self.parts for name in part.attributes]

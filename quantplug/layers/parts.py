@@ -32,7 +32,7 @@ class Part:
     def apply(self, host: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.spec is None:
             return nn.functional.linear(x, self.tensors(host)[0], bias)
-        return kernels.matmul(x, self.tensors(host), bias, self.spec)
+        return kernels.linear(x, self.tensors(host), bias, self.spec)
 
     def lookup(self, host: nn.Module, ids: Tensor) -> Tensor:
         """`ids` has any shape."""
@@ -80,13 +80,10 @@ def _register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[s
 
 def apply_parts(host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None) -> Tensor:
     """`x` has any leading dimensions and strides."""
-    tokens = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     if len(parts) == 1:
-        y = parts[0].apply(host, tokens, bias)
-    else:
-        biases = [None] * len(parts) if bias is None else bias.split([part.out_features for part in parts])
-        y = torch.cat([part.apply(host, tokens, b) for part, b in zip(parts, biases, strict=True)], dim=1)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+        return parts[0].apply(host, x, bias)
+    biases = [None] * len(parts) if bias is None else bias.split([part.out_features for part in parts])
+    return torch.cat([part.apply(host, x, own) for part, own in zip(parts, biases, strict=True)], dim=-1)
 
 
 def prepare_stacks(

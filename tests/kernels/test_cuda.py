@@ -1,12 +1,13 @@
 """Each CUDA kernel against `dequantize()`. On a Hopper GPU, `cuda` runs the paths that other GPUs take."""
 
+import math
 import threading
 from dataclasses import replace
 
 import pytest
 import torch
 
-from quantplug import QuantLinear, kernels
+from quantplug import QuantLinear, kernels, quantize
 from quantplug.kernels.cuda import gemm as launch
 from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
 from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, tiles_to_try
@@ -244,3 +245,19 @@ def test_compiled_at_a_large_batch_then_run_at_a_small_one(kernel):
     for tokens in (8192, 2):
         x = activations(tokens, 640)
         assert torch.equal(compiled(x), layer(x))
+
+
+@pytest.mark.parametrize("recipe", ["int4-g128", "fp8"])
+@pytest.mark.parametrize("shape", [(256,), (1, 1, 256), (2, 9, 256)])
+def test_calls_that_skip_the_checks_use_their_own_arguments(recipe, shape):
+    weights = [quantize(torch.randn(72, 256, device="cuda").half() / 16, recipe) for _ in range(3)]
+    biases = [None, *torch.randn(2, 72, device="cuda").half()]
+    layers = [QuantLinear.from_weight(*each, torch.float16) for each in zip(weights, biases, strict=True)]
+    for offset in (0, 8, 3, 0):  # 3 is not on 16 bytes
+        for layer, weight, bias in zip(layers, weights, biases, strict=True):
+            x = torch.randn(offset + math.prod(shape), device="cuda").half()[offset:].view(shape)
+            y = layer(x)
+            assert y.shape == (*shape[:-1], 72)
+            assert_right(y.view(-1, 72), x.view(-1, 256), weight, bias)
+    with pytest.raises(TypeError, match="bfloat16"):
+        layers[0](x.bfloat16())

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from quantplug import Code
 from quantplug.kernels import KERNELS, Spec
 from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
-from quantplug.kernels.cuda.gemm import build_gemm
 from quantplug.kernels.cuda.kernel import rejects_weight
+from quantplug.kernels.cuda.launcher import build_gemm
 from quantplug.kernels.cuda.layout import Encoding, Shape
 from quantplug.kernels.cuda.moe import build_routing
 from quantplug.kernels.cuda.prologue import Form, build_gather, build_prologue
@@ -188,7 +188,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         Form(torch.float16, 513, True, None, True, gpu.has_fp8),
         Form(dtype, 1792, False, "gelu", False, False),
     )
-    others = [build_routing(torch.float16, gpu), *(build_prologue(form, gpu) for form in forms)]
+    others = [build_routing(torch.float16, gpu), *(build_prologue(form, form.norms, gpu) for form in forms)]
     for quantizing in (
         replace(each, fp8_x=True)
         for each in (Encoding(3, 32, dtype, dtype, dtype), fp8)[: gpu.has_fp8 + gpu.uses_hopper]

@@ -222,7 +222,8 @@ def test_recipe_and_activations_in_the_options(engines, stored, tmp_path):
     model = tiny_llama()
     folder = write_gptq(tmp_path / "model", model, in_layers(lambda dense: quantize(dense, stored or "int8")))
     if not stored:
-        model.save_pretrained(folder := tmp_path / "dense")
+        model.half().save_pretrained(folder := tmp_path / "dense")
+        model.float()
     options = {"quantplug": {"recipe": "int4-g32-sym", "activations": "fp8"}}
     (served,) = engines.run(folder, IDS, quantization="quantplug", additional_config=options)
     assert largest_gap(served, logits_of(model, IDS)) > 5 * LOGPROB_TOLERANCE

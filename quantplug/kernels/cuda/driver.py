@@ -11,6 +11,7 @@ from torch import Tensor
 from quantplug.errors import KernelError
 
 _REMEMBERED = 4096  # launch configs and tensor maps; each takes longer to make than a small GEMM runs
+_Pointers = ctypes.c_void_p * 3  # to a kernel's arguments
 
 
 class Bindings:
@@ -43,6 +44,9 @@ class _Context:
         _checked(driver.cuInit(0))
         self._handle = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device_index))))
 
+    def is_current(self) -> bool:
+        return int(driver.cuCtxGetCurrent()[1]) == int(self._handle)
+
     def __enter__(self) -> None:
         _checked(driver.cuCtxPushCurrent(self._handle))
 
@@ -66,8 +70,8 @@ class Function:
         cluster: int = 1,
         overlap: bool = False,
     ) -> None:
-        self._device_index, self.shared_bytes = device_index, shared_bytes
-        with _context(device_index):
+        self._device_index, self._context, self.shared_bytes = device_index, _context(device_index), shared_bytes
+        with self._context:
             module = _checked(driver.cuModuleLoadData(cubin))
             self._handle = _checked(driver.cuModuleGetFunction(module, name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -80,9 +84,13 @@ class Function:
     def launch(self, grid: tuple[int, int], threads: int, shared_bytes: int, *arguments: int) -> None:
         """On the device's current torch stream. Each argument is given by its host address."""
         config = self._config(grid, threads, shared_bytes, torch._C._cuda_getCurrentRawStream(self._device_index))
-        pointers = (ctypes.c_void_p * len(arguments))(*arguments)
-        with _context(self._device_index):
-            _checked(driver.cuLaunchKernelEx(config, self._handle, ctypes.addressof(pointers), 0))
+        pointers = _Pointers(*arguments)
+        call = config, self._handle, ctypes.addressof(pointers), 0
+        if self._context.is_current():
+            _checked(driver.cuLaunchKernelEx(*call))
+        else:
+            with self._context:
+                _checked(driver.cuLaunchKernelEx(*call))
 
     @lru_cache(_REMEMBERED)  # noqa: B019 (functions are never unloaded)
     def _config(self, grid: tuple[int, int], threads: int, shared_bytes: int, stream: int) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import KernelError
-from quantplug.kernels.base import Gate, Kernel, Prepared, Prologue, Spec, rounded_to_fp8
+from quantplug.kernels.base import Gate, Kernel, Prepared, Prologue, Shortcut, Spec, rounded_to_fp8
 from quantplug.kernels.cuda.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device, rejects_numbers
 from quantplug.kernels.cuda.gemm import Gemm
@@ -21,7 +21,7 @@ from quantplug.weight import QuantWeight
 _MAX_PADDING = 3  # as a multiple of the real columns
 _MAX_EXPERTS = 1024  # the sort gives each a thread
 _MAX_FP8_ZERO_POINT = 1024
-_FP8_TOKENS_AN_EXPERT = 64  # on average; from there, quantizing them is faster
+_FP8_TOKENS_AN_EXPERT = 96  # on average; from there, quantizing them is faster
 _ANY_BATCH = 1 << 40
 
 
@@ -55,14 +55,20 @@ class CudaKernel(Kernel):
         return unpack_weight(prepared)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        gemm = self.gemm_for(prepared, x.shape[0])
-        return gemm(_as_asked(x, prepared.spec, gemm.shape, x.shape[0]), prepared.tensors, bias)
+        gemm = self.gemm_for(prepared, tokens := x.shape[0])
+        return gemm(_as_asked(x, prepared.spec, gemm.shape, tokens), prepared.tensors, bias)
 
     def matmul_after(self, prologue: Prologue, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         gemm = self.gemm_for(prepared, x.shape[0])
         if prepared.spec.quantizes(x.shape[0]) and not gemm.shape.encoding.fp8_x:
             return super().matmul_after(prologue, x, prepared, bias)
         return gemm(x, prepared.tensors, bias, prologue)
+
+    def shortcut(self, x: Tensor, prepared: Prepared) -> Shortcut | None:
+        tokens = x.numel() // x.shape[-1]
+        return (
+            None if prepared.spec.quantizes(tokens) else self.gemm_for(prepared, tokens).shortcut(x, prepared.tensors)
+        )
 
     def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
         if reason := self.rejects(experts[0], dtype):
@@ -109,22 +115,23 @@ class CudaKernel(Kernel):
     def gemm_for(self, prepared: Prepared, tokens: int) -> Gemm:
         """For that many tokens. Built on first use, and shared by all layers of one shape."""
         codes = prepared.tensors["qweight"]
-        return self._build_gemm(prepared.spec, codes.numel(), codes.device, prepared.spec.quantizes(tokens))
+        return self._build_gemm(prepared.spec.text, codes.numel(), codes.device, prepared.spec.quantizes(tokens))
 
     def grouped_gemm_for(self, prepared: Prepared, pairs: int) -> GroupedGemm:
         codes = prepared.tensors["qweight"]
-        return self._build_grouped_gemm(prepared.spec, codes.numel(), codes.device, prepared.spec.quantizes(pairs))
+        return self._build_grouped_gemm(prepared.spec.text, codes.numel(), codes.device, prepared.spec.quantizes(pairs))
 
     @cache  # noqa: B019 (kernels are singletons)
-    def _build_gemm(self, spec: Spec, code_bytes: int, device: torch.device, quantizes: bool) -> Gemm:
+    def _build_gemm(self, text: str, code_bytes: int, device: torch.device, quantizes: bool) -> Gemm:
+        spec = Spec.parse(text)
         gpu, border = gpu_of(device, self.uses_hopper), spec.quantizes_from or _ANY_BATCH
         batches = range(border, _ANY_BATCH + 1) if quantizes else range(1, border)
         shape = shape_of(spec, code_bytes, fp8_x=quantizes and gpu.has_fp8 and _has_row_scales(spec))
         return Gemm(shape, gpu, device.index, batches, spec.scheme.activation_limit)
 
     @cache  # noqa: B019
-    def _build_grouped_gemm(self, spec: Spec, code_bytes: int, device: torch.device, quantizes: bool) -> GroupedGemm:
-        gpu = gpu_of(device, self.uses_hopper)
+    def _build_grouped_gemm(self, text: str, code_bytes: int, device: torch.device, quantizes: bool) -> GroupedGemm:
+        spec, gpu = Spec.parse(text), gpu_of(device, self.uses_hopper)
         shape = shape_of(spec, code_bytes, fp8_x=quantizes and gpu.uses_hopper and _has_row_scales(spec))
         return GroupedGemm(shape, spec.experts or 1, gpu, device.index, spec.scheme.activation_limit)
 

@@ -112,7 +112,7 @@ class Shape:
     steps: int
     gathers: bool = False
 
-    @property
+    @cached_property
     def row_tiles(self) -> int:
         return ceil_div(self.rows, TILE_ROWS)
 

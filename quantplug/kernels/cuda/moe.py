@@ -11,7 +11,7 @@ from quantplug.kernels.base import ACTIVATIONS, Gate, Prepared
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.gemm import gemm_function, launch_gemm, problem_of
+from quantplug.kernels.cuda.launcher import Launcher, problem_of
 from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
 from quantplug.kernels.cuda.prologue import Quantizing, aligned, run_prologue
 from quantplug.kernels.cuda.tiles import choose_stack_tile, stack_block_sizes, stack_block_tokens
@@ -80,12 +80,10 @@ class GroupedGemm:
 
     def __init__(self, shape: Shape, experts: int, gpu: Gpu, device_index: int, limit: float | None = None) -> None:
         """As `Gemm`'s."""
-        self.shape, self.experts, self.gpu, self._device_index = shape, experts, gpu, device_index
+        self.shape, self.experts, self.gpu = shape, experts, gpu
         self._quantizing = Quantizing(shape.steps * STEP_COLUMNS, limit) if shape.encoding.fp8_x else None
         tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(gpu, shape.encoding)}
-        self.kernels = {
-            tokens: (tile, gemm_function(tile, shape.encoding, gpu, device_index)) for tokens, tile in tiles.items()
-        }
+        self.kernels = {tokens: Launcher(tile, shape, gpu, device_index) for tokens, tile in tiles.items()}
         load_routing(shape.encoding.activation_dtype, gpu, device_index)
 
     def route(self, expert_ids: Tensor) -> Routing:
@@ -94,17 +92,15 @@ class GroupedGemm:
 
     def __call__(self, x: Tensor, stack: Prepared, routing: Routing, gate: Gate | None = None) -> Tensor:
         """The result is sorted. With a `gate`, so is `x`."""
-        (tile, function), sources = self.kernels[routing.block_tokens], stack.tensors.get("gather")
-        is_sorted, token_scales = gate is not None, None
+        sources, is_sorted, token_scales = stack.tensors.get("gather"), gate is not None, None
         if gate and not (self._quantizing and sources is None):
             x, gate = routing.gate(x, gate), None
         x = routing.dispatch(x, sources, is_sorted)
         y = x.new_empty(len(x), self.shape.rows)
         if self._quantizing:
             x, token_scales = run_prologue(x, gate, None, self._quantizing, self.gpu)
-        problem = problem_of(self.shape, x, stack.tensors, y, None, token_scales, routing.blocks)
-        grid = tile.grid(len(routing.blocks) * tile.tokens, self.shape.row_tiles, self.gpu)
-        launch_gemm(function, tile, self.shape, grid, problem, self._device_index)
+        problem = problem_of(self.shape, x, stack.tensors, y, token_scales=token_scales, blocks=routing.blocks)
+        self.kernels[routing.block_tokens](problem, len(routing.blocks) * routing.block_tokens)
         return y
 
 

@@ -35,11 +35,11 @@ class Form(NamedTuple):
     gathers: bool
     quantizes: bool
 
-    def geometry(self) -> tuple[int, int, int]:
-        """Blocks a token, threads a block, and vectors a thread."""
+    def geometry(self, few_tokens: bool) -> tuple[int, int, int]:
+        """Blocks a token, threads a block, and vectors a thread. Few tokens have a multiprocessor each."""
         if not (self.norms or self.gathers or self.quantizes):
             return ceil_div(self.vectors, 256), 256, 1
-        each = max(min(ceil_div(self.vectors, 256), 4), ceil_div(self.vectors, 1024))
+        each = max(1 if few_tokens else min(ceil_div(self.vectors, 256), 4), ceil_div(self.vectors, 1024))
         return 1, round_up(ceil_div(self.vectors, each), 32), each
 
 
@@ -68,11 +68,8 @@ def run_prologue(
 
     gathers = sources is not None
     vectors = max(x_width + gathers, out_width)  # the padding gathers from a vector of zeros
-    weight, sums, activation = (
-        norm.weight if norm else None,
-        norm.sums if norm else None,
-        gate.activation if gate else None,
-    )
+    weight, sums = (norm.weight, norm.sums) if norm else (None, None)
+    activation, rounds = gate.activation if gate else None, ceil_div(tokens, gpu.multiprocessors)
     form = Form(x.dtype, vectors, bool(norm), activation, gathers, bool(quantizing))
     arguments = _Prologue(
         *driver.addresses(x, other, weight, sources, sums, out, scales),
@@ -80,13 +77,16 @@ def run_prologue(
         *((norm.epsilon, norm.offset) if norm else (0, 0)),
         (quantizing and quantizing.limit) or math.inf,
     )
-    function, blocks, threads = load_prologue(form, gpu, x.device.index)
-    function.launch((tokens, blocks), threads, 16 * (x_width + 1) * gathers, ctypes.addressof(arguments))
+    function, blocks, threads = load_prologue(form, gpu, x.device.index)[rounds == 1]
+    # Asking for memory that they do not need keeps few blocks from piling onto the multiprocessors a GEMM left idle.
+    spreads = gpu.overlaps_launches and blocks == 1 and rounds <= 2
+    shared_bytes = max(16 * (x_width + 1) * gathers, spreads * (gpu.shared_bytes // (rounds + 1)))
+    function.launch((tokens, blocks), threads, shared_bytes, ctypes.addressof(arguments))
     return out, scales
 
 
-def build_prologue(form: Form, gpu: Gpu) -> bytes:
-    _, threads, vectors = form.geometry()
+def build_prologue(form: Form, few_tokens: bool, gpu: Gpu) -> bytes:
+    _, threads, vectors = form.geometry(few_tokens)
     defines: dict[str, int | str] = {
         "ACTIVATION_TYPE": CUDA_TYPES[form.dtype],
         "NORMS": int(form.norms),
@@ -100,11 +100,14 @@ def build_prologue(form: Form, gpu: Gpu) -> bytes:
 
 
 @cache
-def load_prologue(form: Form, gpu: Gpu, device_index: int) -> tuple[driver.Function, int, int]:
-    """With its blocks a token and its threads."""
-    cubin, shared_bytes = build_prologue(form, gpu), 16 * (form.vectors if form.gathers else 1)
-    function = driver.Function(cubin, "prologue", device_index, shared_bytes, overlap=gpu.overlaps_launches)
-    return function, *form.geometry()[:2]
+def load_prologue(form: Form, gpu: Gpu, device_index: int) -> list[tuple[driver.Function, int, int]]:
+    """For many tokens and for few, each with its blocks a token and its threads."""
+    shared_bytes, loaded = max(16 * form.vectors * form.gathers, gpu.shared_bytes // 2), []
+    for few_tokens in (False, True):
+        cubin = build_prologue(form, few_tokens, gpu)
+        function = driver.Function(cubin, "prologue", device_index, shared_bytes, overlap=gpu.overlaps_launches)
+        loaded.append((function, *form.geometry(few_tokens)[:2]))
+    return loaded
 
 
 def gather(x: Tensor, sources: Tensor, gpu: Gpu, gemm_shared_bytes: int) -> Tensor:
@@ -118,8 +121,7 @@ def gather(x: Tensor, sources: Tensor, gpu: Gpu, gemm_shared_bytes: int) -> Tens
     # Blocks that share a token each read all of it, which pays only while multiprocessors are idle.
     shares = min(ceil_div(out_width, _GATHER_THREADS), ceil_div(gpu.multiprocessors - 4, tokens))
     shares = max(shares, ceil_div(out_width, _GATHER_THREADS * _GATHER_VECTORS))
-    # Asking for more memory than they need keeps few blocks from piling onto the multiprocessors a GEMM left idle.
-    # The next GEMM must still fit beside them, to fetch its weights meanwhile.
+    # They spread as in `run_prologue`, but the next GEMM must still fit beside them, to fetch its weights meanwhile.
     plenty = min(gpu.shared_bytes // 3, gpu.shared_bytes_beside(gemm_shared_bytes))
     shared_bytes = max(16 * (x_width + 1), plenty if tokens <= gpu.multiprocessors else 0)
     load_gather(gpu, x.device.index).launch(

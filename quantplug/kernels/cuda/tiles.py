@@ -18,6 +18,7 @@ BATCH_BOUNDS = (1, 4, 8, *_WGMMA_TOKENS, 320, 384, 448, *range(512, 2049, 128), 
 
 _LARGEST_MMA_BATCH = 128  # past it, unpacking for cuBLAS is faster
 _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
+_LARGEST_FP8_WEIGHT_BATCH = 256  # past it, cuBLAS is faster, and has nothing to unpack
 
 _WGMMA_ROWS = ((1, 1), (2, 1), (3, 1), (2, 2))  # warpgroups, and tiles a warp
 # The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
@@ -156,7 +157,8 @@ def _defines(tile: Tile, encoding: Encoding) -> dict[str, int | str]:
 def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
     """None stands for the library's GEMM, after unpacking if need be."""
     if shape.encoding.fp8_x:
-        return next(iter(_wgmma_tiles(shape, tokens, gpu)), None)
+        is_slower = shape.encoding.code is Code.E4M3 and tokens > _LARGEST_FP8_WEIGHT_BATCH
+        return None if is_slower else next(iter(_wgmma_tiles(shape, tokens, gpu)), None)
     if tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA and (tiles := _wgmma_tiles(shape, tokens, gpu)):
         return tiles[0]
     return _mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None

@@ -20,18 +20,15 @@ struct Prologue {
   float epsilon, weight_offset, limit;
 };
 
-// Every thread gets the result. `combine` must give its argument for 0.
+// Every thread gets the result. `combine` must give its argument for 0. `value` is already that of a warp.
 template <typename Combine>
-inline float over_block(float value, float* by_warp, Combine combine) {
-  auto over_warp = [&](float own) {
-#pragma unroll
-    for (int distance = 16; distance; distance /= 2) own = combine(own, __shfl_xor_sync(~0u, own, distance));
-    return own;
-  };
-  value = over_warp(value);
+inline float over_warps(float value, float (&by_warp)[THREADS / 32], Combine combine) {
   if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return over_warp(threadIdx.x % 32 < THREADS / 32 ? by_warp[threadIdx.x % 32] : 0);
+  float ways[4] = {};  // shorter than a second round of shuffles
+#pragma unroll
+  for (int warp = 0; warp < THREADS / 32; warp++) ways[warp % 4] = combine(ways[warp % 4], by_warp[warp]);
+  return combine(combine(ways[0], ways[1]), combine(ways[2], ways[3]));
 }
 
 #if QUANTIZES
@@ -51,7 +48,7 @@ inline uint2 quantized(const Octet& x, float factor) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(const __grid_constant__ Prologue p) {
   extern __shared__ __align__(128) uint4 staged[];
-  __shared__ float squares_by_warp[32];
+  __shared__ __align__(16) float squares_by_warp[THREADS / 32];
   let_next_kernel_start();
   const i64 token = blockIdx.x;
   // Several blocks share a token only where no pass needs all of it.
@@ -84,8 +81,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
 #pragma unroll
       for (int i = 0; i < 8; i++) squares += sum(v, i) * sum(v, i);
     });
-    squares = over_block(squares, squares_by_warp, [](float a, float b) { return a + b; });
-    const float factor = rsqrtf(squares / (8 * p.x_width) + p.epsilon);
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) squares += __shfl_xor_sync(~0u, squares, distance);
+    squares = over_warps(squares, squares_by_warp, [](float a, float b) { return a + b; });
+    const float factor = rsqrtf(__fdividef(squares, 8 * p.x_width) + p.epsilon);
     for_each_vector(p.x_width, [&](int v, int) {
       x[v] = Octet::of([&](int i) { return sum(v, i) * factor * (weights[v][i] + p.weight_offset); });
     });
@@ -100,13 +99,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
   }
 
 #if QUANTIZES
-  __shared__ float peaks_by_warp[32];
+  __shared__ __align__(16) float peaks_by_warp[THREADS / 32];
   float peak = 0;
   for_each_vector(p.out_width, [&](int v, int) {
 #pragma unroll
     for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(x[v][i]));
   });
-  peak = over_block(peak, peaks_by_warp, [](float a, float b) { return fmaxf(a, b); });
+  peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));  // their bits are in the same order
+  peak = over_warps(peak, peaks_by_warp, [](float a, float b) { return fmaxf(a, b); });
   const float scale = fmaxf(fminf(peak, p.limit) / FP8_MAX, MIN_SCALE), factor = 1 / scale;
   if (threadIdx.x == 0) p.scales[token] = scale;
   uint2 codes[VECTORS];
