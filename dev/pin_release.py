@@ -45,7 +45,10 @@ def python_interface():
             value = found[f"{package.__name__}.{name}"] = getattr(package, name)
             for member in members(value) if inspect.isclass(value) else ():
                 found[f"{package.__name__}.{name}.{member}"] = getattr(value, member, None)
-    return {name: parameters(value) if inspect.isroutine(value) else None for name, value in found.items()}
+    return {
+        name: parameters(value) if inspect.isroutine(value) and callable(value) else None
+        for name, value in found.items()
+    }
 
 
 def choices(annotation):

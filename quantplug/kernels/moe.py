@@ -1,4 +1,4 @@
-"""The custom op behind a mixture-of-experts layer."""
+"""The custom ops behind a mixture-of-experts layer."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from quantplug.kernels.base import ACTIVATIONS, Prepared, Spec
-from quantplug.kernels.op import check_input, library, reassemble
+from quantplug.kernels.op import check_input, library, needs_plain_ops, reassemble
+from quantplug.kernels.reference import expert_by_expert
 from quantplug.kernels.selection import KERNELS
 
 _BETWEEN_SPECS = "|"  # not a line break: inductor copies arguments into comments
@@ -16,6 +17,9 @@ _BETWEEN_SPECS = "|"  # not a line break: inductor copies arguments into comment
 library.define(
     "experts(Tensor x, Tensor expert_ids, Tensor? weights, Tensor[] tensors, str specs, str activation) -> Tensor"
 )
+library.define("stack_matmul(Tensor x, Tensor expert_ids, Tensor[] tensors, str? spec) -> Tensor")
+
+Projection = Callable[[Tensor, Tensor], Tensor]  # `[tokens, in]` and ids `[tokens, slots]` -> `[tokens, slots, out]`
 
 
 def experts(
@@ -26,7 +30,36 @@ def experts(
     `x` is `[tokens, hidden]`; `expert_ids` and `weights` are `[tokens, slots]`. An id that names no expert adds
     nothing. The stacks are gate, up and down, or gate and up as one, and down.
     """
-    return torch.ops.quantplug.experts.default(x, expert_ids, weights, tensors, _BETWEEN_SPECS.join(specs), activation)
+    joined = _BETWEEN_SPECS.join(specs)
+    if needs_plain_ops():
+        return _by_stacks(_unpacked_matmul, x, _stacks(tensors, joined), expert_ids, weights, activation)
+    return torch.ops.quantplug.experts.default(x, expert_ids, weights, tensors, joined, activation)
+
+
+def stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:
+    """`grouped_matmul` as an op, for layers that `experts` cannot serve. With no spec, the one tensor is dense."""
+    multiply = _differentiable_stack_matmul if needs_plain_ops() else torch.ops.quantplug.stack_matmul.default
+    return multiply(x, expert_ids, tensors, spec)
+
+
+def compose(
+    gate_up: Projection,
+    down: Projection,
+    activation: str | Callable[[Tensor], Tensor],
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor | None,
+) -> Tensor:
+    """A layer, step by step. `activation` names a gate's, or is a function of all that `gate_up` gives."""
+    both = gate_up(x, expert_ids).float()
+    if isinstance(activation, str):
+        gate, up = both.chunk(2, -1)
+        hidden = ACTIVATIONS[activation](gate) * up
+    else:
+        hidden = activation(both)
+    outputs = down(hidden.to(x.dtype).flatten(0, 1), expert_ids.reshape(-1, 1))
+    outputs = outputs.view(*expert_ids.shape, outputs.shape[-1]).float()
+    return (outputs if weights is None else outputs * weights[..., None]).sum(1).to(x.dtype)
 
 
 def grouped_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
@@ -65,10 +98,10 @@ def _run(
         fused = KERNELS[stacks[0].spec.kernel].fused_experts(x, stacks, expert_ids, weights, activation)
         if fused is not None:
             return fused
-    return _compose(grouped_matmul, x, stacks, expert_ids, weights, activation)
+    return _by_stacks(grouped_matmul, x, stacks, expert_ids, weights, activation)
 
 
-def _compose(
+def _by_stacks(
     multiply: Callable[[Tensor, Prepared, Tensor], Tensor],
     x: Tensor,
     stacks: list[Prepared],
@@ -76,10 +109,10 @@ def _compose(
     weights: Tensor | None,
     activation: str,
 ) -> Tensor:
-    gate, up = torch.cat([multiply(x, stack, expert_ids) for stack in stacks[:-1]], -1).float().chunk(2, -1)
-    hidden = (ACTIVATIONS[activation](gate) * up).to(x.dtype).flatten(0, 1)
-    outputs = multiply(hidden, stacks[-1], expert_ids.reshape(-1, 1)).view(*expert_ids.shape, -1).float()
-    return (outputs if weights is None else outputs * weights[..., None]).sum(1).to(x.dtype)
+    def gate_up(x: Tensor, ids: Tensor) -> Tensor:
+        return torch.cat([multiply(x, stack, ids) for stack in stacks[:-1]], -1)
+
+    return compose(gate_up, lambda x, ids: multiply(x, stacks[-1], ids), activation, x, expert_ids, weights)
 
 
 def _fake(
@@ -88,12 +121,14 @@ def _fake(
     return x.new_empty(x.shape[0], Spec.parse(specs.split(_BETWEEN_SPECS)[-1]).out_features)
 
 
-def _dense_grouped_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
-    y = x.new_zeros(*expert_ids.shape, stack.spec.out_features) + x[:0].sum()  # on the graph even with no expert
-    for expert in filter(range(stack.spec.experts or 0).__contains__, expert_ids.unique().tolist()):
-        tokens, slots = torch.where(expert_ids == expert)
-        y[tokens, slots] = x[tokens] @ KERNELS[stack.spec.kernel].restore_expert(stack, expert).dequantize(x.dtype).T
-    return y
+def _unpacked_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
+    """`grouped_matmul` in ops that torch can differentiate."""
+
+    def multiply(rows: Tensor, expert: int) -> Tensor:
+        return rows @ KERNELS[stack.spec.kernel].restore_expert(stack, expert).dequantize(x.dtype).T
+
+    y = expert_by_expert(x, expert_ids, stack.spec.experts or 0, stack.spec.out_features, multiply)
+    return y + x[:0].sum()  # on the graph even with no expert
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -106,12 +141,44 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     """Runs the layer again on unpacked weights."""
     x, expert_ids, weights, *tensors = ctx.saved_tensors
     x, weights = x.detach().requires_grad_(), None if weights is None else weights.detach().requires_grad_()
-    _compose(_dense_grouped_matmul, x, _stacks(tensors, ctx.specs), expert_ids, weights, ctx.activation).backward(
-        gradient
-    )
+    y = _by_stacks(_unpacked_matmul, x, _stacks(tensors, ctx.specs), expert_ids, weights, ctx.activation)
+    y.backward(gradient)
     return x.grad, None, None if weights is None else weights.grad, [None] * len(tensors), None, None
+
+
+def _stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:
+    if spec:
+        return grouped_matmul(x, reassemble(tensors, spec), expert_ids)
+    (dense,) = tensors
+    return expert_by_expert(x, expert_ids, len(dense), dense.shape[1], lambda rows, expert: rows @ dense[expert].T)
+
+
+def _differentiable_stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:
+    if spec:
+        return _unpacked_matmul(x, reassemble(tensors, spec), expert_ids)
+    return _stack_matmul(x, expert_ids, tensors, None) + x[:0].sum()
+
+
+def _fake_stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:
+    return x.new_empty(*expert_ids.shape, Spec.parse(spec).out_features if spec else tensors[0].shape[1])
+
+
+def _remember_stack(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, expert_ids, tensors, ctx.spec = inputs
+    ctx.save_for_backward(x, expert_ids, *tensors)
+
+
+@torch.enable_grad()
+def _stack_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    x, expert_ids, *tensors = ctx.saved_tensors
+    x = x.detach().requires_grad_()
+    _differentiable_stack_matmul(x, expert_ids, tensors, ctx.spec).backward(gradient)
+    return x.grad, None, [None] * len(tensors), None
 
 
 library.impl("experts", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("quantplug::experts", _fake, lib=library)
 torch.library.register_autograd("quantplug::experts", _backward, setup_context=_remember, lib=library)
+library.impl("stack_matmul", _stack_matmul, "CompositeExplicitAutograd")
+torch.library.register_fake("quantplug::stack_matmul", _fake_stack_matmul, lib=library)
+torch.library.register_autograd("quantplug::stack_matmul", _stack_backward, setup_context=_remember_stack, lib=library)

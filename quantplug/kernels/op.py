@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from quantplug.kernels.base import Gate, Norm, Prepared, Prologue, Shortcut, Spec
 from quantplug.kernels.selection import KERNELS
@@ -29,9 +30,11 @@ library.define("dequantize(Tensor[] tensors, str spec) -> Tensor")
 
 def matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     """`x @ weight.T + bias` for `x` of shape `[tokens, in]`, given a `Prepared`'s tensors and serialized spec."""
-    if _is_watched(x, bias):
-        return torch.ops.quantplug.matmul.default(x, tensors, bias, spec)
-    return _run(x, tensors, bias, spec)  # the dispatcher would take longer than the launch
+    if not _is_watched(x, bias):
+        return _run(x, tensors, bias, spec)  # the dispatcher would take longer than the launch
+    if needs_plain_ops():
+        return torch.nn.functional.linear(x, dequantize(tensors, spec), bias)
+    return torch.ops.quantplug.matmul.default(x, tensors, bias, spec)
 
 
 def linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
@@ -73,6 +76,14 @@ def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Te
     return KERNELS[prepared.spec.kernel].matmul(x, prepared, bias)
 
 
+def needs_plain_ops() -> bool:
+    """Forward-mode differentiation would take a custom op's tangent for zero, and `torch.func.grad` would fail."""
+    if forward_ad._current_level >= 0:
+        return True
+    transforms = () if torch.compiler.is_compiling() else torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key() == torch._C._functorch.TransformType.Grad for each in transforms)
+
+
 def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
     """Whether a compiler, autograd, a tracer or the profiler needs to see the op."""
     return (
@@ -82,6 +93,7 @@ def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
         or torch.autograd._profiler_enabled()
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
     )
 

@@ -1,6 +1,6 @@
 """The reference kernels, in plain torch: slow, but right for every weight on every device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -57,16 +57,10 @@ class TorchKernel(Kernel):
         return self.restore(_one_expert(prepared, expert))
 
     def grouped_matmul(self, x: Tensor, prepared: Prepared, expert_ids: Tensor) -> Tensor:
-        y, experts = x.new_zeros(*expert_ids.shape, prepared.spec.out_features), range(prepared.spec.experts or 0)
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            for expert in experts:  # a graph cannot ask which are needed
-                result = self.matmul(x, _one_expert(prepared, expert), None)
-                y = torch.where(expert_ids[..., None] == expert, result[:, None], y)
-            return y
-        for expert in filter(experts.__contains__, expert_ids.unique().tolist()):
-            tokens, slots = torch.where(expert_ids == expert)
-            y[tokens, slots] = self.matmul(x[tokens], _one_expert(prepared, expert), None)
-        return y
+        def multiply(rows: Tensor, expert: int) -> Tensor:
+            return self.matmul(rows, _one_expert(prepared, expert), None)
+
+        return expert_by_expert(x, expert_ids, prepared.spec.experts or 0, prepared.spec.out_features, multiply)
 
 
 class DenseKernel(TorchKernel):
@@ -94,6 +88,21 @@ class DenseKernel(TorchKernel):
 
     def dequantize(self, prepared: Prepared) -> Tensor:
         return prepared.tensors["unpacked"].clone()
+
+
+def expert_by_expert(
+    x: Tensor, expert_ids: Tensor, experts: int, out_features: int, multiply: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """`Kernel.grouped_matmul`, given a way to multiply rows by one expert."""
+    y = x.new_zeros(*expert_ids.shape, out_features)
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        for expert in range(experts):  # a graph cannot ask which are needed
+            y = torch.where(expert_ids[..., None] == expert, multiply(x, expert)[:, None], y)
+        return y
+    for expert in filter(range(experts).__contains__, expert_ids.unique().tolist()):
+        tokens, slots = torch.where(expert_ids == expert)
+        y[tokens, slots] = multiply(x[tokens], expert)
+    return y
 
 
 def _one_expert(stack: Prepared, expert: int) -> Prepared:

@@ -48,7 +48,7 @@ def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: st
 
     if not experts:
         raise ValueError("a stack needs at least one expert")
-    if len({expert.scales.dtype for expert in experts}) > 1:  # one with tiny weights has scales of a wider range
+    if len({(expert.scales.dtype, kind(expert)) for expert in experts}) > 1:  # tiny weights have scales of wider range
         experts = [expert.with_float32_scales() for expert in experts]
     for index, expert in enumerate(experts):
         if kind(expert) != kind(experts[0]):

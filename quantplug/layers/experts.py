@@ -10,12 +10,18 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError
 from quantplug.kernels import ACTIVATIONS
 from quantplug.layers.base import PackedModule
-from quantplug.layers.parts import Experts, Part, Weight, apply_stacks, check_experts, prepare_stacks, restore_expert
+from quantplug.layers.parts import Weight
+from quantplug.layers.stacks import Experts, Stack, apply_stacks, check_experts, prepare_stacks, restore_expert
 from quantplug.weight import QuantWeight, by_projection, split_gate_up
 
 
 class QuantExperts(PackedModule):
-    """Gated feed-forward experts that stay packed. It is called as transformers' own expert modules are."""
+    """Gated feed-forward experts that stay packed. It is called as transformers' own expert modules are.
+
+    Experts may differ in scheme, or be dense matrices. Each kind then takes launches of its own.
+    """
+
+    parts: tuple[Stack, ...]
 
     def __init__(
         self,
@@ -30,13 +36,17 @@ class QuantExperts(PackedModule):
             raise CheckpointError(f"unknown activation {activation!r}; the activations are {', '.join(ACTIVATIONS)}")
         check_experts(gate, up, down)
         super().__init__([*gate, *up, *down], dtype, kernel)
-        self.activation, self.num_experts, self._gate_shape = activation, len(down), gate[0].shape
+        self.activation, self.num_experts, self._gate_shape = (
+            activation,
+            len(down),
+            (gate[0].shape[0], gate[0].shape[1]),
+        )
 
     @classmethod
     def from_weights(
         cls,
-        gate_up_proj: Experts,
-        down_proj: Experts,
+        gate_up_proj: Sequence[QuantWeight],
+        down_proj: Sequence[QuantWeight],
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         kernel: str | None = None,
@@ -57,10 +67,10 @@ class QuantExperts(PackedModule):
         return apply_stacks(self, self.parts, self._autocast(x), expert_ids, weights, self.activation)
 
     @property
-    def stacks(self) -> tuple[Part, ...]:
+    def stacks(self) -> tuple[Stack, ...]:
         return self.parts
 
-    def weights(self, expert: int) -> tuple[QuantWeight, ...]:
+    def weights(self, expert: int) -> tuple[Weight, ...]:
         """One expert's gate, up and down projections, in canonical form."""
         return restore_expert(self, self.parts, range(self.num_experts)[expert])
 
@@ -77,9 +87,6 @@ class QuantExperts(PackedModule):
 
     def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
-    ) -> tuple[Part, ...]:
-        quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
-        if len(quantized) < len(weights):
-            raise CheckpointError("quantized experts take no dense weight")
-        gate, up, down = by_projection(quantized)
+    ) -> tuple[Stack, ...]:
+        gate, up, down = by_projection(weights)
         return prepare_stacks(host, gate, up, down, dtype, kernel)

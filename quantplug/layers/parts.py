@@ -1,7 +1,6 @@
 """Prepares weights for their kernels, and calls them. The tensors live on a host module: ours, or a layer of vLLM.
 
 A linear layer is a list of parts, dense or quantized, that stack by rows: q, k and v may differ in scheme.
-A mixture-of-experts layer is two or three stacks, each of which holds one projection of all the experts.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from quantplug import kernels
-from quantplug.errors import CheckpointError
-from quantplug.weight import QuantWeight, concat_rows, split_gate_up
+from quantplug.weight import QuantWeight, concat_rows
 
 Weight = QuantWeight | Tensor
-Experts = Sequence[QuantWeight]
 
 
 @dataclass(frozen=True)
@@ -67,12 +64,12 @@ def prepare_parts(
             description = weight.description + (", reordered" if "gather" in tensors else "")
         else:
             tensors, spec, description = {"weight": weight.to(dtype)}, None, "dense"
-        names = _register_tensors(host, {f"{name}_{index}" if index else name: t for name, t in tensors.items()})
+        names = register_tensors(host, {f"{name}_{index}" if index else name: t for name, t in tensors.items()})
         parts.append(Part(weight.shape[0], names, spec, description))
     return tuple(parts)
 
 
-def _register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
+def register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
     for name, tensor in tensors.items():
         host.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
     return tuple(tensors)
@@ -84,46 +81,6 @@ def apply_parts(host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor 
         return parts[0].apply(host, x, bias)
     biases = [None] * len(parts) if bias is None else bias.split([part.out_features for part in parts])
     return torch.cat([part.apply(host, x, own) for part, own in zip(parts, biases, strict=True)], dim=-1)
-
-
-def prepare_stacks(
-    host: nn.Module, gate: Experts, up: Experts, down: Experts, dtype: torch.dtype, kernel: str | None = None
-) -> tuple[Part, ...]:
-    """Prepares the experts' projections, and registers the results as frozen parameters of `host`."""
-    check_experts(gate, up, down)
-    stacks = {"gate": gate, "up": up, "down": down}
-    if gate[0].out_features % 8 == 0 and all(map(QuantWeight.is_like, gate, up)):
-        stacks = {"gate_up": [concat_rows(pair) for pair in zip(gate, up, strict=True)], "down": down}
-    parts = []
-    for prefix, experts in stacks.items():
-        prepared = kernels.prepare_stack(experts, dtype, kernel)
-        names = _register_tensors(host, {f"{prefix}_{name}": tensor for name, tensor in prepared.tensors.items()})
-        parts.append(Part(prepared.spec.out_features, names, prepared.spec.serialize(), experts[0].description))
-    return tuple(parts)
-
-
-def apply_stacks(
-    host: nn.Module, stacks: Sequence[Part], x: Tensor, expert_ids: Tensor, weights: Tensor | None, activation: str
-) -> Tensor:
-    """`x` is `[..., hidden]`; `expert_ids` and `weights` are `[..., slots]`."""
-    tensors, specs = [t for stack in stacks for t in stack.tensors(host)], [stack.spec or "" for stack in stacks]
-    flat_weights = None if weights is None else weights.reshape(-1, weights.shape[-1])
-    flat_ids = expert_ids.reshape(-1, expert_ids.shape[-1])
-    return kernels.experts(x.reshape(-1, x.shape[-1]), flat_ids, flat_weights, tensors, specs, activation).view(x.shape)
-
-
-def restore_expert(host: nn.Module, stacks: Sequence[Part], expert: int) -> tuple[QuantWeight, ...]:
-    """Its gate, up and down projections."""
-    prepared = (kernels.reassemble(stack.tensors(host), stack.spec or "") for stack in stacks)
-    *inputs, down = (kernels.KERNELS[stack.spec.kernel].restore_expert(stack, expert) for stack in prepared)
-    return *(inputs if len(inputs) == 2 else split_gate_up(inputs[0])), down
-
-
-def check_experts(gate: Experts, up: Experts, down: Experts) -> None:
-    counts = len(gate), len(up), len(down)
-    if not down or len(set(counts)) != 1 or not gate[0].shape == up[0].shape == down[0].shape[::-1]:
-        shapes = [list(experts[0].shape) for experts in (gate, up, down) if experts]
-        raise CheckpointError(f"gate, up and down have {counts} experts of shapes {shapes}, which do not fit together")
 
 
 def _merge_like_neighbours(weights: Sequence[Weight]) -> Iterator[Weight]:

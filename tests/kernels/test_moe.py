@@ -1,11 +1,14 @@
 """QuantExperts on every kernel, against a loop over dequantized experts."""
 
+import pickle
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantplug import CheckpointError, QuantExperts, kernels, quantize
+from quantplug import CheckpointError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.weight import concat_rows
 from tests.support import (
     DEVICE,
@@ -45,7 +48,7 @@ def inputs(tokens, hidden, count, slots=2, dtype=torch.bfloat16):
 def reference(projections, x, ids, weights, activation="silu"):
     y = 0
     for expert, own in enumerate(zip(*projections, strict=True)):
-        gate, up, down = (weight.dequantize(torch.float32).double() for weight in own)
+        gate, up, down = ((w if torch.is_tensor(w) else w.dequantize(torch.float32)).double() for w in own)
         hidden = kernels.ACTIVATIONS[activation](x.double() @ gate.T) * (x.double() @ up.T)
         y = y + hidden @ down.T * (weights * (ids == expert)).sum(1, keepdim=True)
     return y
@@ -96,16 +99,17 @@ def test_grouped_matmul(kernel):
 
 @on_each_kernel
 def test_fp8_activations_when_asked(kernel, monkeypatch):
-    projections, arguments = make_experts("fp8"), inputs(9, 264, 6)
+    projections = [[weight.with_activations("fp8") for weight in each] for each in make_experts("fp8")]
+    arguments = inputs(9, 264, 6)
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
     y = QuantExperts(*projections, torch.bfloat16, kernel)(*arguments)
     assert 0.02 < relative_error(y, reference(projections, *arguments)) < 0.08
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["symmetric", "act-order", grouped_down_columns])
+@pytest.mark.parametrize("kind", ["symmetric", "act-order", grouped_down_columns, "unlike"])
 def test_first_use_in_a_graph_that_is_replayed_on_other_routes(kind):
-    projections = make_experts(kind)
+    projections = unlike_experts() if kind == "unlike" else make_experts(kind)
     layer = QuantExperts(*projections, torch.bfloat16)
     (lambda square: square @ square)(torch.ones(64, 64, dtype=torch.bfloat16, device="cuda"))  # starts cuBLAS
     for tokens in (2, 200):
@@ -138,8 +142,43 @@ def test_expert_with_tiny_weights():
     check(QuantExperts(*projections, torch.bfloat16), projections, *inputs(9, 264, 6))
 
 
-def test_gradients_and_compilation():
-    projections, (x, ids, weights) = make_experts("3-bit asymmetric"), inputs(9, 264, 6, dtype=torch.float32)
+def unlike_experts(dtype=torch.bfloat16):
+    """Three schemes, one whole dense expert, and one dense matrix."""
+    projections = make_experts("symmetric", dtype=dtype)
+    for own, other, fp8 in zip(projections, *(make_experts(k, dtype=dtype) for k in ("act-order", "fp8")), strict=True):
+        own[1], own[5], own[3] = other[1], fp8[5], other[3].dequantize(dtype)
+    projections[1][4] = projections[1][4].dequantize(dtype)
+    return projections
+
+
+@on_each_kernel
+def test_unlike_and_dense_experts(kernel):
+    layer = QuantExperts(*(projections := unlike_experts()), torch.bfloat16, kernel)
+    loaded = QuantExperts(*make_experts("symmetric"), torch.bfloat16, kernel)
+    loaded.load_state_dict(layer.state_dict())
+    for each, tokens in ((layer, 1), (layer, 90), (loaded, 20), (pickle.loads(pickle.dumps(layer)), 20)):
+        check(each, projections, *inputs(tokens, 264, 6))
+    assert torch.equal(layer.weights(4)[1], projections[1][4]) and layer.weights(5)[2].scheme.fp8
+
+
+each_mix = pytest.mark.parametrize("make", [partial(make_experts, "3-bit asymmetric"), unlike_experts])
+
+
+@each_mix
+def test_torch_func(make):
+    projections, (x, ids, weights) = make(dtype=torch.float32), inputs(9, 264, 6, dtype=torch.float32)
+    experts, linear = QuantExperts(*projections, torch.float32), QuantLinear([projections[0][0]], None, torch.float32)
+    for ours, exact in (
+        (lambda x: experts(x, ids, weights), lambda x: reference(projections, x, ids, weights)),
+        (linear, lambda x, dense=projections[0][0].dequantize(torch.float32): x @ dense.T),  # noqa: B008
+    ):
+        assert relative_error(*(torch.func.jvp(f, (x,), (x.cos(),))[1] for f in (ours, exact))) < 1e-4
+        assert relative_error(*(torch.func.grad(lambda x, f=f: f(x).sum())(x) for f in (ours, exact))) < 1e-4
+
+
+@each_mix
+def test_gradients_and_compilation(make):
+    projections, (x, ids, weights) = make(dtype=torch.float32), inputs(9, 264, 6, dtype=torch.float32)
     layer, leaves = QuantExperts(*projections, torch.float32), (x.requires_grad_(), weights.requires_grad_())
     ours, expected = (
         torch.autograd.grad(y.sum(), leaves) for y in (layer(x, ids, weights), reference(projections, x, ids, weights))
@@ -154,7 +193,7 @@ def test_gradients_and_compilation():
 def test_misuse_is_named():
     gate, up, down = make_experts("symmetric")
     with pytest.raises(CheckpointError, match="must be alike"):
-        QuantExperts(gate, up, [*down[:5], make_weight(264, 136, 8, device=DEVICE)], torch.bfloat16)
+        kernels.prepare_stack([*down[:5], make_weight(264, 136, 8, device=DEVICE)], torch.bfloat16)
     with pytest.raises(CheckpointError, match="do not fit together"):
         QuantExperts(gate, up, gate, torch.bfloat16)
     with pytest.raises(CheckpointError, match="silu, gelu"):
