@@ -2,23 +2,24 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
-from quantplug.errors import CheckpointError
+from quantplug.checkpoint.config import read_json
+from quantplug.errors import CheckpointError, refusing
 from quantplug.formats import Format
 from quantplug.scheme import FP8
 
-INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # of config.json: another name for one of these two
 MODEL_FILES = ["*.json", "*.safetensors"]
 
 # safetensors names a tensor's dtype without reading it, but keeps its own table private.
@@ -29,6 +30,7 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": FP8,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "BOOL": torch.bool,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -65,9 +67,7 @@ class Checkpoint:
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
-        if not (shards := shard_paths(folder)):
-            raise CheckpointError(f"{folder} holds no safetensors file")
-        return cls(shards)
+        return cls(weight_files(folder))
 
     @property
     def shards(self) -> list[Path]:
@@ -96,12 +96,12 @@ class Checkpoint:
         with _reading(entry.shard):
             return self._read_tensor(entry, key)
 
-    def map_tensors(self) -> dict[str, Tensor]:
-        """All of them, mapped from the files and not copied."""
-        tensors: dict[str, Tensor] = {}
-        for shard in self.shards:
-            with _reading(shard):
-                tensors |= load_file(shard)
+    def map_tensors(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """Mapped from the files, and not copied."""
+        mapped, tensors = cache(partial(safe_open, framework="pt")), {}
+        for key in keys:
+            with _reading(shard := self.entries[key].shard):
+                tensors[key] = mapped(shard).get_tensor(key)
         return tensors
 
     def keys_of(self, module: str, names: Iterable[str]) -> dict[str, str]:
@@ -132,9 +132,9 @@ class HubCheckpoint(Checkpoint):
 
     def shard_paths(self, configs: Path) -> list[Path]:
         """`configs` is a folder with the model's JSON files."""
-        if (configs / INDEX_FILE).exists():
-            return [shard.relative_to(configs) for shard in shard_paths(configs)]
-        return _without_second_copies(Path(Path(path).name) for path in self._hub.glob(f"{self._model}/*.safetensors"))
+        with refusing(f"cannot list the files of {self._model}"):
+            present = [Path(path).name for path in self._hub.glob(f"{self._model}/*.safetensors")]
+        return [shard.relative_to(configs) for shard in weight_files(configs, present)]
 
     def _read_header(self, shard: Path) -> Mapping[str, tuple[str, Sequence[int]]]:
         from huggingface_hub import errors, parse_safetensors_file_metadata
@@ -159,28 +159,64 @@ class HubCheckpoint(Checkpoint):
             return torch.frombuffer(bytearray(file.read(entry.nbytes)), dtype=entry.dtype).view(entry.shape)
 
 
-def local_folder(path_or_hub_id: str | Path, patterns: list[str]) -> Path:
+def local_folder(
+    path_or_hub_id: str | Path, patterns: list[str], revision: str | None = None, token: str | bool | None = None
+) -> Path:
     """The folder itself, or one with the files of a model on the hub that match `patterns`."""
     from huggingface_hub import snapshot_download
 
     if Path(path_or_hub_id).is_dir():
         return Path(path_or_hub_id)
-    try:
-        return Path(snapshot_download(str(path_or_hub_id), allow_patterns=patterns, ignore_patterns=_SECOND_COPIES))
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path_or_hub_id} is neither a folder nor a model on the hub: {error}") from error
+    options = {"revision": revision, "token": token, "allow_patterns": patterns, "ignore_patterns": _SECOND_COPIES}
+    with refusing(f"{path_or_hub_id} is neither a folder nor a model on the hub"):
+        return Path(snapshot_download(str(path_or_hub_id), **options))
+
+
+def weight_files(folder: Path, present: Collection[str] | None = None) -> list[Path]:
+    """Those that transformers reads. Its own choice is private, and refuses shards with no index, which vLLM serves.
+
+    `present` names the safetensors files, if they are elsewhere than in `folder`.
+    """
+    present = [path.name for path in folder.glob("*.safetensors")] if present is None else present
+    config, index = folder / "config.json", folder / INDEX_FILE
+    if config.exists() and (named := read_json(config).get(WEIGHTS_KEY)) is not None:
+        path = _inside(folder, named, config)
+        return _indexed_shards(path) if path.name.endswith(".index.json") else [path]
+    if SINGLE_FILE in present:
+        shards = _indexed_shards(index) if index.exists() else []
+        if folder / SINGLE_FILE in shards:
+            return shards
+        # `save_pretrained` removes the shards of an earlier model, but neither its index nor its single file.
+        if shards and all(shard.name in present for shard in shards):
+            raise CheckpointError(
+                f"{folder} holds two models: transformers reads {SINGLE_FILE}, and vLLM the shards of {INDEX_FILE}; "
+                "remove the stale one"
+            )
+        return [folder / SINGLE_FILE]
+    own = (folder / name for name in present if not name.startswith("adapter_"))
+    if not (shards := _indexed_shards(index) if index.exists() else _without_second_copies(own)):
+        raise CheckpointError(f"{folder} holds no safetensors file of a model")
+    return shards
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    """The weight files. transformers' own choice is private, and refuses folders with no index, which vLLM serves."""
+    """The weight files that vLLM reads."""
     index = folder / INDEX_FILE
-    if not index.exists():
-        return _without_second_copies(folder.glob("*.safetensors"))
+    return _indexed_shards(index) if index.exists() else _without_second_copies(folder.glob("*.safetensors"))
+
+
+def _indexed_shards(index: Path) -> list[Path]:
     try:  # not held to a config's limit: it lists every tensor
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [folder / name for name in sorted(names)]
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"cannot read {index} ({error!r}); download it again") from error
+    return [_inside(index.parent, name, index) for name in names]
+
+
+def _inside(folder: Path, name: object, source: Path) -> Path:
+    if not (isinstance(name, str) and name.isprintable()) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise CheckpointError(f"{source} names the weight file {name!r:.80}, which is no file inside its folder")
+    return folder / name
 
 
 def _without_second_copies(shards: Iterable[Path]) -> list[Path]:

@@ -10,6 +10,7 @@ from quantplug import formats
 from quantplug.checkpoint.index import quantized_modules
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.errors import CheckpointError, blaming
+from quantplug.formats.base import Outline
 from quantplug.module_names import EMBEDDING, EXPERT_PROJECTIONS, FUSED_WEIGHTS, HEAD
 from quantplug.scheme import FP8
 from quantplug.weight import QuantWeight, by_projection, concat_rows, split_gate_up
@@ -30,48 +31,73 @@ class StoredLayer:
         return [f"{self.name}.{e}.{leaf}" for leaf in self.projections for e in range(self.experts)] or [self.name]
 
     def keys(self, checkpoint: Checkpoint, fmt: formats.Format | None) -> list[str]:
-        """Of its tensors, biases aside. With no format, those of a dense layer."""
+        """Of its tensors, biases aside. With no format, those of a dense layer. Some experts may be dense."""
         if self.fused:
             return list(checkpoint.keys_of(self.name, fmt.fused_names if fmt else FUSED_WEIGHTS).values())
-        names = [tensor.name for tensor in fmt.stored_tensors()] if fmt else ["weight"]
+        names = ["weight", *(tensor.name for tensor in (fmt.stored_tensors() if fmt else ()))]
         return [key for name in self.matrix_names for key in checkpoint.keys_of(name, names).values()]
 
-    def decode(self, checkpoint: Checkpoint, fmt: formats.Format, device: torch.device | str) -> list[QuantWeight]:
+    def decode(
+        self, checkpoint: Checkpoint, fmt: formats.Format, device: torch.device | str
+    ) -> Sequence[QuantWeight | Tensor]:
+        """A tensor stands for an expert's matrix that was left dense."""
+
         def read(keys: Mapping[str, str]) -> dict[str, Tensor]:
             return {leaf: checkpoint.read(key).to(device) for leaf, key in keys.items()}
 
         if self.fused:
             with blaming(self.name):
                 return self.unfuse(fmt, read(checkpoint.keys_of(self.name, fmt.fused_names)))
-        weights = []
+        weights: list[QuantWeight | Tensor] = []
         for name in self.matrix_names:
             with blaming(name):
-                weights.append(fmt.decode(read(checkpoint.packed_keys_of(name, fmt)), name))
+                if _is_dense(checkpoint, fmt, name):
+                    weights.append(checkpoint.read(f"{name}.weight").to(device))
+                else:
+                    weights.append(fmt.decode(read(checkpoint.packed_keys_of(name, fmt)), name))
         return weights
+
+    def read_outlines(self, checkpoint: Checkpoint, fmt: formats.Format) -> dict[str, Outline]:
+        """Of one of `stored_layers`, by matrix, from the headers."""
+        keys = (
+            checkpoint.keys_of(self.name, fmt.fused_names) if self.fused else checkpoint.packed_keys_of(self.name, fmt)
+        )
+        tensors = {
+            leaf: checkpoint.read(key) if leaf in fmt.header_names else checkpoint.entries[key].on_meta_device()
+            for leaf, key in keys.items()
+        }
+        with blaming(self.name):
+            if not self.fused:
+                return {self.name: fmt.outline(tensors, self.name)}
+            outlines = [Outline(weight.scheme, weight.shape) for weight in self.unfuse(fmt, tensors)]
+        return dict(zip(self.matrix_names, outlines, strict=True))
 
     @staticmethod
     def unfuse(fmt: formats.Format, tensors: Mapping[str, Tensor]) -> list[QuantWeight]:
         gate_up, down = fmt.decode_experts(tensors).values()
         return [half for projection in zip(*map(split_gate_up, gate_up), strict=True) for half in projection] + down
 
-    def encode(self, fmt: formats.Format, weights: Sequence[QuantWeight]) -> dict[str, Tensor]:
+    def encode(self, fmt: formats.Format, weights: Sequence[QuantWeight | Tensor]) -> dict[str, Tensor]:
         """In a format that cannot fuse experts, each becomes three layers."""
-        if self.fused and fmt.fused_names:
-            gate, up, down = by_projection(weights)
+        quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
+        if self.fused and fmt.fused_names and len(quantized) == len(weights):
+            gate, up, down = by_projection(quantized)
             with blaming(self.name):
                 fused = fmt.encode_experts(map(concat_rows, zip(gate, up, strict=True)), down)
             return {f"{self.name}.{leaf}": tensor for leaf, tensor in fused.items()}
         tensors: dict[str, Tensor] = {}
         for name, weight in zip(self.matrix_names, weights, strict=True):
             with blaming(name):
-                encoded = fmt.encode(fmt.as_stored(weight, name))
+                encoded = {"weight": weight} if isinstance(weight, Tensor) else fmt.encode(fmt.as_stored(weight, name))
             tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in encoded.items()}
         return tensors
 
-    def outlines(self, format: str, weights: Sequence[QuantWeight]) -> dict[str, QuantWeight]:
-        """What `formats.describe` needs of the weights, which takes no memory to speak of."""
+    def outlines(self, format: str, weights: Sequence[QuantWeight | Tensor]) -> dict[str, QuantWeight]:
+        """What `formats.describe` needs of the quantized weights, which takes no memory to speak of."""
         outlines = {}
         for name, weight in zip(self.matrix_names, weights, strict=True):
+            if isinstance(weight, Tensor):
+                continue
             with blaming(name):
                 stored = formats.named(format).as_stored(weight, name)
             bulk = {name: t.to("meta") for name, t in stored.tensors().items() if not name.endswith("_group")}
@@ -96,3 +122,9 @@ def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
     leaves = ".weight", f".{FUSED_WEIGHTS[0]}"
     modules = (key.rpartition(".")[0] for key, shape in shapes.items() if key.endswith(leaves) and shape[1:])
     return [name for name in modules if not (EMBEDDING.search(name) or HEAD.search(name))]
+
+
+def _is_dense(checkpoint: Checkpoint, fmt: formats.Format, module: str) -> bool:
+    entry = checkpoint.entries.get(f"{module}.weight")
+    has_marker = f"{module}.{fmt.marker_name}" in checkpoint.entries
+    return entry is not None and fmt.is_dense("weight", entry.dtype) and not has_marker

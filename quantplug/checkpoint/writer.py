@@ -2,46 +2,76 @@
 
 import glob
 import json
+import logging
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
 from torch import Tensor
 
 from quantplug import formats
-from quantplug.atomic import DRAFT_SUFFIX, draft_of
-from quantplug.checkpoint.reader import DTYPES, INDEX_FILE, Entry
+from quantplug.atomic import DRAFT_SUFFIX
+from quantplug.checkpoint.reader import DTYPES, INDEX_FILE, SINGLE_FILE, Entry
 from quantplug.errors import CheckpointError
 from quantplug.packing import as_bytes
+
+logger = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 1 << 22
 
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a draft that is renamed to `folder` on success, so that no reader sees half a checkpoint."""
-    folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CheckpointError(f"{folder} already exists; choose a new or empty folder")
+    """Yields a draft that becomes `folder` on success, so that no reader sees half a checkpoint.
+
+    An empty folder is filled, not replaced: it has its own mode and owner, and may be a mount point.
+    """
+    folder = Path(os.path.realpath(folder))
+    is_there = os.path.lexists(folder)
     _remove_abandoned_drafts(folder)
-    with draft_of(folder) as draft, ExitStack() as held:
+    _check_free(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    home = folder if is_there else folder.parent
+    with TemporaryDirectory(DRAFT_SUFFIX, f".{folder.name}-", home) as hidden, ExitStack() as held:
+        draft = Path(hidden) / folder.name
         with suppress(OSError):  # on a mount with no locks, no other writer gets one either
             held.enter_context(FileLock(f"{draft}.lock"))
         draft.mkdir()
         yield draft
         for shard in draft.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
             shard.chmod(draft.stat().st_mode & 0o666)
+        _check_free(folder, draft.parent.name)
+        if not is_there:
+            draft.rename(folder)
+            return
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # readers start from it
+            path.rename(folder / path.name)
+
+
+def _check_free(folder: Path, own: str = "") -> None:
+    if os.path.lexists(folder) and (not folder.is_dir() or set(os.listdir(folder)) - {"lost+found", own}):
+        raise CheckpointError(f"{folder} already exists; choose a new or empty folder")
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
     """Those of writers that were killed. A living writer holds a lock from before it makes its draft."""
     name = glob.escape(folder.name)
-    for draft in folder.parent.glob(f".{name}-*{DRAFT_SUFFIX}/{name}"):
+    pattern = f".{name}-*{DRAFT_SUFFIX}/{name}"
+    for draft in (*folder.parent.glob(pattern), *folder.glob(pattern)):
         with suppress(OSError), FileLock(f"{draft}.lock", blocking=False):
             shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def warn_unless_finite(key: str, tensor: Tensor) -> None:
+    """For a tensor that is written as it is. No error, since a model may never read it, or use it as a mask."""
+    is_checked = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
+    if is_checked and not all(bound.isfinite() for bound in tensor.aminmax()):
+        logger.warning("%r holds NaN or infinite values, so the model's output may too", key)
 
 
 class ShardWriter:
@@ -71,7 +101,7 @@ class ShardWriter:
         count = len(self._written)
         homes: dict[str, str] = {}
         for number, keys in enumerate(self._written):
-            name = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+            name = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE
             (self._folder / str(number)).rename(self._folder / name)
             homes |= dict.fromkeys(keys, name)
         if count > 1:

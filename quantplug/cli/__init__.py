@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -15,7 +15,8 @@ from quantplug.cli.generate import generate
 from quantplug.cli.inspect import inspect
 from quantplug.cli.quantize import quantize
 from quantplug.cli.tune import tune
-from quantplug.errors import CheckpointError, KernelError
+from quantplug.errors import CheckpointError, KernelError, printable
+from quantplug.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (doctor, inspect, quantize, generate, tune):
@@ -25,14 +26,28 @@ app.command("eval")(evaluate)
 _UsageError: Any = typer.BadParameter.__base__  # click's, or that of the copy inside later typers
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"quantplug {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _describe() -> None:
+def _describe(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
     """Low-bit LLM checkpoints on tuned GPU kernels."""
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    (handler := logging.StreamHandler()).setFormatter(_PrintableFormatter("%(levelname)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -49,4 +64,4 @@ def main() -> None:
 
 
 def _one_line(message: str) -> str:
-    return " ".join(["error:", *message.split()])
+    return " ".join(["error:", *printable(message).split()])

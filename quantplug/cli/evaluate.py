@@ -10,7 +10,7 @@ from quantplug.checkpoint.reader import local_folder
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, size_text, to_json, track
 from quantplug.hf.load import load_model
-from quantplug.hf.source import load_configs
+from quantplug.hf.source import load_text_configs
 from quantplug.tools.generate import size_of
 from quantplug.tools.score import read_tokens, score, windows_of
 from quantplug.tools.torchao import check_recipe, load_by_recipe
@@ -31,11 +31,12 @@ def evaluate(
     recipes, target, activations = list(dict.fromkeys(recipe or ())), torch_device(device), torch_dtype(dtype)
     for each in recipes:
         check_recipe(each)
-    config, stored_config = load_configs(local_folder(model, ["*.json"]), recipes or None)
+    config, stored_config = load_text_configs(local_folder(model, ["*.json"]), recipes or None)
     ids, context = read_tokens(model, config, text, max_tokens, context)
 
     models = {"dense" if stored_config is None else "as stored": load_model(model, activations, target)}
     if reference:
+        load_text_configs(local_folder(reference, ["*.json"]))
         models = {"reference": load_model(reference, activations, target)} | models
     models |= {each: load_by_recipe(model, activations, target, each) for each in track(recipes, "Quantizing")}
     baseline = models.get("reference", models.get("dense"))

@@ -13,10 +13,11 @@ from quantplug.checkpoint.reader import local_folder
 from quantplug.cli.chat import chat as converse
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, to_json
+from quantplug.errors import printable, refusing
 from quantplug.hf.source import (
     check_length,
     check_tokens,
-    load_configs,
+    load_text_configs,
     load_tokenizer,
     longest_sequence,
     required_tokenizer,
@@ -93,6 +94,7 @@ def generate(
             interactive and (batch_size > 1 or samples > 1 or json),
             "--interactive takes no --batch-size, --samples or --json",
         ),
+        (any("\ud800" <= character <= "\udfff" for character in prompt or ""), "--prompt is not UTF-8"),
         (chat and prompt_length, "--chat needs a prompt of text"),
         (not temperature < float("inf"), "--temperature must be a finite number"),
         (memory_snapshot and target.type != "cuda", "--memory-snapshot needs a CUDA GPU"),
@@ -100,8 +102,8 @@ def generate(
     if recipe is not None:
         check_recipe(recipe)
     _check_writable(profile, memory_snapshot, record)
-    config = load_configs(local_folder(model, ["*.json"]), recipe)[0]
-    tokenizer = load_tokenizer(model) if prompt_length else required_tokenizer(model)
+    config = load_text_configs(local_folder(model, ["*.json"]), recipe)[0]
+    tokenizer = load_tokenizer(model, config) if prompt_length else required_tokenizer(model, config)
     ids = prompt_tokens(config, tokenizer, prompt, chat or interactive, prompt_length, seed)
     _refuse((not ids, "the prompt has no tokens"))
     context = context or (min(_CHAT_CONTEXT, longest_sequence(config)) if interactive else len(ids) + max_new_tokens)
@@ -111,7 +113,9 @@ def generate(
 
     loaded = load_by_recipe(model, torch_dtype(dtype), target, recipe, kernel)
     sampling, capacity = Sampling(temperature, top_k), round_up(context, _CACHE_MULTIPLE)
-    decoder = Decoder(loaded, batch_size, capacity, sampling, compile=compile, int8=kv_cache is KvCache.int8)
+    failure = f"this {type(loaded).__name__} does not run on {batch_size} x {context} tokens"
+    with refusing(failure):
+        decoder = Decoder(loaded, batch_size, capacity, sampling, compile=compile, int8=kv_cache is KvCache.int8)
     ends = set() if ignore_eos or prompt_length else end_tokens(loaded, tokenizer)
 
     def run(ids: list[int], new_tokens: int = max_new_tokens, streams: bool = not (json or prompt_length)) -> Run:
@@ -119,10 +123,11 @@ def generate(
         if not streams:
             return timed_run(stream, ends)
         result = streamed_run(stream, ends, tokenizer)
-        print(*(f"\n{text_of(tokenizer, other)}" for other in result.tokens[1:]), "", sep="\n")
+        print(*(f"\n{printable(text_of(tokenizer, other))}" for other in result.tokens[1:]), "", sep="\n")
         return result
 
-    run(ids, min(_WARM_TOKENS, max_new_tokens), streams=False)
+    with refusing(failure):
+        run(ids, min(_WARM_TOKENS, max_new_tokens), streams=False)
     if target.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(target)

@@ -9,6 +9,7 @@ import typer
 
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, size_text, to_json
+from quantplug.errors import printable
 
 if TYPE_CHECKING:
     from quantplug.tools.inspect import LayerReport, Report
@@ -53,9 +54,9 @@ def _show(report: "Report", every_layer: bool, kernel_heading: str) -> None:
             (name if count > 1 else layers[0].name, count, shape, scheme, f"{bits:.2f}", size_text(size), kernel)
         )
     print_table(("Layer", "Count", "Shape", "Scheme", "Bits a weight", "Size", kernel_heading), rows)
-    print("", *report.notes, sep="\n")
+    print("", *map(printable, report.notes), sep="\n")
     for fault in report.faults[:_MAX_FAULTS_SHOWN]:
-        print(f"Fault: {fault}")
+        print(f"Fault: {printable(fault)}")
     if len(report.faults) > _MAX_FAULTS_SHOWN:
         print(f"And {len(report.faults) - _MAX_FAULTS_SHOWN} more, which --json lists.")
     elif not report.faults:

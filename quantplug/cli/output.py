@@ -9,6 +9,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
+from quantplug.errors import printable
+
 _UNLIMITED_WIDTH = 400
 
 
@@ -20,7 +22,7 @@ def track(items: Sequence[Any], description: str) -> Iterable[Any]:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
-        table.add_row(*("" if cell is None else str(cell) for cell in row))
+        table.add_row(*("" if cell is None else printable(str(cell)) for cell in row))
     Console(markup=False, highlight=False, width=None if Console().is_terminal else _UNLIMITED_WIDTH).print(table)
 
 

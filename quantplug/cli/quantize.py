@@ -9,6 +9,7 @@ import typer
 
 from quantplug.cli.options import Device, Json, Model, torch_device
 from quantplug.cli.output import print_table, size_text, to_json, track
+from quantplug.errors import printable
 from quantplug.formats import FORMATS
 
 
@@ -35,4 +36,5 @@ def quantize(
         print(to_json({"out": out, **asdict(written)}))
         return
     print_table(("Scheme", "Matrices"), Counter(written.schemes.values()).most_common())
-    print(f"\nWrote {out} as {written.format}: {size_text(written.bytes)}, from {size_text(written.source_bytes)}.")
+    sizes = f"{size_text(written.bytes)}, from {size_text(written.source_bytes)}"
+    print(f"\nWrote {printable(str(out))} as {written.format}: {sizes}.")

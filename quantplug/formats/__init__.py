@@ -40,6 +40,7 @@ __all__ = [
 FormatClass = TypeVar("FormatClass", bound=type[Format])
 
 FORMATS: dict[str, type[Format]] = {}
+DEFAULT_FORMAT = BitBLASFormat.name  # of `save_model`
 
 
 def register_format(cls: FormatClass) -> FormatClass:

@@ -1,7 +1,8 @@
 """BitBLAS files, as GPTQModel and the AutoGPTQ fork write them."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,6 +100,13 @@ class BitBLASFormat(GPTQFamily):
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
         return is_plain_integer(scheme) and scheme.zero_point is not ZeroPoint.FLOAT and scheme.bits in cls.widths
+
+    @classmethod
+    def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
+        """States our own keys too, so that no stale file beside config.json can."""
+        dtypes = {weight.scales.dtype for weight in weights.values()}
+        order = {} if torch.float32 in dtypes else {"interleaved": torch.float16 in dtypes}
+        return super().describe(weights, dense) | {"zeros_mode": "quantized", **order}
 
     def _checked(
         self, tensors: Mapping[str, Tensor], module: str | None

@@ -1,13 +1,14 @@
 """What a `quantization_config` says, in the terms that all formats share, and how its values are read."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, combinations
 from typing import Any
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.patterns import Pattern
-from quantplug.module_names import has_parts
 from quantplug.scheme import Scheme
 
 MAX_BYTES = 16 << 20
@@ -52,9 +53,27 @@ class CheckpointConfig:
     quantized_head: bool = False
 
     def settings_for(self, module: str) -> LayerSettings | None:
-        if any(has_parts(module, entry) for entry in self.skipped):
+        parts = module.split(".")
+        if any(".".join(parts[start:end]) in self._skipped for start, end in combinations(range(len(parts) + 1), 2)):
             return None
-        return next((rule.settings for rule in self.rules if rule.pattern.match(module)), self.default)
+        return next((rule.settings for rule in self.rules_for(module)), self.default)
+
+    def rules_for(self, module: str) -> Iterator[Rule]:
+        """Those that match, in order. A config may have a rule for every expert, so not all of them are tried."""
+        parents = accumulate((f"{part}." for part in module.split(".")[:-1]), initial="")
+        places = sorted(place for parent in parents for place in self._rules_by_parent.get(parent, ()))
+        return (self.rules[place] for place in places if self.rules[place].pattern.match(module))
+
+    @cached_property
+    def _rules_by_parent(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, rule in enumerate(self.rules):
+            places.setdefault(rule.pattern.parent, []).append(place)
+        return places
+
+    @cached_property
+    def _skipped(self) -> frozenset[str]:
+        return frozenset(self.skipped)
 
 
 class Keys:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -23,6 +23,8 @@ ZEROS_MODES = ("quantized", "original", "rescale")
 PER_CHANNEL = -1
 MAX_RULES = 20_000
 
+_OWN_KEYS = ("interleaved", "zeros_mode")
+_EXPERT = re.compile(r"(?P<layer>.+\.experts\.)(?P<number>[0-9]+)(?P<leaf>\..+)")
 _UNSUPPORTED = {
     "rotation": "its activations need a Hadamard transform",
     "adapter": "its weights need a low-rank correction",
@@ -79,11 +81,8 @@ class GPTQConfig(CheckpointConfig):
 
         Some writers sort `dynamic`, so a rule that matches later may be the one that was applied.
         """
-        matching = [
-            rule.settings
-            for rule in self.rules
-            if isinstance(rule.settings, GPTQSettings) and (not module or rule.pattern.match(module))
-        ]
+        rules = self.rules_for(module) if module else self.rules
+        matching = [rule.settings for rule in rules if isinstance(rule.settings, GPTQSettings)]
         return [self.default, *matching] if not module else matching or [self.default]
 
 
@@ -100,6 +99,9 @@ class GPTQFamily(Format):
 
     @classmethod
     def merge_side_file(cls, own: Mapping[str, Any], side: Mapping[str, Any], file: str) -> dict[str, Any]:
+        if _writer_version(own.get("meta"), "quantplug") is not None:
+            # What we write is whole, and `save_pretrained` leaves an earlier model's file where it is.
+            return {key: side[key] for key in _OWN_KEYS if key in side} | dict(own)
         if len(layouts := {_stated_layout(Keys(each, "quantization_config")) for each in (own, side)} - {None}) > 1:
             raise CheckpointError(f"config.json and {file} disagree on the layout ({layouts}); correct one of them")
         # Writers may sort the keys of config.json, and the order of the rules matters.
@@ -112,8 +114,11 @@ class GPTQFamily(Format):
             for module, weight in weights.items()
         }
         commonest = Counter(settings.values()).most_common(1)[0][0]
-        dynamic: dict[str, Any] = {f"-:{re.escape(module)}$": {} for module in dense}
-        dynamic |= {f"+:{re.escape(module)}$": dict(own) for module, own in settings.items() if own != commonest}
+        dynamic = {
+            f"{'+' if own else '-'}:{pattern}$": dict(own)
+            for pattern, own in _patterns(dict.fromkeys(dense, ()) | settings)
+            if own != commonest
+        }
         return {
             "quant_method": "gptq",
             "checkpoint_format": cls.layout_for([weight.scheme for weight in weights.values()]),
@@ -139,7 +144,7 @@ def parse_config(keys: Keys) -> GPTQConfig:
         default,
         _rules(keys.first("dynamic") or {}, default),
         quantized_head=bool(keys.flag("lm_head")),
-        gptqmodel_version=_gptqmodel_version(keys.first("meta")),
+        gptqmodel_version=_writer_version(keys.first("meta"), "gptqmodel"),
         zeros_mode=keys.choice("zeros_mode", ZEROS_MODES),
         interleaved=keys.flag("interleaved"),
     )
@@ -217,13 +222,27 @@ def _rules(dynamic: Any, default: GPTQSettings) -> tuple[Rule, ...]:
     return tuple(sorted(rules, key=lambda rule: rule.settings is not None))
 
 
-def _gptqmodel_version(meta: Any) -> str | None:
+def _patterns(settings: Mapping[str, tuple[Any, ...]]) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """A regex for each module, with its settings. A layer's like experts share one, since there may be thousands."""
+    experts: dict[tuple[str, str], dict[tuple[Any, ...], list[str]]] = {}
+    for module, own in settings.items():
+        if expert := _EXPERT.fullmatch(module):
+            experts.setdefault((expert["layer"], expert["leaf"]), {}).setdefault(own, []).append(expert["number"])
+        else:
+            yield re.escape(module), own
+    for (layer, leaf), kinds in experts.items():
+        for own, numbers in kinds.items():
+            which = r"\d+" if len(kinds) == 1 else f"(?:{'|'.join(numbers)})"
+            yield re.escape(layer) + which + re.escape(leaf), own
+
+
+def _writer_version(meta: Any, tool: str) -> str | None:
     if not isinstance(meta, Mapping):
         return None
     # Where both are named, it was the packer that wrote the zero-points.
     for writers in (meta.get("packer"), meta.get("quantizer")):
         for writer in writers if isinstance(writers, list) else [writers]:
             name, _, version = str(writer).partition(":")
-            if name.strip().lower() == "gptqmodel":
+            if name.strip().lower() == tool:
                 return version.strip()
     return None

@@ -11,6 +11,7 @@ _MAX_CHARACTERS = 1 << 16
 
 _MAX_REPEATS = 100_000  # compiling writes out each counted repeat
 _SECONDS = 1
+_PLAIN = re.compile(r"\^?(?P<start>(?:\w++\\\.)*+)(?:\w|\\\.|\\d\+|\(\?:[\w|]++\))*+\$?")
 
 
 class InvalidPatternError(CheckpointError):
@@ -36,6 +37,11 @@ class Pattern:
             raise InvalidPatternError(
                 f"the 'dynamic' pattern {self.text!r:.80} is not a valid regex: {error}"
             ) from error
+
+    @property
+    def parent(self) -> str:
+        """How every name that matches begins: whole parts, each with its dot. Empty unless that is plain to see."""
+        return plain["start"].replace("\\", "") if (plain := _PLAIN.fullmatch(self.text)) else ""
 
     def match(self, module: str) -> bool:
         """At the start of the name."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from quantplug.checkpoint.targets import Targets
-from quantplug.hf.modules import output_head, token_embedding
+from quantplug.hf.modules import output_head, tied_pair, token_embedding
 from quantplug.hf.replace import choose_modules, dequantize_modules, quantize_modules
 from quantplug.quantizers.recipes import DEFAULT_RECIPE, Recipe
 from quantplug.scheme import Scheme
@@ -30,13 +30,18 @@ def quantize_model(
 ) -> Model:
     """In place. Each entry of `skip` is a run of whole name parts, such as `mlp` or `layers.0`.
 
-    By default the output head is skipped. With a `device`, each layer is quantized there and the model follows, so
-    the dense model never has to fit. On any error in a layer, the model is left as it was.
+    By default every head is skipped; a `skip` has to name a language model's. With a `device`, each layer is quantized
+    there and the model follows, so the dense model never has to fit. On any error, the model is left as it was.
     """
-    parsed, base = Recipe.parse(recipe), _under_adapter(model)
+    parsed, base = Recipe.parse(recipe), _unwrapped(model)
     skipped = (skip,) if skip and isinstance(skip, str) else tuple(skip or ())
-    chosen = choose_modules(base, Targets(skipped, parsed.head or skip is not None, parsed.embeddings))
     ends = output_head(base), token_embedding(base)
+    chosen = choose_modules(
+        base, Targets(skipped, parsed.head or bool(ends[0] and skip is not None), parsed.embeddings)
+    )
+    head = next((name for name, module in chosen.items() if module is ends[0]), None)
+    if head and skipped and not (parsed.head or (parsed.embeddings and tied_pair(base))):
+        logger.warning("skip replaces the default, so %s is quantized too; add it to skip, or say +head", head)
     recipes = {name: parsed.for_vocabulary() if module in ends else parsed for name, module in chosen.items()}
     quantize_modules(base, recipes, device, kernel)
     for owner in _transformers_models_around(base):
@@ -48,7 +53,7 @@ def quantize_model(
 
 def dequantize_model(model: Model) -> Model:
     """In place: back to nn.Linear, nn.Embedding and the model's own experts."""
-    dequantize_modules(base := _under_adapter(model))
+    dequantize_modules(base := _unwrapped(model))
     if hasattr(base, "hf_quantizer"):
         from quantplug.hf.quantizer import detach_quantizer
 
@@ -56,8 +61,9 @@ def dequantize_model(model: Model) -> Model:
     return model
 
 
-def _under_adapter(model: Any) -> nn.Module:
-    """PEFT's wrapper passes on reads of the model's attributes, but not writes."""
+def _unwrapped(model: Any) -> nn.Module:
+    """The wrappers of PEFT and `torch.compile` pass on reads of the model's attributes, but hide its class."""
+    model = getattr(model, "_orig_mod", model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 

@@ -1,7 +1,9 @@
 """transformers' modules that hold all experts of a layer in two tensors."""
 
 import copy
-from collections.abc import Sequence
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +12,18 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError
 from quantplug.kernels import ACTIVATIONS
 from quantplug.layers import QuantExperts
+from quantplug.layers.parts import Weight
+from quantplug.logs import warn_once
 from quantplug.module_names import FUSED_WEIGHTS
 from quantplug.weight import QuantWeight, by_projection
+
+logger = logging.getLogger(__name__)
 
 
 class ModelExperts(QuantExperts):
     """Remembers the module that it replaced, so that it can become one again."""
 
-    def __init__(self, original: Any, weights: Sequence[QuantWeight], dtype: torch.dtype, kernel: str | None) -> None:
+    def __init__(self, original: Any, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None) -> None:
         if reason := unsupported(original):
             raise CheckpointError(f"{type(original).__name__} cannot be quantized: it has {reason}")
         gate, up, down = by_projection(weights)
@@ -31,12 +37,21 @@ class ModelExperts(QuantExperts):
         if expert_ids is None:
             owners = torch.arange(len(x), device=x.device) // (len(x) // self.num_experts)
             expert_ids = torch.where(x.any(-1), owners, -1)[:, None]
-        return super().forward(x, expert_ids, weights)
+        return self._like_input(super().forward(x, expert_ids, weights), x)
+
+    def named_parameters(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """PEFT passes over experts in which it finds no parameter, and this call is all that they see of it."""
+        if (caller := sys._getframe(1)).f_code.co_name == "_inject_parameters":
+            config, name = caller.f_locals.get("peft_config"), caller.f_locals.get("module_name")
+            _check_lora_targets(str(name), getattr(config, "target_parameters", ()))
+        return super().named_parameters(*arguments, **options)
 
     def to_dense(self) -> nn.Module:
         dense = copy.copy(self.__dict__["shell"])
         dense._parameters = {}
-        matrices = [weight.dequantize(self.dtype) for weight in self.all_weights() if isinstance(weight, QuantWeight)]
+        matrices = [
+            w.dequantize(self.dtype) if isinstance(w, QuantWeight) else w.to(self.dtype) for w in self.all_weights()
+        ]
         gate, up, down = (torch.stack(list(projection)) for projection in by_projection(matrices))
         for name, tensor in zip(FUSED_WEIGHTS, (torch.cat([gate, up], 1), down), strict=True):
             setattr(dense, name, nn.Parameter(tensor.mT.contiguous() if _is_transposed(dense) else tensor))
@@ -70,6 +85,18 @@ def split_fused(module: Any, gate_up: Tensor, down: Tensor) -> list[Tensor]:
     if _is_transposed(module):
         gate_up, down = gate_up.mT, down.mT
     return [matrix for projection in (*gate_up.chunk(2, 1), down) for matrix in projection]
+
+
+def _check_lora_targets(module: str, targets: Iterable[str]) -> None:
+    message = (
+        "LoRA cannot train quantized experts. Leave them dense, as with quantize_model(model, "
+        "skip=['experts', 'lm_head']), or target only the other layers"
+    )
+    for target in targets:
+        if any(f".{module}.{leaf}".endswith(f".{target}") for leaf in FUSED_WEIGHTS):
+            if target not in FUSED_WEIGHTS:
+                raise CheckpointError(f"{target}: {message}")
+            warn_once(logger, message)  # PEFT itself adds the bare names, as for "all-linear"
 
 
 def _is_transposed(module: nn.Module) -> bool:

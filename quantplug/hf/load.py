@@ -1,20 +1,26 @@
 """Reads a checkpoint into a transformers model whose quantized layers stay packed."""
 
+import logging
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from quantplug.checkpoint.companions import warn_of_adapter
 from quantplug.checkpoint.index import check_dense
 from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
-from quantplug.errors import CheckpointError
-from quantplug.formats import FORMATS
+from quantplug.errors import CheckpointError, blaming, printable
+from quantplug.formats import FORMATS, format_of
 from quantplug.hf.convert import quantize_model
-from quantplug.hf.source import load_configs, own_config, skeleton_of
+from quantplug.hf.modules import POOLER
+from quantplug.hf.source import load_configs, load_generation_config, skeleton_of
 from quantplug.kernels import requested_kernel
 from quantplug.quantizers import Recipe
-from quantplug.scheme import Scheme, check_activations
+from quantplug.scheme import FLOAT_DTYPES, Scheme, check_activations
+
+logger = logging.getLogger(__name__)
 
 _displaced: list[tuple[dict[str, Any], str, Any]] = []  # by `register`
 
@@ -27,49 +33,78 @@ def load_model(
     *,
     kernel: str | None = None,
     activations: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    **unknown: object,
 ) -> Any:
-    """A causal language model: a checkpoint in one of our formats, or a dense one, which `recipe` quantizes.
+    """A transformers model: a checkpoint in one of our formats, or a dense one, which `recipe` quantizes.
 
     By default the dtype is the checkpoint's, and the device is the GPU if there is one. With `activations="fp8"`,
     quantized layers take their input in FP8 at the batch sizes where that is faster.
     """
-    from transformers import GenerationConfig
-
     from quantplug.hf.quantizer import OWN_METHOD
 
+    if unknown:
+        raise TypeError(
+            f"load_model takes no {min(unknown)}. Pass device= and dtype=, such as device='cuda:0'; "
+            "for the other options of from_pretrained, use it after quantplug.hf.register()"
+        )
     parsed = None if recipe is None else Recipe.parse(recipe)  # before any download
     check_activations(activations)
     requested_kernel(kernel)
-    folder = local_folder(path_or_hub_id, MODEL_FILES)
+    device = torch.device(default_device() if device in (None, "auto") else device)
+    folder = local_folder(path_or_hub_id, MODEL_FILES, revision, token)
     config, stored_config = load_configs(folder, recipe)
-    dtype, device = dtype or config.dtype or torch.float32, device or default_device()
+    generation_config, skeleton = load_generation_config(folder), skeleton_of(config)
+    if stored_config is None and activations and not parsed:
+        raise CheckpointError(f"{folder} is dense, so it has no layer for activations={activations!r}; add a recipe")
+    if config.architectures and config.architectures[0] != type(skeleton).__name__:
+        logger.warning(
+            "Loading this %s as a %s, without any parts that the latter lacks",
+            config.architectures[0],
+            type(skeleton).__name__,
+        )
+    warn_of_adapter(folder)
+    dtypes = FLOAT_DTYPES if stored_config is not None or parsed else (*FLOAT_DTYPES, torch.float64)
+    dtype = dtype or (config.dtype if config.dtype in dtypes else torch.float32)
 
     checkpoint = Checkpoint.in_folder(folder)
-    model_class, config = type(skeleton_of(config)), own_config(config)
+    with blaming(str(folder)):
+        tensors = _dense_tensors(skeleton, checkpoint, stored_config)
     if stored_config is not None:
         shards = list(map(str, checkpoint.shards))
         arguments = {"shards": shards, "device": str(device), "kernel": kernel, "stored": stored_config}
-        arguments["activations"] = activations
-        config.quantization_config = {"quant_method": OWN_METHOD, **arguments}
-    elif activations and not parsed:
-        raise CheckpointError(f"{folder} is dense, so it has no layer for activations={activations!r}; add a recipe")
-    else:
-        check_dense(checkpoint.dtypes)
-    options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = model_class.from_pretrained(None, config=config, state_dict=checkpoint.map_tensors(), **options)
-    if faults := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
-        raise CheckpointError(f"{folder}: {', '.join(faults[:3])} is missing, or does not fit the model's config")
+        skeleton.config.quantization_config = {"quant_method": OWN_METHOD, "activations": activations, **arguments}
+    options = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}  # those would come from the hub
+    model, report = type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=tensors, **options)
+    for name in sorted(report["missing_keys"]):
+        if not re.search(POOLER, name):
+            raise CheckpointError(f"{folder}: {name} is missing")
+        model.pooler = None  # rather than a random one
 
-    model.name_or_path = str(path_or_hub_id)
-    if (folder / "generation_config.json").exists():
-        try:
-            model.generation_config = GenerationConfig.from_pretrained(folder)
-        except (OSError, ValueError, TypeError) as error:
-            raise CheckpointError(f"transformers cannot use {folder / 'generation_config.json'}: {error}") from error
+    model.name_or_path, model.source_revision = str(path_or_hub_id), revision
+    if generation_config and model.can_generate():
+        model.generation_config = generation_config
     if parsed is None:
         return model.to(device)
     parsed = replace(parsed, scheme=parsed.scheme.with_activations(activations))
     return quantize_model(model, parsed, device=device, kernel=kernel)
+
+
+def _dense_tensors(skeleton: Any, checkpoint: Checkpoint, stored_config: Any) -> dict[str, torch.Tensor]:
+    """What transformers is to load. It allocates whatever is missing or misshapen, so that is refused first."""
+    from quantplug.hf.naming import Naming
+    from quantplug.hf.validate import dense_keys, find_dense_faults, refuse_faults
+
+    naming, fmt = Naming(skeleton), None if stored_config is None else format_of(stored_config)
+    if fmt is None:
+        check_dense(checkpoint.dtypes)
+    layers = naming.locate_quantized(checkpoint, fmt) if fmt else {}
+    keys = dense_keys(checkpoint, fmt, layers)
+    shapes = {key: checkpoint.entries[key].on_meta_device() for key in keys}
+    refuse_faults(find_dense_faults(skeleton, naming, shapes, layers))
+    # transformers prints the names of the tensors that it does not know.
+    return {printable(key): tensor for key, tensor in checkpoint.map_tensors(keys).items()}
 
 
 def default_device() -> str:

@@ -1,6 +1,7 @@
 """The kinds of module that can be quantized, the replacement of each, and the tie between embedding and head."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError
 from quantplug.hf.experts import ModelExperts, is_experts, split_fused, unsupported
 from quantplug.layers import PackedModule, QuantEmbedding, QuantLinear
+from quantplug.layers.parts import Weight
 from quantplug.weight import QuantWeight
+
+POOLER = r"^pooler\."  # a head inside a bare encoder. Embedding models often come without it
 
 
 def can_pack(module: nn.Module) -> bool:
@@ -35,41 +39,58 @@ def check_shapes(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> None:
 
 
 def packed_replacement(
-    module: Any, weights: Sequence[QuantWeight], bias: Tensor | None, dtype: torch.dtype, kernel: str | None
+    module: Any, weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, kernel: str | None
 ) -> PackedModule:
     """On the device of the weights."""
     if is_experts(module):
         packed: PackedModule = ModelExperts(module, weights, dtype, kernel)
-    elif isinstance(module, nn.Embedding):  # a named kernel is meant for the linear layers
-        packed = QuantEmbedding(weights[0], dtype, None, module.padding_idx)
+    elif isinstance(module, nn.Embedding) and isinstance(weights[0], QuantWeight):
+        packed = QuantEmbedding(weights[0], dtype, None, module.padding_idx)  # a named kernel is for the linear layers
     else:
         packed = QuantLinear(weights, bias, dtype, kernel)
+    packed.takes_float32 = True
+    packed.__dict__["frozen"] = [name for name, own in module.named_parameters() if not own.requires_grad]
     return packed.train(module.training)
 
 
 def dense_replacement(module: nn.Module) -> nn.Module | None:
-    """None if torch and transformers have none."""
+    """None if torch and transformers have none. What was frozen before `packed_replacement` is frozen again."""
     if isinstance(module, ModelExperts):
-        return module.to_dense().train(module.training)
-    if isinstance(module, QuantEmbedding):
-        return nn.Embedding.from_pretrained(module.dequantize(), False, module.padding_idx).train(module.training)
-    if not isinstance(module, QuantLinear):
+        dense = module.to_dense()
+    elif isinstance(module, QuantEmbedding):
+        dense = nn.Embedding.from_pretrained(module.dequantize(), False, module.padding_idx)
+    elif isinstance(module, QuantLinear):
+        dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+        dense.weight = nn.Parameter(module.dequantize())
+        if module.bias is not None:
+            dense.bias = nn.Parameter(module.bias)
+    else:
         return None
-    linear = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-    linear.weight = nn.Parameter(module.dequantize())
-    if module.bias is not None:
-        linear.bias = nn.Parameter(module.bias)
-    return linear.train(module.training)
+    for name, parameter in dense.named_parameters():
+        parameter.requires_grad_(name not in module.__dict__.get("frozen", ()))
+    return dense.train(module.training)
 
 
 def output_head(model: Any) -> Any:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
+def head_modules(model: Any) -> set[nn.Module]:
+    """Of any kind: for tokens, labels or scores. That is all that a class for a task adds to its base model."""
+    head = output_head(model)
+    in_head = set(head.modules()) if head else set()
+    if not hasattr(model, "base_model_prefix") or (head and hasattr(model.config, "text_config")):
+        return in_head  # a tower may be outside the base model too
+    body = set(model.base_model.modules())
+    return in_head | {m for name, m in model.named_modules() if name and (m not in body or ".pooler." in f".{name}")}
+
+
 def token_embedding(model: Any) -> Any:
-    if hasattr(model, "get_input_embeddings"):
+    if not hasattr(model, "get_input_embeddings"):
+        return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+    with suppress(NotImplementedError):  # it takes no tokens
         return model.get_input_embeddings()
-    return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+    return None
 
 
 def tied_pair(model: nn.Module) -> tuple[str, str] | None:

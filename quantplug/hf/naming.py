@@ -1,19 +1,28 @@
 """transformers renames and fuses tensors as it loads them. This follows its own tables, both ways."""
 
+import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
-from quantplug.errors import CheckpointError
+from quantplug.checkpoint.targets import is_in_router
+from quantplug.errors import CheckpointError, refusing
 from quantplug.formats import Format
 from quantplug.hf.experts import is_experts
-from quantplug.hf.modules import can_pack
+from quantplug.hf.modules import POOLER, can_pack
 from quantplug.module_names import EXPERT_PROJECTIONS, FUSED_WEIGHTS
 
 _EXPERT = re.compile(r"(?P<layer>.+)\.\d+\.(?P<leaf>\w+)")
@@ -27,15 +36,32 @@ class Naming:
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._renamings = [each for each in transforms if each not in self._converters]
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._state = self._parameters | dict(model.named_buffers(remove_duplicate=False))
+        self._modules = dict(model.named_modules(remove_duplicate=False))
         self._ties = dict(model.all_tied_weights_keys)
 
     def parameter(self, key: str) -> tuple[str, bool]:
         """The model's name for a checkpoint's tensor, and whether transformers reshapes it on the way."""
-        prefix = self._model.base_model_prefix
-        name, converter = rename_source_key(key, self._renamings, self._converters, prefix, self._parameters)
-        if name not in self._parameters and key in self._parameters:
-            return key, False
-        return name, converter is not None
+        name, pattern = self._renamed(key)
+        return name, pattern is not None
+
+    def convert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What transformers makes of a checkpoint's tensors, by the model's names. They may be on the meta device."""
+        converters = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        converted, gathered = {}, {}
+        for key in sorted(tensors, key=dot_natural_key):
+            name, pattern = self._renamed(key)
+            if name in self._state and pattern is None:
+                converted[name] = tensors[key]
+            elif name in self._state:
+                if name not in gathered:
+                    gathered[name] = copy.deepcopy(converters[pattern])
+                gathered[name].add_tensor(name, key, pattern, tensors[key])
+        for name, converter in gathered.items():
+            with refusing(f"the tensors of {name} do not fit together"):
+                made = converter.convert(name, model=self._model, config=self._model.config)
+            converted |= {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+        return converted
 
     def sources(self, keys: Iterable[str]) -> dict[str, str]:
         """For each parameter that these tensors fill, one that does."""
@@ -54,7 +80,7 @@ class Naming:
         """The parameters that neither these tensors fill, nor those of the `packed` modules."""
         filled = self.sources([*keys, *(f"{name}.{leaf}" for name in packed for leaf in _MATRICES)])
         held = {id(self._parameters.get(name)) for name in filled}
-        optional = self._model._keys_to_ignore_on_load_missing or ()
+        optional = [POOLER, *(self._model._keys_to_ignore_on_load_missing or ())]
         return [
             name
             for name, parameter in self._model.named_parameters()
@@ -62,19 +88,26 @@ class Naming:
         ]
 
     def locate(self, keys: Iterable[str]) -> dict[str, StoredLayer]:
-        """How a checkpoint with these tensors holds each module that can be quantized, by the model's name for it."""
-        keys, found = set(keys), {}
+        """How a checkpoint with these tensors holds each module that it may have quantized, by the model's name."""
+        keys, found, experts_at = set(keys), {}, cache(self._experts_at)
         for stored in dict.fromkeys(key.rpartition(".")[0] for key in sorted(keys)):
-            if (expert := _EXPERT.fullmatch(stored)) and (name := self._experts_at(expert["layer"], fused=False)):
+            if (expert := _EXPERT.fullmatch(stored)) and (name := experts_at(expert["layer"])):
                 names = next((names for names in EXPERT_PROJECTIONS if expert["leaf"] in names), EXPERT_PROJECTIONS[0])
                 found[name] = StoredLayer(expert["layer"], self._expert_count(name), names)
-            elif f"{stored}.{FUSED_WEIGHTS[0]}" in keys and (name := self._experts_at(stored, fused=True)):
+            elif f"{stored}.{FUSED_WEIGHTS[0]}" in keys and (name := experts_at(stored)):
                 found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
             else:
                 parameter, is_reshaped = self.parameter(f"{stored}.weight")
                 if parameter in self._parameters and parameter.endswith(".weight") and not is_reshaped:
                     found[parameter.rpartition(".")[0]] = StoredLayer(stored)
-        return {name: layer for name, layer in found.items() if can_pack(self._model.get_submodule(name))}
+        return {name: layer for name, layer in found.items() if self.can_hold(name)}
+
+    def can_hold(self, name: str) -> bool:
+        """Whether the module can take a quantized weight: packed, or else unpacked into its own `[out, in]` matrix."""
+        if (module := self._modules.get(name)) is None:
+            return False
+        is_linear = isinstance(module, nn.Linear) or is_in_router(name, self._modules)
+        return can_pack(module) or (is_linear and getattr(self._parameters.get(f"{name}.weight"), "ndim", 0) == 2)
 
     def locate_quantized(self, checkpoint: Checkpoint, fmt: Format) -> dict[str, StoredLayer]:
         """Refuses a quantized layer that the model needs but cannot hold. It needs no vision tower if it has none."""
@@ -83,9 +116,10 @@ class Naming:
         for name, layer in self.locate(checkpoint.entries).items():
             own = {layer.name} if layer.fused else set(layer.matrix_names)
             if own & unplaced:
-                located[name], unplaced = layer, unplaced - own
+                located[name] = layer
+                unplaced -= own
             elif not layer.keys(checkpoint, None) and f"{name}.weight" not in self._ties:
-                raise CheckpointError(f"{layer.matrix_names[0]}: its weight is missing. Is a shard absent?")
+                raise CheckpointError(f"{layer.matrix_names[0]}.weight is missing. Is a shard absent?")
         needed = {name for name in unplaced for leaf in _MATRICES if self._is_known(f"{name}.{leaf}")}
         if needed or (unplaced and self.missing(checkpoint.entries, located)):
             raise CheckpointError(
@@ -110,14 +144,19 @@ class Naming:
         names = {id(mark): key.removesuffix(".mark") for key, mark in reverted.items()}
         return {module: names.get(id(mark), module) for module, mark in marks.items()}
 
+    def _renamed(self, key: str) -> tuple[str, str | None]:
+        """With the pattern of the converter that takes it, if one does."""
+        prefix = self._model.base_model_prefix
+        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
+        return (key, None) if name not in self._state and key in self._state else (name, pattern)
+
     def _is_known(self, key: str) -> bool:
         return self.parameter(key)[0] in self._parameters
 
-    def _experts_at(self, stored: str, fused: bool) -> str | None:
-        parameter, is_reshaped = self.parameter(f"{stored}.{FUSED_WEIGHTS[0]}")
+    def _experts_at(self, stored: str) -> str | None:
+        parameter = self.parameter(f"{stored}.{FUSED_WEIGHTS[0]}")[0]
         name = parameter.rpartition(".")[0]
-        usable = parameter in self._parameters and not (fused and is_reshaped)
-        return name if usable and is_experts(self._model.get_submodule(name)) else None
+        return name if parameter in self._parameters and is_experts(self._modules[name]) else None
 
     def _expert_count(self, name: str) -> int:
         return len(self._parameters[f"{name}.{FUSED_WEIGHTS[0]}"])

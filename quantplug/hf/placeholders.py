@@ -12,6 +12,7 @@ from quantplug.checkpoint.stored_layer import NONE_QUANTIZED
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats import Format
 from quantplug.hf.modules import (
+    can_pack,
     check_shapes,
     forget_tie,
     output_head,
@@ -22,12 +23,15 @@ from quantplug.hf.modules import (
 from quantplug.hf.naming import Naming
 from quantplug.hf.replace import replace_modules
 from quantplug.layers import PackedModule
+from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
 
 class _Placeholder(nn.Module):
     """Its buffer holds the layer's place in a device map."""
+
+    reserved: Any
 
     def __init__(self, original: nn.Module, size: int) -> None:
         super().__init__()
@@ -50,17 +54,24 @@ class PlaceholderLayers:
         self._ends = {name for name, module in model.named_modules() if module in ends}  # they keep 16-bit inputs
         self._tied = self._follow_tie(model, naming)
         for name, layer in self.layers.items():
-            size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt))
-            model.set_submodule(name, _Placeholder(model.get_submodule(name), size))
-        ignored = model._keys_to_ignore_on_load_unexpected
-        ours = (rf"(^|\.){re.escape(own)}\." for name, layer in self.layers.items() for own in {name, layer.name})
-        model._keys_to_ignore_on_load_unexpected = {*(ignored or ()), *ours}
+            if can_pack(module := model.get_submodule(name)):
+                size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt))
+                model.set_submodule(name, _Placeholder(module, size))
+            else:  # such as a router: transformers loads all of it but the weight
+                module.__dict__["weight"] = module._parameters.pop("weight")
+        # One pattern for like layers, since transformers tries each on every key.
+        names = {own for name, layer in self.layers.items() for own in (name, layer.name)}
+        ours = (r"(^|\.)" + re.sub(r"\d+", r"\\d+", re.escape(name)) + r"\." for name in names)
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def fill(self, model: Any, dtype: torch.dtype, device: torch.device | str | None, kernel: str | None) -> None:
         """With no device, each layer goes where transformers has put its placeholder."""
         replacements = {}
         for name in self.layers:
-            placeholder = model.get_submodule(name)
+            placeholder: Any = model.get_submodule(name)
+            if type(placeholder) is not _Placeholder:
+                self._unpack(name, placeholder, dtype, device or model.device)
+                continue
             own_device, placeholder.reserved = device or placeholder.reserved.device, None
             replacements[name] = self._load(name, placeholder.original, dtype, own_device, kernel).train(model.training)
         if dropped := [name for name, packed in replacements.items() if self._drops_bias(name, packed)]:
@@ -68,6 +79,12 @@ class PlaceholderLayers:
                 "Ignoring the checkpoint's biases, such as that of %s: the model's config has none", dropped[0]
             )
         replace_modules(model, replacements, self._tied)
+
+    def _unpack(self, name: str, module: nn.Module, dtype: torch.dtype, device: torch.device | str) -> None:
+        (weight,) = self.layers[name].decode(self._checkpoint, self._fmt, device)
+        with blaming(self.layers[name].name):
+            check_shapes(module, [weight.shape])
+        module.weight = nn.Parameter(weight.dequantize(dtype) if isinstance(weight, QuantWeight) else weight)
 
     def _drops_bias(self, name: str, packed: PackedModule) -> bool:
         """transformers reports no tensor of our layers as unexpected. AutoGPTQ writes a bias of zeros for each."""
@@ -97,7 +114,7 @@ class PlaceholderLayers:
         layer = self.layers[name]
         weights = layer.decode(self._checkpoint, self._fmt, device)
         if name not in self._ends:
-            weights = [weight.with_activations(self._activations) for weight in weights]
+            weights = [w.with_activations(self._activations) if isinstance(w, QuantWeight) else w for w in weights]
         with blaming(layer.name):
             check_shapes(original, [weight.shape for weight in weights])
             bias = None

@@ -66,6 +66,7 @@ class Quantizer(HfQuantizer):
             placeholders.fill(model, self._dtype, self._device, self._kernel)
         else:
             quantize_modules(model, self._recipes(model), None, None)
+        _keep_own_forwards(model)
         del self._config  # or a pickle of the model would hold the format's own classes
         # By these, transformers would refuse `half()` and `to()`, or import the format's own library.
         model.is_quantized, model.quantization_method = False, OWN_METHOD
@@ -109,6 +110,7 @@ def attach_quantizer(model: Any) -> None:
     """Without one, `save_pretrained` would write a state dict that no loader knows."""
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         model.hf_quantizer = Quantizer(StoredConfig(quant_method=OWN_METHOD))
+    _keep_own_forwards(model)
 
 
 def detach_quantizer(model: Any) -> None:
@@ -116,6 +118,13 @@ def detach_quantizer(model: Any) -> None:
         del model.hf_quantizer
         model.__dict__.pop("quantization_method", None)
         model.config.__dict__.pop("quantization_config", None)
+
+
+def _keep_own_forwards(model: Any) -> None:
+    """A kernel from the hub that replaces a module's `forward` reads its layers' weights, rather than call them."""
+    replaceable = (module for module in model.modules() if hasattr(type(module), "kernel_layer_name"))
+    if model.use_kernels and any(isinstance(part, PackedModule) for each in replaceable for part in each.modules()):
+        model.use_kernels = False
 
 
 def _completed(raw: dict[str, Any], model: Any, checkpoint_files: list[str] | None) -> dict[str, Any]:

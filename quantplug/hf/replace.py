@@ -14,6 +14,7 @@ from quantplug.hf.modules import (
     can_pack,
     dense_replacement,
     forget_tie,
+    head_modules,
     matrices_of,
     output_head,
     packed_replacement,
@@ -33,9 +34,10 @@ _ADAPTED = re.compile(r"(.+\.)(base_layer|original_module)")  # what PEFT calls 
 def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
     """By name. A head goes with the embedding that it is tied to."""
     table, head = _plain_embedding(model) if targets.embeddings else None, output_head(model)
-    in_head = set(head.modules()) if head else set()
-    roles = dict.fromkeys(in_head, Role.EMBEDDING if table and tied_pair(model) else Role.HEAD)
-    roles |= {table: Role.EMBEDDING} if table else {}
+    in_head = head_modules(model)
+    roles = dict.fromkeys(in_head, Role.HEAD)
+    if table:
+        roles |= dict.fromkeys([table, *(head.modules() if tied_pair(model) else ())], Role.EMBEDDING)
     everything = dict(model.named_modules())
     adapters = _adapters(everything)
     modules = {name: m for name, m in everything.items() if name not in adapters and not is_in_router(name, everything)}
@@ -44,7 +46,7 @@ def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
         for name, module in modules.items()
         if name and can_pack(module) and (module is table or type(module) is not nn.Embedding)
     }
-    targets.check_skip(packable)
+    targets.check_skip([name for name, m in modules.items() if name in packable or isinstance(m, PackedModule)])
     wanted = {
         name: module
         for name, module in packable.items()
@@ -135,8 +137,9 @@ def _adapters(names: Collection[str]) -> set[str]:
 
 def _language_modules(model: Any, head: set[nn.Module]) -> set[nn.Module]:
     """Not a language model's vision or audio tower, which other readers expect dense."""
-    has_towers = head and hasattr(getattr(model, "config", None), "text_config") and hasattr(model, "get_decoder")
-    return head | set((model.get_decoder() if has_towers else model).modules())
+    is_language_model = head or hasattr(model, "language_model")
+    has_towers = is_language_model and hasattr(getattr(model, "config", None), "text_config")
+    return head | set((model.get_decoder() if has_towers and hasattr(model, "get_decoder") else model).modules())
 
 
 def _unpackable_kinds(modules: Collection[nn.Module]) -> str:

@@ -1,80 +1,130 @@
 """A model's folder as transformers sees it: its config, the empty model, and the tokenizer."""
 
+import copy
+import json
+import logging
+import re
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from quantplug.checkpoint.config import read_configs
-from quantplug.errors import CheckpointError
+from quantplug.errors import CheckpointError, printable, refusing
+from quantplug.logs import warn_once
+
+logger = logging.getLogger(__name__)
 
 _MAX_LAYERS = 1024  # transformers builds as many as the config says, before it sees any tensor
+_LAYER_COUNT = re.compile(r"(n|num|num_hidden|encoder|decoder)_layers?|depth")
+_IMPLEMENTATION = re.compile(r"_?(attn|experts)_implementation(_internal)?")
+# Any other may be fetched from the hub: FlashAttention too, where it is not installed.
+_BUILT_IN = (None, "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
 
 
 def load_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, Any] | None]:
     """As `read_configs`, with the first as transformers' own object."""
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
     content, stored_config = read_configs(folder, recipe)
-    for part in (content, *content.values()):
-        layers = part.get("num_hidden_layers") if isinstance(part, dict) else None
-        if isinstance(layers, int) and layers > _MAX_LAYERS:
-            raise CheckpointError(f"{folder / 'config.json'} has {layers} layers, past the limit of {_MAX_LAYERS}")
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise classes of their own
-        raise CheckpointError(f"transformers cannot use {folder / 'config.json'}: {error!s:.200}") from error
-    for part in (config, getattr(config, "text_config", None)):
-        getattr(part, "__dict__", {}).pop("quantization_config", None)
-    if class_for(config) is None:
-        raise CheckpointError(f"{folder} holds a {config.model_type} model, which is no causal language model")
+    # `from_pretrained` has rules for old configs that no call on a dict applies.
+    with TemporaryDirectory() as clean, refusing(f"transformers cannot use {folder / 'config.json'}"):
+        Path(clean, "config.json").write_text(json.dumps(harmless(content)))
+        config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
+        if not isinstance(config.get_text_config(), PreTrainedConfig):
+            raise ValueError(f"a {config.model_type} model has no text_config")
+    config.name_or_path = str(folder)
     return config, stored_config
 
 
+def harmless(content: Any) -> Any:
+    """A model's config, without what would make transformers fetch code, drive a terminal, or give bare tuples."""
+    if isinstance(content, list):
+        return list(map(harmless, content))
+    if not isinstance(content, dict):
+        return printable(content) if isinstance(content, str) else content
+    kept = {}
+    for key, value in content.items():
+        if _LAYER_COUNT.fullmatch(key) and isinstance(value, int) and value > _MAX_LAYERS:
+            raise CheckpointError(f"config.json has {value} layers, past the limit of {_MAX_LAYERS}")
+        if _IMPLEMENTATION.fullmatch(key) and value not in _BUILT_IN:
+            warn_once(logger, f"Ignoring {key}={value!r:.80} in config.json: a checkpoint may not name code to load")
+        else:
+            kept[printable(key)] = True if key == "return_dict" else harmless(value)
+    return kept
+
+
+def is_known_to_transformers(content: dict[str, Any]) -> bool:
+    """Unlike a model that comes with its own code."""
+    from transformers import CONFIG_MAPPING
+
+    return str(content.get("model_type")) in CONFIG_MAPPING
+
+
+def load_generation_config(folder: Path) -> Any:
+    """None if the model has none."""
+    from transformers import GenerationConfig
+
+    if not (path := folder / "generation_config.json").exists():
+        return None
+    with refusing(f"transformers cannot use {path}"):
+        return GenerationConfig.from_pretrained(folder)
+
+
 def class_for(config: Any) -> Any:
-    """The one that continues a text, if any. It may take images too."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    """The one that wrote the checkpoint, unless it continues text and has a class for that part alone."""
+    import transformers
 
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    is_decoder = hasattr(config, "text_config") and not config.is_encoder_decoder
-    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if is_decoder else None
-
-
-def own_config(config: Any) -> Any:
-    """What `class_for(config)` takes: it may be only the text part of a model that has others."""
-    return config if class_for(config).config_class is type(config) else config.get_text_config()
-
-
-def skeleton_of(config: Any) -> Any:
-    """The model on the meta device."""
-    try:
-        with torch.device("meta"):
-            return class_for(config)._from_config(own_config(config))
-    except Exception as error:  # a model's class checks nothing, and fails wherever it first uses a bad value
-        reason = f"unknown {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
-        raise CheckpointError(f"transformers cannot build this {config.model_type} model: {reason}") from error
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    named: Any = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    if getattr(named, "config_class", None) is type(config):
+        return causal if causal and named.can_generate() and hasattr(config, "text_config") else named
+    tables = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_MAPPING
+    if found := causal or next((table[type(config)] for table in tables if type(config) in table), None):
+        return found
+    raise CheckpointError(f"transformers has no class for this {config.model_type} model; set its 'architectures'")
 
 
-def required_tokenizer(path_or_hub_id: str | Path) -> Any:
-    if (tokenizer := load_tokenizer(path_or_hub_id)) is None:
+def skeleton_of(config: Any, cls: Any = None) -> Any:
+    """The model on the meta device. Its config may be only the text part of `config`."""
+    with refusing(f"transformers cannot build this {config.model_type} model"), torch.device("meta"):
+        cls = cls or class_for(config)
+        return cls._from_config(copy.deepcopy(config if cls.config_class is type(config) else config.get_text_config()))
+
+
+def load_text_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, Any] | None]:
+    """As `load_configs`, for callers that need a model that continues text."""
+    config, stored_config = load_configs(folder, recipe)
+    if not (skeleton := skeleton_of(config)).can_generate() or config.is_encoder_decoder:
+        raise CheckpointError(f"{folder} holds a {type(skeleton).__name__}, which is no causal language model")
+    return config, stored_config
+
+
+def required_tokenizer(path_or_hub_id: str | Path, config: Any) -> Any:
+    if (tokenizer := load_tokenizer(path_or_hub_id, config)) is None:
         raise CheckpointError(f"{path_or_hub_id} has no tokenizer that transformers can load")
     return tokenizer
 
 
-def load_tokenizer(path_or_hub_id: str | Path) -> Any:
+def load_tokenizer(path_or_hub_id: str | Path, config: Any, revision: str | None = None) -> Any:
     """None if the model has none."""
     from transformers import AutoTokenizer
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(path_or_hub_id, trust_remote_code=False)
-    except (OSError, ValueError, TypeError):
-        return None
-    except Exception as error:  # the library `tokenizers` raises no narrower class
-        raise CheckpointError(f"transformers cannot load the tokenizer of {path_or_hub_id}: {error}") from error
-    # With no files, some classes make one that knows only its special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+    with refusing(f"transformers cannot load the tokenizer of {path_or_hub_id}"):
+        try:
+            options = {"config": config, "revision": revision, "trust_remote_code": False}
+            tokenizer = AutoTokenizer.from_pretrained(path_or_hub_id, **options)
+        except (OSError, ValueError, TypeError):
+            return None
+        # With no files, some classes make one that knows only its special tokens.
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def tokens_of(tokenizer: Any, text: str) -> list[int]:
+    with refusing("the model's tokenizer fails"):
+        return tokenizer(text, verbose=False)["input_ids"]
 
 
 def longest_sequence(config: Any) -> int:

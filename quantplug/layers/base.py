@@ -21,6 +21,7 @@ class PackedModule(nn.Module, ABC):
     """The packed tensors are buffers, so that optimizers and a model's `dtype` pass them by."""
 
     dtype: torch.dtype  # of the activations
+    takes_float32 = False  # and then gives it. Tools for training widen a model's parameters, and pass us by
 
     def __init__(self, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None) -> None:
         nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
@@ -56,8 +57,17 @@ class PackedModule(nn.Module, ABC):
         return "".join(f", {scheme} on {kernel}" for scheme, kernel in zip(described, self.kernels, strict=True))
 
     def _autocast(self, x: Tensor) -> Tensor:
-        is_cast = x.dtype != self.dtype and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-        return x.to(self.dtype) if is_cast else x
+        if x.dtype == self.dtype or x.is_meta:
+            return x
+        if torch.is_autocast_enabled(x.device.type) or (self.takes_float32 and x.dtype == torch.float32):
+            return x.to(self.dtype)
+        raise TypeError(
+            f"the input is {x.dtype}, but the layer was prepared for {self.dtype}; "
+            f"make it with dtype={x.dtype}, or call .to({x.dtype}) on it"
+        )
+
+    def _like_input(self, y: Tensor, x: Tensor) -> Tensor:
+        return y if y.dtype == x.dtype or torch.is_autocast_enabled(x.device.type) else y.to(x.dtype)
 
     def _packed_names(self) -> list[str]:
         return [name for part in self.parts for name in part.attributes]

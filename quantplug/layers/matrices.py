@@ -74,7 +74,8 @@ class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
 
     def forward(self, x: Tensor) -> Tensor:
         # The bias is a parameter, and tools for training may have widened it.
-        return apply_parts(self, self.parts, self._autocast(x), None if self.bias is None else self.bias.to(self.dtype))
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        return self._like_input(apply_parts(self, self.parts, self._autocast(x), bias), x)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, bias={self.bias is not None}{self._served()}"

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor, nn
 
 from quantplug import settings
-from quantplug.errors import CheckpointError
+from quantplug.errors import CheckpointError, printable, refusing
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import output_head, token_embedding
+from quantplug.hf.source import check_length, tokens_of
 from quantplug.layers import PackedModule, QuantExperts
 from quantplug.version import __version__
 
@@ -37,12 +37,13 @@ def prompt_tokens(
     config: Any, tokenizer: Any, prompt: str | None, is_chat: bool, length: int | None, seed: int
 ) -> list[int]:
     if length:
+        check_length(config, length)
         generator = torch.Generator().manual_seed(seed)
         return torch.randint(config.get_text_config().vocab_size, (length,), generator=generator).tolist()
     prompt = DEFAULT_PROMPT if prompt is None else prompt
     if is_chat:
         return chat_tokens(tokenizer, [{"role": "user", "content": prompt}])
-    return tokenizer(prompt)["input_ids"]
+    return tokens_of(tokenizer, prompt)
 
 
 def text_of(tokenizer: Any, tokens: list[int]) -> str:
@@ -51,16 +52,17 @@ def text_of(tokenizer: Any, tokens: list[int]) -> str:
 
 def end_tokens(model: Any, tokenizer: Any) -> set[int]:
     stated = model.generation_config.eos_token_id
-    return {*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id} - {None}
+    tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+    if not all(isinstance(token, int | None) for token in tokens):
+        raise CheckpointError(f"the model's eos_token_id is {stated!r:.80}, but must be a token or a list of tokens")
+    return set(tokens) - {None}
 
 
 def chat_tokens(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     if not tokenizer.chat_template:
         raise CheckpointError("this model has no chat template; give it a plain --prompt")
-    try:
+    with refusing("the model's chat template fails"):
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-    except TemplateError as error:
-        raise CheckpointError(f"the model's chat template fails: {error}") from error
 
 
 def timed_run(
@@ -85,7 +87,11 @@ def streamed_run(stream: Iterable[list[int]], end_tokens: Collection[int], token
     """As `timed_run`, and prints the first sequence's text as it comes."""
     from transformers import TextStreamer
 
-    streamer = TextStreamer(tokenizer, skip_special_tokens=True)
+    class Streamer(TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            super().on_finalized_text(printable(text), stream_end)
+
+    streamer = Streamer(tokenizer, skip_special_tokens=True)
     run = timed_run(stream, end_tokens, lambda token: streamer.put(torch.tensor([token])))
     streamer.end()
     return run

@@ -12,13 +12,12 @@ import torch
 from quantplug import formats, kernels
 from quantplug.checkpoint.config import read_configs, read_json
 from quantplug.checkpoint.index import check_dense
-from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder, shard_paths
+from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder, weight_files
 from quantplug.checkpoint.stored_layer import NONE_QUANTIZED, StoredLayer, stored_layers
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.base import Outline
-from quantplug.hf.modules import check_shapes
-from quantplug.hf.naming import Naming
 from quantplug.hf.source import load_configs, skeleton_of
+from quantplug.hf.validate import find_faults
 from quantplug.module_names import EMBEDDING, FUSED_WEIGHTS
 from quantplug.quantizers import random_weight
 from quantplug.scheme import FLOAT_DTYPES
@@ -46,10 +45,9 @@ class Report:
     notes: list[str] = field(default_factory=list)
 
     @contextmanager
-    def collecting(self, layer: str | None = None) -> Iterator[None]:
+    def collecting(self) -> Iterator[None]:
         try:
-            with blaming(layer):
-                yield
+            yield
         except CheckpointError as error:
             self.faults += [] if str(error) in self.faults else [str(error)]
 
@@ -74,7 +72,7 @@ def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dty
         elif not layers and not report.faults:
             report.notes.append(NONE_QUANTIZED)
         for layer in layers:
-            with report.collecting(layer.name):
+            with report.collecting():
                 outlines |= _report_layer(report, checkpoint, fmt, layer, device, dtype)
     for key, entry in checkpoint.entries.items():
         name, _, leaf = key.rpartition(".")
@@ -82,43 +80,38 @@ def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dty
             name = name if leaf == "weight" else key
             report.layers.append(LayerReport(name, entry.shape, str(entry.dtype).removeprefix("torch."), entry.nbytes))
     if not report.faults:  # or each would be reported again, as tensors that the model misses
-        _compare_with_model(report, folder, checkpoint, outlines)
+        _compare_with_model(report, folder, checkpoint, fmt, outlines)
     return report
 
 
 def _read_headers(model: str | Path, folder: Path, report: Report) -> Checkpoint:
-    checkpoint, shards = Checkpoint() if Path(model).is_dir() else HubCheckpoint(str(model)), []
+    checkpoint, shards = Checkpoint() if Path(model).is_dir() or _is_cached(folder) else HubCheckpoint(str(model)), []
     with report.collecting():
-        shards = checkpoint.shard_paths(folder) if isinstance(checkpoint, HubCheckpoint) else shard_paths(folder)
-        if not shards:
-            raise CheckpointError(f"{model} holds no safetensors file")
+        shards = checkpoint.shard_paths(folder) if isinstance(checkpoint, HubCheckpoint) else weight_files(folder)
     for shard in shards:
         with report.collecting():
             checkpoint.add(shard)
     return checkpoint
 
 
+def _is_cached(folder: Path) -> bool:
+    try:
+        return all(shard.exists() for shard in weight_files(folder))
+    except CheckpointError:
+        return False
+
+
 def _report_layer(
     report: Report, checkpoint: Checkpoint, fmt: Any, layer: StoredLayer, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Outline]:
-    keys = (
-        checkpoint.keys_of(layer.name, fmt.fused_names) if layer.fused else checkpoint.packed_keys_of(layer.name, fmt)
-    )
-    tensors = {
-        leaf: checkpoint.read(key) if leaf in fmt.header_names else checkpoint.entries[key].on_meta_device()
-        for leaf, key in keys.items()
-    }
-    if layer.fused:
-        weights = layer.unfuse(fmt, tensors)
-        outlines = [Outline(weight.scheme, weight.shape) for weight in weights]
-    else:
-        outlines = [fmt.outline(tensors, layer.name)]
-    size = sum(tensor.nbytes for tensor in tensors.values()) // len(outlines)
-    for matrix, outline in zip(layer.matrix_names, outlines, strict=True):
-        kernel = _kernel_for(outline, device, dtype, bool(EMBEDDING.search(matrix)), ".experts." in matrix)
+    outlines = layer.read_outlines(checkpoint, fmt)
+    size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt)) // len(outlines)
+    for matrix, outline in outlines.items():
+        with blaming(matrix):
+            kernel = _kernel_for(outline, device, dtype, bool(EMBEDDING.search(matrix)), ".experts." in matrix)
         scheme = f"{outline.scheme}{', act-order' * outline.act_order}{', down the columns' * outline.down_columns}"
         report.layers.append(LayerReport(matrix, outline.shape, scheme, size, kernel))
-    return dict(zip(layer.matrix_names, outlines, strict=True))
+    return outlines
 
 
 @cache
@@ -130,25 +123,13 @@ def _kernel_for(outline: Outline, device: torch.device, dtype: torch.dtype, for_
     return kernels.likely_kernel(sample, dtype, for_lookups=for_lookups, stacked=stacked)
 
 
-def _compare_with_model(report: Report, folder: Path, checkpoint: Checkpoint, outlines: dict[str, Outline]) -> None:
+def _compare_with_model(
+    report: Report, folder: Path, checkpoint: Checkpoint, fmt: formats.Format | None, outlines: dict[str, Outline]
+) -> None:
     try:
         skeleton = skeleton_of(load_configs(folder)[0])
     except CheckpointError as error:
         report.notes.append(f"The tensors were not compared with a model: {error}")
         return
-    naming, wanted, packed = Naming(skeleton), dict(skeleton.named_parameters()), []
-    for name, layer in naming.locate(checkpoint.entries).items():
-        if outlines.keys() & layer.matrix_names:
-            with report.collecting(layer.name):
-                if absent := [matrix for matrix in layer.matrix_names if matrix not in outlines]:
-                    raise CheckpointError(f"{absent[0]} is missing")
-                check_shapes(skeleton.get_submodule(name), [outlines[matrix].shape for matrix in layer.matrix_names])
-            packed.append(name)
-            for leaf in ("weight", *FUSED_WEIGHTS):
-                wanted.pop(f"{name}.{leaf}", None)
-    for key, entry in checkpoint.entries.items():
-        parameter, is_reshaped = naming.parameter(key)
-        expected = wanted.get(parameter)
-        if expected is not None and not is_reshaped and expected.shape != entry.shape:
-            report.faults.append(f"{key} is {list(entry.shape)}, but the model's config has {list(expected.shape)}")
-    report.faults += [f"{name} is missing" for name in naming.missing(checkpoint.entries, packed)]
+    with report.collecting():
+        report.faults += find_faults(skeleton, checkpoint, fmt, outlines)

@@ -1,7 +1,6 @@
 """Quantizes or converts a checkpoint on disk, holding one layer at a time."""
 
 import logging
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,18 +11,21 @@ import torch
 from torch import Tensor
 
 from quantplug import formats
-from quantplug.checkpoint.config import read_configs, side_files
+from quantplug.checkpoint.companions import EVERYTHING, copy_companions, warn_of_adapter
+from quantplug.checkpoint.config import read_configs
 from quantplug.checkpoint.index import check_dense
-from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
+from quantplug.checkpoint.reader import MODEL_FILES, WEIGHTS_KEY, Checkpoint, local_folder
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules, stored_layers
 from quantplug.checkpoint.targets import Targets
-from quantplug.checkpoint.writer import ShardWriter, new_folder, write_configs
+from quantplug.checkpoint.writer import ShardWriter, new_folder, warn_unless_finite, write_configs
 from quantplug.errors import CheckpointError, blaming
 from quantplug.hf.experts import is_llama4, split_fused
 from quantplug.hf.modules import check_shapes, matrices_of, tied_pair
 from quantplug.hf.naming import Naming
 from quantplug.hf.replace import choose_modules, warn_of_dense
-from quantplug.hf.source import load_configs, skeleton_of
+from quantplug.hf.source import harmless, is_known_to_transformers, load_configs, skeleton_of
+from quantplug.hf.validate import check_folder
+from quantplug.layers.parts import Weight
 from quantplug.module_names import FUSED_WEIGHTS
 from quantplug.quantizers import Recipe, quantize_alike, random_weight
 from quantplug.weight import QuantWeight
@@ -31,7 +33,6 @@ from quantplug.weight import QuantWeight
 logger = logging.getLogger(__name__)
 
 _MAX_SHARD_BYTES = 2 << 30
-_COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*"]  # the tokenizer, above all
 
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
@@ -49,7 +50,7 @@ class _Job:
     layer: StoredLayer
     replaces: list[str]  # keys of the source
     outlines: dict[str, QuantWeight]
-    weights: Callable[[], Sequence[QuantWeight]]
+    weights: Callable[[], Sequence[Weight]]
 
 
 @torch.no_grad()
@@ -66,10 +67,16 @@ def quantize_checkpoint(
     parsed = None if recipe is None else Recipe.parse(recipe)
     default_recipe = formats.named(next(iter(formats.FORMATS)) if format is None else format).default_recipe
     with new_folder(out) as draft:
-        folder = local_folder(model, [*MODEL_FILES, *_COMPANIONS])
+        folder = local_folder(model, MODEL_FILES)
         (model_config, stored_config), source = read_configs(folder, recipe), Checkpoint.in_folder(folder)
+        warn_of_adapter(folder)
         if stored_config is None:
             check_dense(source.dtypes)
+        is_checked = stored_config is None or is_known_to_transformers(model_config)  # converting needs no model
+        if is_checked:
+            with blaming(str(model)):
+                check_folder(folder, source)
+        if stored_config is None:
             parsed = parsed or Recipe.parse(default_recipe)
             format = format or formats.usual_format([parsed.scheme], parsed.embeddings)
             jobs = _plan_quantizing(folder, source, model_config, parsed, format, skip, device, track)
@@ -89,10 +96,16 @@ def quantize_checkpoint(
         for job in track(jobs, "Writing layers"):
             writer.add(job.layer.encode(target, job.weights()))
         for key in track(list(kept), "Copying the rest"):
-            writer.add({key: source.read(key)})
+            warn_unless_finite(key, tensor := source.read(key))
+            writer.add({key: tensor})
         writer.finish()
-        _copy_companions(folder, draft)
-        write_configs(draft, model_config, config)
+        copy_companions(model, draft, EVERYTHING)
+        if not any(draft.glob("tokenizer*")):
+            logger.warning("%s has no tokenizer to copy", model)
+        write_configs(draft, _for_result(model_config), config)
+        if is_checked:
+            with blaming("the result would not load"):
+                check_folder(draft, Checkpoint.in_folder(draft))
     source_bytes = sum(entry.nbytes for entry in source.entries.values())
     return Written(format, {name: o.description for name, o in outlines.items()}, source_bytes, writer.total_bytes)
 
@@ -100,8 +113,8 @@ def quantize_checkpoint(
 def _plan_converting(
     source: Checkpoint, fmt: formats.Format, format: str, device: torch.device | str, track: Track
 ) -> list[_Job]:
-    def decode(layer: StoredLayer) -> list[QuantWeight]:
-        return [weight.with_plainest_zeros() for weight in layer.decode(source, fmt, device)]
+    def decode(layer: StoredLayer) -> list[Weight]:
+        return [w.with_plainest_zeros() if isinstance(w, QuantWeight) else w for w in layer.decode(source, fmt, device)]
 
     return [
         _Job(layer, layer.keys(source, fmt), layer.outlines(format, decode(layer)), partial(decode, layer))
@@ -123,8 +136,6 @@ def _plan_quantizing(
     skeleton = skeleton_of(load_configs(folder)[0])
     chosen = choose_modules(skeleton, Targets(tuple(skip), recipe.head, recipe.embeddings))
     naming = Naming(skeleton)
-    if missing := naming.missing(source.entries):
-        raise CheckpointError(f"{folder}: {missing[0]} is missing. Is a shard absent?")
     located = naming.locate(source.entries)
     sources, dropped = dict(located), []
     if (tied := tied_pair(skeleton)) and chosen.keys() & tied:
@@ -151,7 +162,7 @@ def _plan_quantizing(
 
     def quantized(name: str, recipe: Recipe) -> list[QuantWeight] | None:
         with blaming(sources[name].name):
-            matrices = [matrix.to(device) for matrix in _read_dense(source, sources[name], chosen[name])]
+            matrices = [matrix.to(device) for matrix in _read_dense(source, naming, sources[name], chosen[name])]
             return quantize_alike(matrices, recipe, formats.named(format).widths or (8,))
 
     if unfound := [name for name in chosen if name not in located]:
@@ -175,18 +186,18 @@ def _blank(module: Any, recipe: Recipe) -> list[QuantWeight]:
     return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
 
 
-def _read_dense(source: Checkpoint, layer: StoredLayer, module: Any) -> list[Tensor]:
+def _read_dense(source: Checkpoint, naming: Naming, layer: StoredLayer, module: Any) -> list[Tensor]:
     if layer.fused:
-        matrices = split_fused(module, *(source.read(f"{layer.name}.{leaf}") for leaf in FUSED_WEIGHTS))
+        keys = [f"{layer.name}.{leaf}" for leaf in FUSED_WEIGHTS]
+        converted = naming.convert({key: source.read(key) for key in keys})
+        matrices = split_fused(module, *(converted[naming.parameter(key)[0]] for key in keys))
     else:
         matrices = [source.read(f"{name}.weight") for name in layer.matrix_names]
     check_shapes(module, [matrix.shape for matrix in matrices])
     return matrices
 
 
-def _copy_companions(folder: Path, draft: Path) -> None:
-    for path in {path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()}:
-        if path.name not in ("config.json", *side_files()) and not path.name.endswith(".index.json"):
-            shutil.copyfile(path, draft / path.name)
-    if not any(draft.glob("tokenizer*")):
-        logger.warning("%s has no tokenizer to copy", folder)
+def _for_result(model_config: dict[str, Any]) -> dict[str, Any]:
+    """Without what holds for the source alone. No kernel takes float64."""
+    config = {key: value for key, value in harmless(model_config).items() if key != WEIGHTS_KEY}
+    return config | {key: "float32" for key in ("dtype", "torch_dtype") if config.get(key) == "float64"}

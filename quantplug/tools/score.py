@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.errors import CheckpointError
-from quantplug.hf.source import check_length, check_tokens, longest_sequence, required_tokenizer
+from quantplug.errors import CheckpointError, refusing
+from quantplug.hf.source import check_length, check_tokens, longest_sequence, required_tokenizer, tokens_of
 from quantplug.packing import row_chunks
 
 _DEFAULT_CONTEXT = 2048
+_FIRST_CHARACTERS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,26 @@ class Score:
 def read_tokens(model: str, config: Any, text: Path, max_tokens: int | None, context: int | None) -> tuple[Tensor, int]:
     """The text's tokens, and the length of a window."""
     try:
-        content = text.read_text(encoding="utf-8-sig")
+        ids = torch.tensor(_first_tokens(required_tokenizer(model, config), text, max_tokens))
     except UnicodeError as error:
         raise CheckpointError(f"{text} is not UTF-8: {error}") from error
-    ids = torch.tensor(required_tokenizer(model)(content, verbose=False)["input_ids"][:max_tokens])
     if len(ids) < 2:
         raise CheckpointError(f"{text} has fewer than 2 tokens")
     context = context or min(_DEFAULT_CONTEXT, longest_sequence(config))
     check_length(config, context)
     check_tokens(config, ids.tolist())
     return ids, context
+
+
+def _first_tokens(tokenizer: Any, text: Path, count: int | None) -> list[int]:
+    """Reads on until there are twice as many, so that the cut is too far off to change any of them."""
+    content = ""
+    with text.open(encoding="utf-8-sig") as file:
+        while True:
+            content += (more := file.read(max(len(content), _FIRST_CHARACTERS) if count else -1))
+            ids = tokens_of(tokenizer, content)
+            if not (count and more) or len(ids) > 2 * count:
+                return ids[:count]
 
 
 def windows_of(ids: Tensor, context: int) -> list[Tensor]:
@@ -61,7 +72,8 @@ def score(models: Mapping[str, Any], reference: Any, windows: Iterable[Tensor]) 
 
 
 def _logits(model: Any, window: Tensor) -> Any:
-    return model(input_ids=window[None, :-1].to(model.device), use_cache=False).logits[0]
+    with refusing(f"this {type(model).__name__} does not run"):
+        return model(input_ids=window[None, :-1].to(model.device), use_cache=False).logits[0]
 
 
 def _sums(logits: Any, expected: Tensor | None, targets: Tensor) -> Tensor:

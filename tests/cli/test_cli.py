@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from quantplug import load_model
+from quantplug import __version__, load_model
 from quantplug.layers import PackedModule
 from tests.commands import as_json, command, failure
 from tests.support import DATA, DEVICE, MODEL_FIXTURES, SMOLLM, save_tiny_llama
@@ -173,3 +173,37 @@ def test_errors_take_one_line(arguments, cause, dense):
     for name, folder in {"DENSE": dense, "GPTQ": GPTQ, "FP8": DATA / "models/fp8_llama"}.items():
         arguments = arguments.replace(name, shlex.quote(str(folder)))
     assert cause in failure(*shlex.split(arguments))
+
+
+def test_version():
+    assert command("--version") == f"quantplug {__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "options", "cause"),
+    [
+        ("unread", "", ["--prompt", "\udcff"], "not UTF-8"),
+        ("unread", "", ["--batch-size", 10**14], f"does not run on {10**14} x"),
+        ("unread", "", ["--prompt-length", 10**14], "more than the 256"),
+        ("chat_template.jinja", "{{ 1/0 }}", ["--chat"], "division by zero"),
+        ("generation_config.json", '{"eos_token_id": [[1]]}', [], "eos_token_id"),
+        ("config.json", {"text_config": 3}, [], "no text_config"),
+    ],
+)
+def test_odd_input_to_generate_takes_one_line(file, content, options, cause, dense, tmp_path):
+    path = shutil.copytree(dense, tmp_path / "model") / file
+    path.write_text(content if isinstance(content, str) else json.dumps(json.loads(path.read_text()) | content))
+    assert cause in failure("generate", path.parent, *options)
+
+
+def test_config_that_asks_for_tuples(dense, tmp_path):
+    path, options = shutil.copytree(dense, tmp_path / "model") / "config.json", ("--max-new-tokens", 2)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"return_dict": False}))
+    assert as_json("generate", path.parent, *options)["tokens"] == as_json("generate", dense, *options)["tokens"]
+
+
+def test_eval_reads_only_the_start_of_a_long_text(dense, tmp_path):
+    (tmp_path / "long").write_bytes(b"one two three " * 20_000 + b"\xff")
+    (tmp_path / "short").write_bytes(b"one two three " * 30)
+    long, short = (as_json("eval", dense, "--text", tmp_path / name, "--max-tokens", 64) for name in ("long", "short"))
+    assert long["results"] == short["results"] and long["tokens"] == 64

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import assume, given, settings
@@ -6,7 +7,9 @@ from hypothesis import strategies as st
 
 from quantplug import CheckpointError, Scheme
 from quantplug.checkpoint.config import files_of, with_side_file
-from quantplug.formats import claimed_layout, format_of
+from quantplug.formats import claimed_layout, describe, format_of
+from quantplug.formats.patterns import Pattern
+from tests.support import make_weight
 
 CLEAN = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 128, "sym": False}
 
@@ -155,3 +158,22 @@ def test_side_file_fills_nulls_but_may_not_contradict_the_layout(tmp_path):
     assert parse_config(read_quantization_config(tmp_path, {"format": None})).layout == "gptq_v2"
     with pytest.raises(CheckpointError, match="disagree on the layout"):
         read_quantization_config(tmp_path, {"checkpoint_format": "gptq"})
+
+
+def test_like_experts_share_a_rule_that_any_reader_matches():
+    narrow, wide = make_weight(8, 64, 4, 32), make_weight(8, 64, 8, 32)
+    names = {(layer, e): f"layers.{layer}.mlp.experts.{e}.up_proj" for layer in (1, 10, 11) for e in range(30)}
+    weights = {name: wide if layer == 1 or e in (2, 21) else narrow for (layer, e), name in names.items() if e != 1}
+    config = describe(weights, "gptq", [name for name in names.values() if name not in weights])
+    assert len(config["dynamic"]) == 3 * 2
+    for name in names.values():
+        hits = [own.get("bits") for key, own in config["dynamic"].items() if re.match(key[2:], name)]
+        scheme = weights[name].scheme if name in weights else None
+        assert (hits or [4]) == [scheme and scheme.bits] and format_of(config).scheme_for(name) == scheme
+
+
+def test_a_name_is_tried_only_against_the_rules_that_can_match_it(monkeypatch):
+    rules = {rf"+:layers\.0\.experts\.{e}\.up$": {"bits": 8} for e in range(100)}
+    fmt, tried, match = format_of(CLEAN | {"dynamic": rules | {r"a\.b|layers": {"bits": 2}}}), [], Pattern.match
+    monkeypatch.setattr(Pattern, "match", lambda *arguments: tried.append(arguments) or match(*arguments))
+    assert [fmt.scheme_for(f"layers.0.experts.99.{leaf}").bits for leaf in ("up", "down")] == [8, 2] and len(tried) == 3

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -94,7 +95,10 @@ def test_quantized_layer_is_refused_only_if_the_model_needs_it(tmp_path):
         quantplug.hf.unregister()
     gpt2 = tiny("gpt2")
     gpt2.transformer.h[0].attn.c_proj = torch.nn.Linear(64, 64)
-    save_model(quantize_model(gpt2, "fp8"), tmp_path / "gpt2", "fbgemm_fp8")
+    with pytest.raises(CheckpointError, match=r"would not load: .*c_proj: it is quantized, but is no plain"):
+        save_model(quantize_model(gpt2, "fp8"), tmp_path / "gpt2", "fbgemm_fp8")
+    with mock.patch("quantplug.hf.encoding._check_fit"):
+        save_model(gpt2, tmp_path / "gpt2", "fbgemm_fp8")
     with pytest.raises(CheckpointError, match="c_proj is quantized, but is no plain"):
         load_model(tmp_path / "gpt2", device="cpu")
 

@@ -263,3 +263,10 @@ def test_cpu_kernel(scheme, shape, tokens, scale_dtype):
     assert layer.kernels == ["cpu"]
     assert_right(layer(x), x, weight, bias)
     assert_same_state(layer.weights()[0].tensors(), weight.tensors())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_input_of_another_dtype_is_answered_with_the_argument_to_pass(dtype):
+    layer = QuantLinear.from_weight(make_weight(8, 64))
+    with pytest.raises(TypeError, match=f"dtype={dtype}"):
+        layer(torch.ones(2, 64, dtype=dtype))

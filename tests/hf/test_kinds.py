@@ -1,0 +1,166 @@
+"""Models that are no causal language models, and layers that are quantized on one side only."""
+
+import copy
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from quantplug import CheckpointError, QuantLinear, dequantize_model, load_model, quantize, quantize_model, save_model
+from quantplug.formats import describe, format_of
+from tests.commands import as_json, command, failure
+from tests.hf.test_architectures import IDS, SIZES, TEXT, VISION, assert_loads_as, edit_config, packed_names
+from tests.hf.test_files import edit_tensors
+from tests.support import assert_same_weights, tiny_llama, tiny_moe
+
+QWEN_TEXT = TEXT | {"head_dim": 32, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+MODELS = {
+    "LlamaForSequenceClassification": TEXT | {"num_labels": 1},
+    "LlamaForTokenClassification": TEXT | {"tie_word_embeddings": True},
+    "LlamaModel": TEXT | {"tie_word_embeddings": True},
+    "BertModel": SIZES | {"vocab_size": 64},
+    "BertForMaskedLM": SIZES | {"vocab_size": 64},
+    "XLMRobertaForSequenceClassification": SIZES | {"vocab_size": 64, "num_labels": 1},
+    "LlavaModel": {"text_config": TEXT, "vision_config": VISION},
+    "Qwen3VLMoeForConditionalGeneration": {"text_config": QWEN_TEXT, "vision_config": QWEN_VISION},
+}
+
+
+def tiny(kind, **options):
+    cls = getattr(transformers, kind)
+    return cls(cls.config_class(**copy.deepcopy(MODELS[kind])), **options).eval()
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_model_is_quantized_saved_and_loaded_as_what_it_is(kind, tmp_path):
+    (model := tiny(kind)).save_pretrained(tmp_path / "dense")
+    command("quantize", tmp_path / "dense", tmp_path / "out", "--recipe", "int4-g16", "--device", "cpu")
+    save_model(quantize_model(model, "int4-g16"), tmp_path / "saved")
+    assert all(re.search(r"(^|model\.|encoder\.)layers?\.0\.", name) for name in packed_names(model))
+    assert not any(re.search("vision|visual", name) for name in packed_names(model))
+    for folder in ("out", "saved"):
+        assert_same_weights(loaded := load_model(tmp_path / folder, device="cpu"), model)
+        assert torch.equal(loaded(IDS)[0], model(IDS)[0]) and not as_json("inspect", tmp_path / folder)["faults"]
+
+
+def test_experts_are_read_as_transformers_transposes_them(tmp_path):
+    (model := tiny("Qwen3VLMoeForConditionalGeneration")).save_pretrained(tmp_path / "dense")
+    fused = {key: t for key, t in model.state_dict().items() if ".experts." in key}
+    edit_tensors(tmp_path / "dense", {key: tensor.mT.contiguous() for key, tensor in fused.items()})
+    command("quantize", tmp_path / "dense", tmp_path / "out", "--recipe", "int8", "--device", "cpu")
+    assert len(fused) == 2
+    assert_loads_as(tmp_path / "out", quantize_model(model, "int8"))
+
+
+def test_score_is_quantized_only_if_asked_for(tmp_path):
+    assert "score" not in packed_names(quantize_model(tiny("LlamaForSequenceClassification"), skip=["mlp"]))
+    save_model(model := quantize_model(tiny("LlamaForSequenceClassification"), "int8+head"), tmp_path)
+    assert "score" in packed_names(model) and "no causal language model" in failure("generate", tmp_path)
+    assert_loads_as(tmp_path, model)
+
+
+def test_encoder_that_comes_without_its_pooler(tmp_path):
+    (model := tiny("BertModel", add_pooling_layer=False)).save_pretrained(tmp_path / "dense")
+    save_model(load_model(tmp_path / "dense", device="cpu", recipe="int8"), tmp_path / "saved")
+    assert_same_weights(load_model(tmp_path / "saved", device="cpu"), quantize_model(model, "int8"))
+
+
+def test_class_that_transformers_lacks_is_warned_of(tmp_path, caplog):
+    tiny_llama().save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=["LlamaForRewards"])
+    load_model(tmp_path)
+    assert "this LlamaForRewards as a LlamaForCausalLM" in caplog.text
+
+
+def quantize_in_file(folder, recipe_for):
+    """As a GPTQ tool that knows no model would. Gives the dense model that the file stands for."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    names = [key.removesuffix(".weight") for key, tensor in tensors.items() if ".layers." in key and tensor.dim() == 2]
+    weights = {name: quantize(tensors[f"{name}.weight"], recipe_for(name)) for name in names if recipe_for(name)}
+    edit_tensors(folder, {f"{name}.weight": weight.dequantize(torch.float32) for name, weight in weights.items()})
+    twin = copy.deepcopy(load_model(folder, device="cpu"))
+    config = describe(weights, "gptq", [name for name in names if name not in weights])
+    encode = format_of(config).encode
+    packed = {f"{name}.{leaf}": tensor for name, weight in weights.items() for leaf, tensor in encode(weight).items()}
+    edit_tensors(folder, packed | {f"{name}.weight": None for name in weights})
+    edit_config(folder, quantization_config=config)
+    return twin
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe_for"),
+    [
+        ("qwen3", lambda name: "int4-g32"),
+        ("mixtral", lambda name: "int8"),
+        ("qwen3", lambda name: None if "experts.1." in name or name.endswith(".gate") else "int4-g32"),
+        ("qwen3", lambda name: None if "0.down_proj" in name else "int8" if "experts.2." in name else "int4-g32"),
+    ],
+    ids=["router", "renamed router", "dense expert", "unlike experts"],
+)
+def test_router_and_experts_load_as_they_are_stored(kind, recipe_for, tmp_path):
+    tiny_moe(kind).save_pretrained(source := tmp_path / "source")
+    twin, model = quantize_in_file(source, recipe_for), load_model(source, device="cpu")
+    torch.testing.assert_close(model(IDS).logits, twin(IDS).logits, atol=1e-4, rtol=0)
+    save_model(model, tmp_path / "saved", "gptq")
+    command("quantize", source, tmp_path / "converted", "--format", "gptq")
+    for folder in (source, tmp_path / "saved", tmp_path / "converted"):
+        assert_loads_as(folder, model)
+    torch.testing.assert_close(dequantize_model(model).state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_skipped_experts_take_a_rule_a_projection(tmp_path):
+    tiny_moe(num_experts=32).save_pretrained(tmp_path / "dense")
+    command(
+        "quantize", tmp_path / "dense", tmp_path / "out", "--skip", "experts", "--recipe", "int8", "--device", "cpu"
+    )
+    assert len(json.loads((tmp_path / "out/quantize_config.json").read_text())["dynamic"]) == 2 * (3 + 1)
+    dense = load_model(tmp_path / "dense", device="cpu")
+    assert_loads_as(tmp_path / "out", quantize_model(dense, "int8", ["experts", "lm_head"]))
+
+
+def test_skip_warns_of_the_head_and_may_name_what_is_quantized_already(caplog):
+    model = quantize_model(tiny_llama(), skip=["mlp"])
+    assert isinstance(model.lm_head, QuantLinear) and "lm_head is quantized too" in caplog.text
+    assert len(packed_names(quantize_model(model, skip=["self_attn"]))) == 2 * 7 + 1
+
+
+def test_what_was_frozen_is_frozen_again():
+    model = tiny_moe(attention_bias=True).requires_grad_(False)
+    model.model.layers[1].requires_grad_()
+    before = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+    dequantize_model(quantize_model(model, "int8+embeddings+head"))
+    assert {name: parameter.requires_grad for name, parameter in model.named_parameters()} == before
+
+
+@pytest.mark.parametrize("make", [tiny_llama, tiny_moe])
+def test_model_that_is_prepared_for_kbit_training_trains(make):
+    peft = pytest.importorskip("peft")
+    model = quantize_model(make().bfloat16())
+    expected, model = model(IDS).logits, peft.prepare_model_for_kbit_training(model)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    output = model(IDS, labels=IDS)
+    output.loss.backward()
+    assert output.logits.dtype == torch.float32 and (output.logits - expected).abs().median() < 0.05
+    assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("modules", [[], ["q_proj"]])
+def test_lora_on_quantized_experts_is_refused_with_the_cure(modules):
+    peft = pytest.importorskip("peft")
+    parameters = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
+    config = peft.LoraConfig(target_modules=modules, target_parameters=parameters)
+    with pytest.raises(CheckpointError, match=r"skip=\['experts', 'lm_head'\]"):
+        peft.get_peft_model(quantize_model(tiny_moe()), config)
+    model = peft.get_peft_model(quantize_model(tiny_moe(), skip=["experts", "lm_head"]), config)
+    assert any("experts.lora_A" in name for name, _ in model.named_parameters())
+
+
+def test_lora_on_all_linear_layers_leaves_quantized_experts_alone(caplog):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(quantize_model(tiny_moe()), peft.LoraConfig(target_modules="all-linear"))
+    assert sum("self_attn" in name for name, each in model.named_parameters() if each.requires_grad) == 2 * 4 * 2
+    assert "cannot train quantized experts" in caplog.text
