@@ -18,6 +18,11 @@ def always_quantizes_activations() -> bool:
     return value == "always"
 
 
+def is_batch_invariant() -> bool:
+    """vLLM's own switch: a token's result must not depend on its batch."""
+    return os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0")
+
+
 def tunes_bitblas() -> bool:
     value = os.environ.get("QUANTPLUG_BITBLAS_TUNING") or "0"
     if value not in ("0", "1"):

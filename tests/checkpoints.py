@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from quantplug import quantize
 from quantplug.formats import describe, format_of
@@ -61,17 +61,32 @@ def write_by_hqq_package(folder, model, bits, group_size, axis):
     return _write(folder, model, tensors, config, shards=2)
 
 
-def write_lora(folder, model, rank=8):
-    """An adapter in PEFT's layout for all the layers' projections. It is added to the model."""
+def write_quantized_twin(dense, folder, weights, **config_changes):
+    """The checkpoint in `dense` as a GPTQ file, with `weights` in the place of those modules."""
+    tensors = load_file(dense / "model.safetensors")
+    config, stored = json.loads((dense / "config.json").read_text()), describe(weights, "gptq") | config_changes
+    for name, weight in weights.items():
+        del tensors[f"{name}.weight"]
+        tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in format_of(stored).encode(weight).items()}
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stored}))
+    return folder
+
+
+def write_lora(folder, model, rank=8, targets=None):
+    """An adapter in PEFT's layout for all the layers' projections, or for `targets`. It is added to the model."""
     tensors = {}
+    matrices = {name: module.weight.data for name, module in model.named_modules() if name.endswith("_proj")}
     for name, module in model.named_modules():
-        if name.endswith("_proj"):
-            down, up = (
-                (torch.randn(shape) * 0.05).half()
-                for shape in ((rank, module.in_features), (module.out_features, rank))
-            )
+        for expert in range(len(module.down_proj)) if name.endswith(".experts") else ():
+            own = *module.gate_up_proj.data[expert].chunk(2), module.down_proj.data[expert]
+            matrices |= {f"{name}.{expert}.{leaf}_proj": w for leaf, w in zip(("gate", "up", "down"), own, strict=True)}
+    for name, matrix in matrices.items():
+        if name.endswith(tuple(targets or [""])):
+            down, up = ((torch.randn(shape) * 0.05).half() for shape in ((rank, matrix.shape[1]), (len(matrix), rank)))
             tensors |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
-            module.weight.data += up.float() @ down.float()
+            matrix += up.float() @ down.float()
     targets = sorted({name.split(".")[-3] for name in tensors})
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": targets}))

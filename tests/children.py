@@ -31,7 +31,10 @@ def start(function, *arguments, log=None):
 
 
 def call(function, *arguments, log=None):
-    process, results = start(function, *arguments, log=log)
+    return result_of(*start(function, *arguments, log=log))
+
+
+def result_of(process, results):
     try:
         result, error = results.recv()
     finally:

@@ -45,7 +45,10 @@ def cublas(request, monkeypatch):
     def scaled_mm(x, weight, x_scales, scales, out_dtype, use_fast_accum):
         return (x.double() @ weight.double() * x_scales * scales).to(out_dtype)
 
+    def mm(x, dense, out=None, out_dtype=None):
+        return (x.double() @ dense.double()).to(out_dtype) if out is None else out.copy_(x.double() @ dense.double())
+
     if request.config.getoption("--cublas-in-float64"):
-        monkeypatch.setattr(torch, "mm", lambda x, dense, out: out.copy_(x.double() @ dense.double()))
+        monkeypatch.setattr(torch, "mm", mm)
         monkeypatch.setattr(torch, "addmm", lambda bias, x, dense, out: out.copy_(bias + x.double() @ dense.double()))
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)

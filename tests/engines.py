@@ -1,6 +1,8 @@
 """Runs real vLLM engines, each in a process of its own."""
 
 import os
+import socket
+from multiprocessing.connection import wait
 
 import torch
 from local_server import CPU_OPTIONS, HAS_GPU, OPTIONS
@@ -29,6 +31,32 @@ class Engines:
         return self._log.read_text()
 
 
+def run_data_parallel(model, prompts, logs, **options):
+    """One engine for each prompt, as the ranks of one data-parallel group."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        group = {"SIZE": len(prompts), "MASTER_IP": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
+    ranks = [
+        children.start(
+            _run_rank, group | {"RANK": rank, "RANK_LOCAL": rank}, str(model), ids, options, log=logs / f"{rank}.log"
+        )
+        for rank, ids in enumerate(prompts)
+    ]
+    try:  # a rank whose peer has failed would wait for ever
+        first = wait([results for _, results in ranks])
+        outcomes = {rank: children.result_of(*rank)[0] for rank in sorted(ranks, key=lambda rank: rank[1] not in first)}
+    finally:
+        for process, _ in ranks:
+            process.terminate()
+    return [outcomes[rank] for rank in ranks]
+
+
+def _run_rank(group, model, ids, options):
+    os.environ |= {f"VLLM_DP_{name}": str(value) for name, value in group.items()}
+    os.environ["VLLM_CPU_SIM_MULTI_NUMA"] = "0"  # its mere presence lets CPU ranks share a memory node
+    return _run(model, ids, [{}], (), options)
+
+
 def largest_gap(served, logits):
     """`served` is {(position, token): logprob}."""
     expected = logits.float().log_softmax(-1)
@@ -41,7 +69,7 @@ def logits_of(model, ids):
 
 
 def _run(model, ids, steps, imports, options):
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int("VLLM_DP_SIZE" in os.environ))
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 
@@ -54,6 +82,7 @@ def _run(model, ids, steps, imports, options):
     try:
         for step in steps:
             if "reload" in step:
+                engine.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
                 engine.collective_rpc("reload_weights", kwargs={"weights_path": str(step["reload"])})
             lora = LoRARequest("adapter", 1, str(step["lora"])) if "lora" in step else None
             sampling = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=5, detokenize=False)

@@ -1,10 +1,11 @@
 """Plain-torch stand-ins for the C++ CPU ops that vLLM's official CUDA wheel lacks. For development only.
 
-The scheduler, the loader, tensor parallelism and the HTTP server stay vLLM's own. Logit bias, `min_tokens`,
-sliding windows and speculative decoding do not work. Nothing happens unless CPU_STANDINS=1.
+The scheduler, the loader, tensor parallelism and the HTTP server stay vLLM's own. Logit bias, `min_tokens` and
+speculative decoding do not work. Nothing happens unless CPU_STANDINS=1.
 """
 
 import os
+from contextlib import suppress
 
 import torch
 
@@ -33,8 +34,8 @@ def _attend(
     sliding_window,
     **_,
 ):
-    assert causal and alibi_slopes is None and not softcap and s_aux is None
-    assert sliding_window in (-1, (-1, -1))
+    assert causal and alibi_slopes is None and not softcap
+    window = sliding_window[0] + 1 if isinstance(sliding_window, tuple) else sliding_window
     starts, size = query_start_loc.tolist(), key_cache.shape[2]
     for i, n in enumerate(seq_lens.tolist()):
         lo, hi = starts[i], starts[i + 1]
@@ -42,6 +43,11 @@ def _attend(
         k, v = (c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n].float() for c in (key_cache, value_cache))
         q = query[lo:hi].transpose(0, 1)[None].float()
         mask = torch.ones(hi - lo, n, dtype=torch.bool).tril(n - (hi - lo))
+        mask = mask.triu(n - (hi - lo) - window + 1) if window > 0 else mask
+        if s_aux is not None:  # a sink is a key with a fixed score and no value
+            k, v = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (k, v))
+            scores = torch.where(mask, 0, -torch.inf).expand(len(s_aux), -1, -1)
+            mask = torch.cat([scores, s_aux.float()[:, None, None].expand(-1, hi - lo, 1)], -1)
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
         output[lo:hi] = out[0].transpose(0, 1)
 
@@ -124,6 +130,46 @@ def _old_topk_softmax(weights, ids, _positions, logits, renormalize, bias=None, 
         weights /= weights.sum(-1, keepdim=True)
 
 
+def _expert_lora(y, x, downs, ups, ids, adapters):
+    """Adds to `y`, `[tokens, slots, out]`. `ids` and `adapters` are -1 where there is none."""
+    tokens, slots = torch.where((ids >= 0) & (adapters[:, None] >= 0))
+    which = adapters[tokens], ids[tokens, slots]
+    deltas = [up[which] @ down[which] @ x[tokens, slots, :, None] for down, up in zip(downs, ups, strict=True)]
+    y[tokens, slots] += torch.cat(deltas, 1)[..., 0]
+
+
+def _add_lora_w13(self, y, x, downs, ups, ids, _weights, expert_map, *_, **__):
+    ids, adapters = ids if expert_map is None else expert_map[ids], self.token_lora_indices[: len(x)]
+    _expert_lora(y, x[:, None].expand(*ids.shape, -1), downs, ups, ids, adapters)
+    return None, ids, None, adapters
+
+
+def _add_lora_w2(self, y, x, downs, ups, weights, _sorted, ids, _padded, adapters, *_, **__):
+    _expert_lora(y, x.view(*ids.shape, -1) * weights[..., None], downs, ups, ids, adapters)
+
+
+def _all_gatherv(self, tensors, dim, sizes):
+    gathered = [None] * self.world_size
+    torch.distributed.all_gather_object(gathered, tensors, self.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*gathered, strict=True)]
+
+
+def _reduce_scatterv(self, tensor, dim, sizes):
+    torch.distributed.all_reduce(total := tensor.clone(), group=self.cpu_group)
+    return total.split(sizes, dim)[self.rank_in_group]
+
+
+def _allow_experts_with_no_gate(config_class):
+    """vLLM's own CPU kernels lack them, so its config refuses them in its last check."""
+    check = config_class.__post_init__
+
+    def lenient(self):
+        with suppress(*[NotImplementedError] * (not self.activation.is_gated)):
+            check(self)
+
+    config_class.__post_init__ = lenient
+
+
 def platform():  # vllm.platform_plugins: old releases ignore VLLM_TARGET_DEVICE
     return "vllm.platforms.cpu.CpuPlatform" if os.environ.get("CPU_STANDINS") == "1" else None
 
@@ -131,6 +177,9 @@ def platform():  # vllm.platform_plugins: old releases ignore VLLM_TARGET_DEVICE
 def register():  # vllm.general_plugins
     if os.environ.get("CPU_STANDINS") != "1":
         return
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
 
@@ -149,6 +198,9 @@ def register():  # vllm.general_plugins
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _write_cache
     ops.cpu_attention_with_kv_cache = _attend
+    PunicaWrapperCPU.add_lora_w13, PunicaWrapperCPU.add_lora_w2 = _add_lora_w13, _add_lora_w2
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+    _allow_experts_with_no_gate(FusedMoEConfig)
     for name, fn in globals().items():
         if name.endswith("_cpu"):
             setattr(ops, name, fn)

@@ -1,5 +1,6 @@
 """Which of a checkpoint's modules are quantized, and which dense. Only the names and dtypes of its tensors tell."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import torch
@@ -45,6 +46,7 @@ class CheckpointIndex:
         self._keys: dict[str, str] = {}  # any name for a tensor -> the checkpoint's
         self._marker = ""  # how the key of a quantized module's marker ends
         self._renamings: list[Renaming] = []
+        self._tensor_counts: Counter[str] = Counter()
 
     def read(self, dtypes: Dtypes, fmt: Format) -> None:
         """Replaces what it knew of another checkpoint. The renamings stay."""
@@ -54,7 +56,8 @@ class CheckpointIndex:
             module, _, name = key.rpartition(".")
             if module.endswith(".experts") and name in FUSED_WEIGHTS:  # each counts as a module
                 keys.append(key + (self._marker if module in quantized else ".weight"))
-        self._keys = {key: key for key in keys}
+        self._keys, names = {key: key for key in keys}, {tensor.name for tensor in fmt.stored_tensors()}
+        self._tensor_counts = Counter(key.rpartition(".")[0] for key in dtypes if key.rpartition(".")[2] in names)
         for renaming in self._renamings:
             self._keys |= renaming(self._keys)
 
@@ -71,6 +74,10 @@ class CheckpointIndex:
         if module + self._marker in self._keys:
             return True
         return False if f"{module}.weight" in self._keys else None
+
+    def tensor_count(self, module: str) -> int:
+        """Of the format's own, by the checkpoint's name for the module. 0 if it is unknown."""
+        return self._tensor_counts[module]
 
     def lacks_bias(self, module: str) -> bool:
         return self.is_quantized(module) is not None and f"{module}.bias" not in self._keys

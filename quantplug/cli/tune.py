@@ -12,7 +12,6 @@ from quantplug import settings
 from quantplug.errors import KernelError
 from quantplug.kernels.cuda.tiles import BATCH_BOUNDS
 from quantplug.kernels.cuda.tuning import read_entries
-from quantplug.quantizers import random_weight
 from quantplug.tools.tune import layer_shapes, tune_layer
 
 
@@ -30,17 +29,17 @@ def tune(
         raise KernelError("tuning needs a CUDA GPU, and none was found")
     bounds = [bound for below, bound in zip((0, *BATCH_BOUNDS), BATCH_BOUNDS, strict=False) if below < max_batch]
 
+    weights = [weight for shape in shapes for weight in shape.samples(dtype, torch.device("cuda"))]
     console, table = Console(), Table("Layer", "Scheme", "Tokens", "Built-in, us", "Tuned, us")
     with Progress(console=console) as progress:
-        task = progress.add_task("Tuning", total=len(shapes) * len(bounds))
-        for shape in shapes:
-            weight = random_weight(shape.scheme, shape.rows, shape.columns, dtype, torch.device("cuda"))
+        task = progress.add_task("Tuning", total=len(weights) * len(bounds))
+        for weight in weights:
             for found in tune_layer(weight, dtype, bounds):
                 progress.advance(task)
                 if found.best_microseconds < found.built_in_microseconds:
                     times = (f"{time:.1f}" for time in (found.built_in_microseconds, found.best_microseconds))
-                    table.add_row(f"{shape.rows} x {shape.columns}", str(shape.scheme), str(found.tokens), *times)
+                    table.add_row(" x ".join(map(str, weight.shape)), str(weight.scheme), str(found.tokens), *times)
     if table.rows:
         console.print(table)
-    console.print(f"{len(table.rows)} of {len(shapes) * len(bounds)} tiles beat the built-in choice.")
+    console.print(f"{len(table.rows)} of {len(weights) * len(bounds)} tiles beat the built-in choice.")
     console.print(f"Saved in {settings.tuning_file()}", markup=False, soft_wrap=True)

@@ -4,7 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 
 import torch
@@ -45,6 +45,7 @@ class Spec:
     experts: int | None = None  # for a stack; the features are those of one expert
     tuned_for: tuple[int, ...] = ()  # batch sizes, where a library tunes as it builds
     interleaved: bool = False  # as `packing.interleave` leaves the codes
+    batch_invariant: bool = False  # a row of `x` gives the same bits in any batch
 
     def quantizes(self, tokens: int) -> bool:
         return self.quantizes_from is not None and tokens >= self.quantizes_from
@@ -177,12 +178,12 @@ class Kernel(ABC):
     ) -> Prepared:
         if weight.scheme.activations is None:
             quantizes_from = None
-        elif settings.always_quantizes_activations():
+        elif settings.always_quantizes_activations() or (quantizes_from and settings.is_batch_invariant()):
             quantizes_from = 1
         dtypes = dtype, weight.scales.dtype, None if weight.zeros is None else weight.zeros.dtype
         rows, columns = weight.shape
         spec = Spec(self.name, weight.scheme, rows, columns, tuple(tensors), *dtypes, granule, quantizes_from, experts)
-        return Prepared(spec, tensors)
+        return Prepared(replace(spec, batch_invariant=settings.is_batch_invariant()), tensors)
 
 
 def rounded_to_fp8(x: Tensor, spec: Spec) -> Tensor:

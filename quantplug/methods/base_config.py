@@ -37,10 +37,9 @@ class CheckpointQuantConfig(QuantizationConfig):
     def __init__(self, stored_config: Mapping[str, Any]) -> None:
         super().__init__()
         self.index, self.summary = CheckpointIndex(), Summary()
-        self.offered: set[str] = set()  # the layers for which vLLM has asked us for a method
         self.in_engine, self.options = False, Options()
         self.reloads = 0  # grows whenever a layer begins one
-        self._source: str | None = None  # the checkpoint that `format` and `index` describe
+        self.source: str | None = None  # the checkpoint that `format` and `index` describe
         self._read_config(stored_config)
         scheme = self.format.config.default.scheme
         # What a dense weight is quantized to as it loads. None leaves it dense.
@@ -99,7 +98,7 @@ class CheckpointQuantConfig(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         kernels.requested_kernel()  # a wrong setting should fail before any weight loads
         settings.always_quantizes_activations()
-        self.in_engine, self._source = True, model_name
+        self.in_engine, self.source = True, model_name
         embedded = self.stored_config if self.recipe is None else None
         stored_config = with_side_file(embedded, lambda file: get_hf_file_bytes(file, model_name, revision))
         if stored_config is None:
@@ -108,22 +107,24 @@ class CheckpointQuantConfig(QuantizationConfig):
             return
         self._read_config(stored_config)
         self.recipe = None
+        if Path(model_name).is_dir() and not any(Path(model_name).glob("*.safetensors")):
+            return  # dummy or streamed weights need none. vLLM's own loader reports that there are none
         self.index.read(_tensor_dtypes(model_name, revision), self.format)
 
     def follow(self, model_name: str) -> None:
         """Switches to another checkpoint, for a reload. Like shapes can differ in what their zero-points mean."""
-        if self._source in (None, model_name):
+        if self.source in (None, model_name):
             return
         read = partial(get_hf_file_bytes, model=model_name, revision=None)
         content = parse_json(read("config.json") or b"{}", f"config.json of {model_name}")
         stored_config = pop_quantization_config(content, read)
         old, new = None if self.recipe else self.format, formats.format_of(stored_config) if stored_config else None
         if type(old) is not type(new):
-            raise CheckpointError(f"{model_name} is in another format than {self._source}; restart the engine on it")
+            raise CheckpointError(f"{model_name} is in another format than {self.source}; restart the engine on it")
         if stored_config and new:
             self.index.read(_tensor_dtypes(model_name, None), new)
             self._read_config(stored_config)
-        self._source = model_name
+        self.source = model_name
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.index.rename(hf_to_vllm_mapper.apply_dict)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -15,16 +16,18 @@ from quantplug.checkpoint.targets import Role, Targets
 from quantplug.errors import CheckpointError
 from quantplug.logs import log_once
 from quantplug.methods.base_config import CheckpointQuantConfig
-from quantplug.methods.fusion import set_fusion, source_digest
+from quantplug.methods.fusion import set_fusion
 from quantplug.methods.linear import QuantplugLinearMethod, TiedHeadMethod
-from quantplug.methods.loading import add_to_compile_cache_key
+from quantplug.methods.model_loading import intercept_loading
 from quantplug.methods.options import Options
-from quantplug.methods.unsupported import check_attention_order, model_config, unsupported_in_experts
+from quantplug.methods.unsupported import unsupported_in_experts
 from quantplug.quantizers import random_weight
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.scheme import FLOAT_DTYPES, Scheme
 
 logger = logging.getLogger(__name__)
+
+_OTHER_HEAD = re.compile(r"(^|\.)(score|classifier|pooler|\w*head)(\.|$)")  # that is a linear layer to vLLM
 
 
 class QuantplugConfig(CheckpointQuantConfig):
@@ -112,15 +115,14 @@ class QuantplugConfig(CheckpointQuantConfig):
         return 70  # the torch kernel serves what the others refuse
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        if not self.offered:
-            self._read_options()
-        self.offered.add(prefix)
+        if engine := get_current_vllm_config_or_none():  # vLLM shows the options to no earlier hook
+            self.options = Options.parse(engine.additional_config)
+            set_fusion(self.options.fuse)
+        intercept_loading(self)
         if isinstance(layer, LinearBase):
             if not any(self._may_be_quantized(name) for name in self.unfused_names(prefix)):
                 self.summary.add_dense(prefix)
                 return UnquantizedLinearMethod()
-            if self.recipe is None:
-                check_attention_order(prefix, self.format)
             return self.linear_method()
         if isinstance(layer, VocabParallelEmbedding):
             return self._vocabulary_method(layer, prefix or self.unnamed_layer(layer))
@@ -151,12 +153,13 @@ class QuantplugConfig(CheckpointQuantConfig):
     def _may_be_quantized(self, name: str) -> bool:
         # The tensors outrank the config. A layer given our method can still turn out dense as it loads.
         if self.index.is_empty():
-            return self._targets.includes(name)
+            return self._targets.includes(name) and not _OTHER_HEAD.search(name)
         return self.index.is_quantized(name) is not False
 
     def _vocabulary_method(self, layer: Any, name: str) -> Any:
         """For a head or an embedding."""
-        is_tied = bool((model := model_config()) and getattr(model.hf_text_config, "tie_word_embeddings", False))
+        model = (engine := get_current_vllm_config_or_none()) and engine.model_config
+        is_tied = bool(model and getattr(model.hf_text_config, "tie_word_embeddings", False))
         if (
             self._head_is_quantized(name, is_tied)
             if isinstance(layer, ParallelLMHead)
@@ -178,10 +181,3 @@ class QuantplugConfig(CheckpointQuantConfig):
         if quantized and not self.options.head:
             logger.warning("%s shares the embedding's weight, so it stays dense", prefix)
         return False
-
-    def _read_options(self) -> None:
-        """vLLM shows them to no earlier hook."""
-        if engine := get_current_vllm_config_or_none():
-            self.options = Options.parse(engine.additional_config)
-            set_fusion(self.options.fuse)
-            add_to_compile_cache_key(source_digest())

@@ -61,8 +61,9 @@ class FusionPass(CustomGraphPass):
 def set_fusion(enabled: bool) -> None:
     """For all that this process compiles from now on. vLLM has copied its own slot for a pass before we are asked."""
     present = inductor_config.post_grad_custom_pre_pass
-    earlier = present.earlier if isinstance(present, FusionPass) else present
-    inductor_config.post_grad_custom_pre_pass = FusionPass(earlier) if enabled else earlier
+    if isinstance(present, FusionPass) == enabled:
+        return
+    inductor_config.post_grad_custom_pre_pass = FusionPass(present) if enabled else present.earlier  # type: ignore[union-attr]
 
 
 @cache

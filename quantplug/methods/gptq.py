@@ -147,13 +147,17 @@ def _misreadings(raw: Mapping[str, Any], config: GPTQConfig, hf_config: Any) -> 
 
 def _misread_rules(config: GPTQConfig, hf_config: Any) -> Iterator[str]:
     """Stock vLLM matches rules against the names of its fused layers, which no writer knows."""
-    if any(rule.settings and "embed" in rule.pattern.text for rule in config.rules):
+    if any(rule.settings not in (None, config.default) and "embed" in rule.pattern.text for rule in config.rules):
         yield "stock vLLM has no quantized embeddings"
     model = hf_config and hf_config.get_text_config()
     layers = getattr(model, "num_hidden_layers", None) or _MAX_LAYERS
     has_experts = any(getattr(model, name, None) for name in _EXPERT_COUNTS)
+    has_only_experts = getattr(model, "first_k_dense_replace", None) == 0 or (
+        getattr(model, "decoder_sparse_step", None) == 1 and not getattr(model, "mlp_only_layers", None)
+    )
+    has_dense_mlp = not (has_experts and has_only_experts)
     for layer in (f"{stack}.layers.{index}" for index in range(min(layers, _MAX_LAYERS)) for stack in _STACKS):
-        for names in _FUSED + _FUSED_WITH_EXPERTS * has_experts:
+        for names in _FUSED[: 1 + has_dense_mlp] + _FUSED_WITH_EXPERTS * has_experts:
             fused, *parts = (_essentials(config.settings_for(f"{layer}.{name}")) for name in names)
             # It does tell from the tensors when all parts are dense.
             if any(parts) and any(part != fused for part in parts):

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -14,10 +15,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError
-from quantplug.layers.parts import Part, Weight, apply_parts, prepare_parts
+from quantplug.kernels import Spec, likely_kernel, prepare
+from quantplug.layers.parts import Part, Weight, apply_parts, prepare_parts, register_tensors
 from quantplug.methods.base_config import CheckpointQuantConfig
 from quantplug.methods.loading import LayerLoader, Receiver, install_prepared, placeholders, start_loading
 from quantplug.methods.sharding import (
@@ -81,17 +84,17 @@ class QuantplugLinearMethod(LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.quantplug_parts is None:
             self._prepare(layer, x.device)
-        return apply_parts(layer, layer.quantplug_parts, x, bias)
+        return apply_parts(layer, layer.quantplug_parts[layer.quantplug_loader.has_head_copy :], x, bias)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         if layer.quantplug_parts is None:
             self._prepare(layer, input_.device)
-        (table,) = layer.quantplug_parts
-        return table.lookup(layer, input_)
+        return layer.quantplug_parts[0].lookup(layer, input_)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """A quantized embedding is its own head."""
         self.quant_config.summary.forget(layer.quantplug_loader.prefix)
+        embed_tokens.quantplug_loader.is_head_too = True
         embed_tokens.bias = getattr(layer, "bias", None)
         return embed_tokens
 
@@ -102,10 +105,13 @@ class QuantplugLinearMethod(LinearMethodBase):
         loader: LinearLoader = layer.quantplug_loader
         weights, staged = [weight.to(device) for weight in self._loaded_parts(layer, device)], nn.Module()
         parts = prepare_parts(staged, weights, loader.dtype, for_lookups=loader.is_embedding)
+        if loader.is_head_too and (copy := _head_copy(staged, weights[0], parts[0], loader.dtype)):
+            parts, loader.has_head_copy = (*parts, copy), True
         del weights
         if isinstance(layer, VocabParallelEmbedding) and not hasattr(staged, "weight"):
-            # vLLM's LoRA layers ask it for its dtype and device.
-            staged.weight = nn.Parameter(torch.empty(0, dtype=loader.dtype, device=device), requires_grad=False)
+            # vLLM asks it for its dtype, device and width. It also compares two, to share them: NaN equals nothing.
+            stand_in = torch.full((1, loader.columns), torch.nan, dtype=loader.dtype, device=device)
+            staged.weight = nn.Parameter(stand_in, requires_grad=False)
         install_prepared(layer, staged, parts)
 
 
@@ -158,6 +164,7 @@ class LinearLoader(LayerLoader[ShardId]):
         super().__init__(config, prefix, dtype, len(part_rows))
         self.part_rows, self.columns, self.whole_columns = part_rows, columns, whole_columns
         self.vllm_loader, self.role, self.is_embedding = vllm_loader, role, role is Role.EMBEDDING
+        self.is_head_too = self.has_head_copy = False  # an embedding's; the copy is its last part
         self._slices: dict[int, Weight] = {}  # by their first row
         if self.is_embedding and not EMBEDDING.search(config.index.checkpoint_name(prefix) or ""):
             raise CheckpointError(f"{prefix}: only token embeddings may be quantized, and they have other names")
@@ -165,6 +172,7 @@ class LinearLoader(LayerLoader[ShardId]):
     def collect_slices(self, layer: Any, device: torch.device) -> list[Weight]:
         """This rank's weight, as parts that stack by rows."""
         if self.wants_dummies:
+            self.adopt_weight_loader(layer)
             return self._dummy_parts(device)
         self._decode_the_rest(layer, device)
         for name in self.config.unfused_names(self.prefix):
@@ -186,6 +194,14 @@ class LinearLoader(LayerLoader[ShardId]):
                 f"{self.prefix}: the checkpoint has no weights for its rows from {row} on (from {names})"
             )
         return parts
+
+    def adopt_weight_loader(self, layer: Any) -> None:
+        """Mamba's, for one, picks other rows than the layer's own."""
+        weight: Any = placeholders(layer).get("weight")
+        if weight is not None and not weight.is_meta and weight.weight_loader.__module__ != __name__:
+            self.vllm_loader, weight.weight_loader = weight.weight_loader, weight_loader_for(layer, "weight")
+            with weight.device:
+                record_metadata_for_reloading(layer)
 
     def clear(self) -> None:
         super().clear()
@@ -238,6 +254,15 @@ class LinearLoader(LayerLoader[ShardId]):
         if rows != sum(self.part_rows):
             raise wrong_row_count(rows)
         return [RowRange(0, rows, 0)], first_column_of_rank(layer, self.vllm_loader, self.columns, self.whole_columns)
+
+
+def _head_copy(host: nn.Module, table: Weight, for_lookups: Part, dtype: torch.dtype) -> Part | None:
+    """The kernels that look up rows multiply slowly, so an embedding that is the head too is prepared twice."""
+    if not isinstance(table, QuantWeight) or likely_kernel(table, dtype) == Spec.parse(for_lookups.spec or "").kernel:
+        return None
+    prepared = prepare(table, dtype)
+    names = register_tensors(host, {f"head_{name}": tensor for name, tensor in prepared.tensors.items()})
+    return replace(for_lookups, attributes=names, spec=prepared.spec.serialize())
 
 
 def weight_loader_for(layer: nn.Module, name: str) -> Callable[..., None]:

@@ -3,12 +3,14 @@
 vLLM's own slicing cannot cut a group or a packed word, so a layer loads first and converts after:
 
 1. `start_loading` registers an empty placeholder parameter for each tensor that may come.
-2. vLLM calls their `weight_loader`s, which hand each tensor whole to the layer's `LayerLoader.receive`.
-3. Once a module's tensors are all there, the loader decodes them, and keeps this rank's slice of the `QuantWeight`.
+2. vLLM calls their `weight_loader`s, which hand each tensor whole to the layer's `LayerLoader.receive`. In an engine,
+   model_loading.py has joined a module's tensors into one. Otherwise the loader waits until they are all there.
+3. The loader decodes the module, and keeps this rank's slice of the `QuantWeight`.
 4. The method's `process_weights_after_loading` prepares the slices for a kernel, and calls `install_prepared`.
 """
 
 import hashlib
+import logging
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -25,14 +27,19 @@ from quantplug.errors import CheckpointError, blaming
 from quantplug.formats import Format, StoredTensor
 from quantplug.layers.parts import Part, Weight
 from quantplug.methods.base_config import CheckpointQuantConfig
-from quantplug.methods.unsupported import model_config
+from quantplug.methods.fusion import source_digest
+from quantplug.methods.tracking import TrackedWeight
+from quantplug.methods.unsupported import check_engine
 from quantplug.quantizers import random_weight
 from quantplug.scheme import ZeroPoint
+
+logger = logging.getLogger(__name__)
 
 Shard = TypeVar("Shard", bound=Hashable)  # says which of a layer's modules a tensor belongs to
 
 _PROGRESS = "quantplug_progress"
 _CACHE_KEY = "quantplug_digest"
+_OFFLOADED = "_vllm_is_uva_offloaded"
 _MAX_IDLE_BYTES = 256 << 20
 
 
@@ -45,7 +52,7 @@ class LayerLoader(ABC, Generic[Shard]):
         self._announced: dict[Hashable, set[str]] = {}
         self._complete: set[Hashable] = set()
         self._reload: object = None
-        self._model = model_config()  # a reload writes its path there
+        self.engine = get_current_vllm_config_or_none()  # in a multimodal model, a copy for this layer's part
         self.has_received = False
 
     @property
@@ -56,8 +63,9 @@ class LayerLoader(ABC, Generic[Shard]):
     def receive(self, layer: Any, name: str, tensor: Tensor, shard: Shard, device: torch.device) -> None:
         self.has_received = True
         if self.config.format.is_dense(name, tensor.dtype):
+            weight = tensor.resolve(device) if isinstance(tensor, TrackedWeight) else tensor
             with blaming(self._module_name(shard)):
-                self._keep_slice(layer, tensor, shard, device)
+                self._keep_slice(layer, weight, shard, device)
             return
         tensors = self._waiting.setdefault(shard, {})
         tensors[name] = tensor.detach().to("cpu", copy=True)  # some loaders reuse their buffers
@@ -69,14 +77,15 @@ class LayerLoader(ABC, Generic[Shard]):
         if begins := reload is not self._reload:
             self._announced, self._complete, self._reload = {}, set(), reload
             self.config.reloads += 1
-            if self._model is not None:
-                self.config.follow(self._model.model)
         before = len(self._complete)
         for slot in self._slots(shard):
             self._announced.setdefault(slot, set()).add(name)
             if self.config.format.is_dense(name, tensor.dtype) or self.config.format.is_complete(self._announced[slot]):
                 self._complete.add(slot)
         return begins + (before < len(self._complete) == self._slot_count)
+
+    def adopt_weight_loader(self, layer: Any) -> None:
+        """Called once the model is built, since its class may have put a loader of its own on a placeholder."""
 
     def clear(self) -> None:
         self._waiting, self._reload, self.has_received = {}, None, False
@@ -146,7 +155,7 @@ def start_loading(
     prefixes: Sequence[str] = ("",),
 ) -> None:
     """Gives the layer its loader, and a placeholder for each tensor that may come, a dense weight included."""
-    _refuse_direct_reload()
+    check_engine()
     layer.quantplug_loader, layer.quantplug_parts = loader, None
     loader.config.summary.expect(loader.prefix)
     fmt, dense = loader.config.format, StoredTensor("weight", loader.dtype, 0)
@@ -166,7 +175,7 @@ def install_prepared(layer: Any, staged: nn.Module, parts: Sequence[Part]) -> No
     form = repr((parts, [tuple(parameter.shape) for parameter in staged.parameters()]))
     loader.clear()
     if layer.quantplug_parts is None:
-        add_to_compile_cache_key(form)
+        _add_to_compile_cache_key(form, loader.engine)
         loader.config.summary.add(loader.prefix, parts)
         _release_idle_memory(next(staged.parameters()).device)
     elif form != layer.quantplug_form:
@@ -174,10 +183,13 @@ def install_prepared(layer: Any, staged: nn.Module, parts: Sequence[Part]) -> No
             f"{loader.prefix}: the new weights differ from the old in scheme, dtype or packed size, and compiled "
             f"graphs depend on those; restart the engine on them. Old: {layer.quantplug_form}. New: {form}"
         )
+    is_offloadable = layer.quantplug_parts is None and any(hasattr(each, _OFFLOADED) for each in layer.parameters())
     drop_placeholders(layer)
     for name, parameter in staged.named_parameters():
         parameter.weight_loader = _refuse_plain_reload  # type: ignore[attr-defined]
         layer.register_parameter(name, parameter)
+    if is_offloadable:
+        _offload(layer)
     layer.quantplug_parts, layer.quantplug_form = parts, form
 
 
@@ -186,7 +198,7 @@ def register_placeholder(
 ) -> None:
     parameter: Any = nn.Parameter(data, requires_grad=False)
     parameter.weight_loader, parameter.quantplug_placeholder = weight_loader, True
-    # Some models reorder a tensor's rows before they load it, and go by these.
+    # Code outside an engine may slice a tensor itself, by these.
     if stored.output_axis is not None:
         parameter.output_dim, parameter.input_dim = stored.output_axis, 1 - stored.output_axis
     if stored.packed_axis is not None:
@@ -220,17 +232,23 @@ def _release_idle_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _refuse_direct_reload() -> None:
-    try:
-        from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
-    except ImportError:  # this version reloads by layers only
-        return
-    if direct_reload_enabled():
-        raise CheckpointError("quantplug repacks weights, so it reloads them by layers; set VLLM_RELOAD_MODE=layerwise")
+def _offload(layer: Any) -> None:
+    """vLLM has chosen the layer for `--cpu-offload-gb`, but counted its empty placeholders. It counts again."""
+    from vllm.model_executor.offloader import get_offloader
+
+    offloader: Any = get_offloader()
+    before = offloader.cpu_offload_bytes
+    offloader._maybe_offload_to_cpu(layer, f"{layer.quantplug_loader.prefix}.")
+    if before < offloader.cpu_offload_max_bytes <= offloader.cpu_offload_bytes:
+        logger.info(
+            "Up to %s, vLLM has offloaded %.1f MiB", layer.quantplug_loader.prefix, offloader.cpu_offload_bytes / 2**20
+        )
+    for parameter in layer.parameters():
+        setattr(parameter, _OFFLOADED, True)  # or vLLM would offload all that share a name with a placeholder
 
 
-def add_to_compile_cache_key(description: str) -> None:
+def _add_to_compile_cache_key(form: str, own_engine: Any) -> None:
     """A compiled graph has each layer's scheme and kernel built in, and our pass. vLLM's own key knows of none."""
-    engine = get_current_vllm_config_or_none()
-    if engine and isinstance(extra := engine.additional_config, dict):
-        extra[_CACHE_KEY] = hashlib.sha256((extra.get(_CACHE_KEY, "") + description).encode()).hexdigest()
+    for engine in (own_engine, get_current_vllm_config_or_none()):
+        if engine and isinstance(extra := engine.additional_config, dict):
+            extra[_CACHE_KEY] = hashlib.sha256((extra.get(_CACHE_KEY, source_digest()) + form).encode()).hexdigest()

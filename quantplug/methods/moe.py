@@ -1,26 +1,31 @@
 """The mixture-of-experts method of every format. loading.py tells the steps."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.utils import set_weight_attrs
 
 from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError, blaming
-from quantplug.layers.parts import Weight, apply_stacks, prepare_stacks
+from quantplug.layers.parts import Weight, register_tensors
+from quantplug.layers.stacks import Addition, apply_stacks, prepare_stacks
 from quantplug.methods.base_config import CheckpointQuantConfig
 from quantplug.methods.loading import LayerLoader, Receiver, install_prepared, placeholders, start_loading
-from quantplug.methods.unsupported import check_routers
+from quantplug.methods.moe_activations import activation_of
 from quantplug.weight import QuantWeight
 
 Projection = tuple[int, str]  # an expert's number among all ranks', and one of these:
-GATE, UP, DOWN = PROJECTIONS = ("w1", "w3", "w2")
+GATE, UP, DOWN = ("w1", "w3", "w2")
 
 
 class QuantplugMoEMethod(FusedMoEMethodBase):
+    moe_kernel: Any  # only under LoRA
+
     def __init__(self, quant_config: CheckpointQuantConfig, moe: Any) -> None:
         super().__init__(moe)
         self.quant_config = quant_config
@@ -34,9 +39,17 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        start_loading(
-            layer, ExpertLoader(self.quant_config, layer, params_dtype), _weight_loader_for, prefixes=("w13_", "w2_")
-        )
+        loader = ExpertLoader(self.quant_config, layer, params_dtype)
+        start_loading(layer, loader, _weight_loader_for, prefixes=("w13_", "w2_"))
+        # gpt-oss's class calls no loader, but copies this rank's slice of all experts into these.
+        layer.w13_weight.copy_ = partial(loader.receive_sliced, loader.projections[:-1], layer.w13_weight.device)
+        layer.w2_weight.copy_ = partial(loader.receive_sliced, (DOWN,), layer.w2_weight.device)
+        widths = {"w13_bias": len(loader.projections[:-1]) * intermediate_size_per_partition, "w2_bias": hidden_size}
+        for name, width in widths.items() if self.moe.has_bias else ():
+            bias = nn.Parameter(torch.zeros(num_experts, width, dtype=params_dtype), requires_grad=False)
+            layer.register_parameter(name, bias)
+            set_weight_attrs(bias, extra_weight_attrs)
+        self._activation = activation_of(layer) or ""
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if waiting := placeholders(layer):
@@ -45,22 +58,46 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
             with blaming(loader.prefix):
                 stacks = prepare_stacks(staged, gate, up, down, loader.dtype)
             del gate, up, down
+            if self.moe.is_lora_enabled:
+                self._offer_to_adapters(layer, staged)
             install_prepared(layer, staged, stacks)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        """vLLM runs shared experts itself."""
-        ids = topk_ids if topk_ids.dtype in (torch.int32, torch.int64) else topk_ids.int()
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Any:
+        """vLLM runs shared experts itself, and under data parallelism it gathers all ranks' tokens."""
+        if self.moe_kernel is not None:
+            routing = topk_weights, topk_ids, layer.activation, layer.global_num_experts, layer.expert_map
+            weights = layer.w13_weight, layer.w2_weight
+            return self.moe_kernel.apply(x, *weights, *routing, layer.apply_router_weight_on_input)
+        if not layer.apply_router_weight_on_input:
+            return self._run(layer, x, topk_ids, topk_weights)
+        y = self._run(layer, (x[:, None] * topk_weights[..., None]).to(x.dtype), topk_ids[..., None], None)
+        return y[:, 0] if y.shape[1] == 1 else y.sum(1)
+
+    def _run(
+        self,
+        layer: Any,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor | None,
+        additions: tuple[Addition, Addition] | None = None,
+    ) -> Tensor:
+        ids = ids if ids.dtype in (torch.int32, torch.int64) else ids.int()
         if layer.expert_map is not None:
             ids = torch.where(ids < 0, -1, layer.expert_map[ids])  # -1 for other ranks' experts too
-        stacks, activation = layer.quantplug_parts, layer.activation.value
-        if not layer.apply_router_weight_on_input:
-            return apply_stacks(layer, stacks, x, ids, topk_weights, activation)
-        weighted = (x[:, None] * topk_weights[..., None]).to(x.dtype)
-        y = apply_stacks(layer, stacks, weighted, ids[..., None], None, activation)
-        return y[:, 0] if y.shape[1] == 1 else y.sum(1)
+        if self.moe.has_bias:
+            first, second = additions or (None, None)
+            additions = partial(_add_bias, layer.w13_bias, ids, first), partial(_add_bias, layer.w2_bias, ids, second)
+        return apply_stacks(layer, layer.quantplug_parts, x, ids, weights, self._activation, additions)
+
+    def _offer_to_adapters(self, layer: Any, staged: nn.Module) -> None:
+        from quantplug.methods.moe_lora import adaptable_kernel
+
+        self.moe_kernel = self.moe_kernel or adaptable_kernel(self.moe, partial(self._run, layer))
+        counted = torch.empty(self.moe.num_local_experts, 0, 0, device=next(staged.parameters()).device)
+        register_tensors(staged, {"w13_weight": counted, "w2_weight": counted.clone()})  # vLLM reads no more of them
 
 
 class ExpertLoader(LayerLoader[Projection]):
@@ -71,15 +108,15 @@ class ExpertLoader(LayerLoader[Projection]):
         places = {layer._map_global_expert_id_to_local_expert_id(e): e for e in range(self._moe.num_experts)}
         self._own = [places[place] for place in range(self._moe.num_local_experts)]
         self._names = {GATE: layer.ckpt_gate_proj_name, UP: layer.ckpt_up_proj_name, DOWN: layer.ckpt_down_proj_name}
-        self._slices: dict[Projection, QuantWeight] = {}
-        super().__init__(config, layer.layer_name, dtype, len(PROJECTIONS) * len(self._own))
+        self.projections = (GATE, UP, DOWN) if self._moe.is_act_and_mul else (GATE, DOWN)  # vLLM's names
+        self._slices: dict[Projection, Weight] = {}
+        self._was_loaded = False
+        super().__init__(config, layer.layer_name, dtype, len(self.projections) * len(self._own))
 
     def own_tensors(
         self, name: str, tensor: Tensor, projection: str, expert: int
     ) -> Iterator[tuple[Tensor, Projection]]:
         """What this rank needs of a tensor, which holds one expert or, in Llama 4, all or all of this rank's."""
-        if not self.has_received:
-            check_routers(self.prefix, self.config)
         if tensor.dim() < 3:
             by_expert = {expert: tensor}
         elif len(tensor) in (len(self._own), self._moe.num_experts):
@@ -92,21 +129,34 @@ class ExpertLoader(LayerLoader[Projection]):
             if number in self._own:
                 yield self.config.format.unfused_tensor(name, own), (number, projection)
 
-    def collect_slices(self, layer: Any, device: torch.device) -> list[list[QuantWeight]]:
-        """This rank's gate, up and down projections."""
+    def receive_sliced(self, projections: tuple[str, ...], device: torch.device, experts: Tensor) -> None:
+        """Dense, and already cut to this rank. Groups then start at the cut."""
+        if self._was_loaded:
+            raise CheckpointError(
+                f"{self.prefix}: vLLM's class for this model cannot reload experts; restart the engine"
+            )
+        self.has_received = True
+        for expert, matrices in zip(self._own, experts, strict=True):
+            for shard, matrix in zip(product([expert], projections), matrices.chunk(len(projections)), strict=True):
+                name = self._module_name(shard)
+                self._slices[shard] = self.config.as_asked(matrix.to(device), name, Role.LINEAR, self.dtype, device)
+
+    def collect_slices(self, layer: Any, device: torch.device) -> list[list[Weight]]:
+        """This rank's gate, up and down projections. The first is empty for experts with no gate."""
         self._decode_the_rest(layer, device)
-        for shard in product(self._own, PROJECTIONS):
+        for shard in product(self._own, self.projections):
             if self.wants_dummies:
                 self._keep_slice(
                     layer, self._dummy(self._module_name(shard), *self._shape(shard), device), shard, device
                 )
             if shard not in self._slices:
                 raise CheckpointError(f"{self._module_name(shard)}: the checkpoint has no weights for it")
-        return [[self._slices[expert, projection].to(device) for expert in self._own] for projection in PROJECTIONS]
+        found = [[self._slices[expert, each].to(device) for expert in self._own] for each in self.projections]
+        return [[], *found][-3:]
 
     def clear(self) -> None:
         super().clear()
-        self._slices = {}
+        self._slices, self._was_loaded = {}, True
 
     def _module_name(self, shard: Projection) -> str:
         return f"{self.prefix}.{shard[0]}.{self._names[shard[1]]}"
@@ -125,12 +175,19 @@ class ExpertLoader(LayerLoader[Projection]):
                 "check that the config belongs to these weights"
             )
         weight = self.config.as_asked(weight, self._module_name(shard), Role.LINEAR, self.dtype, device)
-        if not isinstance(weight, QuantWeight):
-            raise CheckpointError("it is dense, but the experts of one layer must be all dense or all quantized")
         width = self._moe.intermediate_size_per_partition
         span = self._moe.tp_rank * width, (self._moe.tp_rank + 1) * width
-        own = weight.slice_columns(*span) if shard[1] == DOWN else weight.slice_rows(*span).without_unused_scales()
+        if not isinstance(weight, QuantWeight):
+            own: Weight = weight.narrow(int(shard[1] == DOWN), span[0], width)
+        else:
+            own = weight.slice_columns(*span) if shard[1] == DOWN else weight.slice_rows(*span).without_unused_scales()
         self._slices[shard] = own.to(device, copy=True)  # a view would keep all ranks' rows
+
+
+def _add_bias(biases: Tensor, ids: Tensor, adapter: Addition | None, x: Tensor, y: Tensor) -> Tensor:
+    ids = ids.reshape(y.shape[:2])
+    y = y + biases[ids] * (ids >= 0)[..., None]
+    return y if adapter is None else adapter(x, y)
 
 
 def _weight_loader_for(layer: nn.Module, name: str) -> Callable[..., bool]:

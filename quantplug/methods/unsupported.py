@@ -1,53 +1,47 @@
-"""What vLLM's model classes do that a quantized layer cannot follow. Each is refused by name."""
+"""The features of vLLM that our layers cannot serve. Each is refused by name."""
 
 from typing import Any
 
+from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 
 from quantplug.errors import CheckpointError
-from quantplug.formats import Format
-from quantplug.kernels import ACTIVATIONS
-from quantplug.methods.base_config import CheckpointQuantConfig
-from quantplug.module_names import ROUTERS
+from quantplug.methods.moe_activations import activation_of
+
+_PLAIN_DISPATCH = ("allgather_reducescatter", "naive")
 
 
-def model_config() -> Any:
-    engine = get_current_vllm_config_or_none()
-    return engine and engine.model_config
-
-
-def check_attention_order(prefix: str, fmt: Format) -> None:
-    """For a layer that is stored quantized. These classes reorder its rows, where they expect to find them."""
-    model = model_config()
-    if not model or not prefix.endswith(("query_key_value", "qkv_proj")) or model.using_transformers_backend():
+def check_engine() -> None:
+    if (engine := get_current_vllm_config_or_none()) is None:
         return
-    tensors = fmt.stored_tensors()
-    scrambling = ["bloom", "gpt_neox"]
-    if all(tensor.output_axis is None for tensor in tensors):
-        scrambling += ["falcon", "RefinedWeb", "RefinedWebModel"]
-    passes_for_dense = all(tensor.name.startswith("weight") for tensor in tensors)  # by which vLLM finds q and k
-    if model.hf_text_config.model_type == "llama4_text" and not passes_for_dense and "vision" not in prefix:
-        raise CheckpointError(f"{prefix}: vLLM reorders Llama 4's q and k only if they are dense or FP8")
-    if model.hf_text_config.model_type in scrambling:
-        raise CheckpointError(f"{prefix}: vLLM's own class would scramble this layer; try --model-impl transformers")
-
-
-def check_routers(experts_prefix: str, config: CheckpointQuantConfig) -> None:
-    """Once all layers are built. Mixtral's class and others build their routers dense, and ask no method."""
-    for router in (experts_prefix.rpartition(".")[0] + leaf for leaf in ROUTERS):
-        if config.index.is_quantized(router) and router not in config.offered:
-            raise CheckpointError(f"{router}: vLLM's class takes only a dense router; quantize again, and skip it")
+    if engine.load_config.load_format in ("sharded_state", "runai_streamer_sharded", "tensorizer"):
+        raise CheckpointError(
+            f"--load-format {engine.load_config.load_format} holds one kernel's layout, which quantplug does not read; "
+            "load the checkpoint itself"
+        )
+    offload = engine.offload_config
+    if offload.prefetch.offload_group_size or (offload.uva.cpu_offload_gb and envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA):
+        raise CheckpointError("quantplug offloads weights only by --cpu-offload-gb, with unified addressing")
+    if _reloads_directly():
+        raise CheckpointError("quantplug repacks weights, so it reloads them by layers; set VLLM_RELOAD_MODE=layerwise")
 
 
 def unsupported_in_experts(layer: Any) -> str | None:
     """The feature of a mixture-of-experts layer that our method lacks, if there is one."""
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    dispatches = parallel.dp_size > 1 or parallel.sp_size > 1
     features = {
-        f"the activation {moe.activation.value}": moe.activation.value not in ACTIVATIONS,
-        "a clamped activation": getattr(layer, "swiglu_limit", None) is not None,
-        "biases": moe.has_bias,
-        "LoRA": moe.is_lora_enabled,
-        "data, sequence or context parallelism": parallel.dp_size > 1 or parallel.sp_size > 1 or parallel.pcp_size > 1,
+        f"the activation {moe.activation.value}": activation_of(layer) is None,
+        f"--all2all-backend {parallel.all2all_backend}": dispatches and parallel.all2all_backend not in _PLAIN_DISPATCH,
+        "context parallelism": parallel.pcp_size > 1,
         "expert load balancing": parallel.enable_eplb,
     }
     return next((feature for feature, present in features.items() if present), None)
+
+
+def _reloads_directly() -> bool:
+    try:
+        from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+    except ImportError:  # this version reloads by layers only
+        return False
+    return direct_reload_enabled()

@@ -18,9 +18,11 @@ from quantplug.hf.source import load_configs, skeleton_of
 from quantplug.kernels import KERNELS, prepare
 from quantplug.kernels.base import FP8_TOLERANCE, TOLERANCE
 from quantplug.kernels.cuda import CudaKernel
+from quantplug.kernels.cuda.columns import plan_columns
 from quantplug.kernels.cuda.gemm import Gemm
 from quantplug.kernels.cuda.tiles import Tile, tiles_to_try
 from quantplug.kernels.cuda.tuning import save_tiles
+from quantplug.quantizers import random_weight
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.scheme import Scheme
 from quantplug.tools.timing import Replay, cold_copy_count
@@ -43,6 +45,16 @@ class LayerShape:
     scheme: Scheme
     rows: int
     columns: int
+    column_cuts: int = 1  # the ranks that share each row
+    act_order: bool = False
+
+    def samples(self, dtype: torch.dtype, device: torch.device) -> list[QuantWeight]:
+        """Random weights, one for each way in which the ranks' groups fall."""
+        columns = self.columns * self.column_cuts
+        whole = random_weight(self.scheme, self.rows, columns, dtype, device, act_order=self.act_order)
+        slices = (whole.slice_columns(first, first + self.columns) for first in range(0, columns, self.columns))
+        plans = ((plan_columns(weight), weight) for weight in slices)
+        return list({(plan.granule, plan.needs_gather, len(plan.sources)): weight for plan, weight in plans}.values())
 
 
 def layer_shapes(
@@ -55,7 +67,7 @@ def layer_shapes(
     skeleton = skeleton_of(config)
     targets, modules = Targets.of_config(fmt.config) if fmt else Targets(), dict(skeleton.named_modules())
 
-    rows: Counter[tuple[str, str, Scheme, int]] = Counter()
+    rows: Counter[tuple[str, str, Scheme, int, int, bool]] = Counter()
     for name, linear in modules.items():
         role = Role.HEAD if linear is output_head(skeleton) else Role.LINEAR
         if not isinstance(linear, nn.Linear) or not targets.includes(name, role, modules):
@@ -63,10 +75,12 @@ def layer_shapes(
         if scheme := fmt.scheme_for(name) if fmt else parse_recipe(recipe or DEFAULT_RECIPE_ON_LOAD):
             parent, _, leaf = name.rpartition(".")
             own_rows, columns = _shape_of_rank(name, linear, ranks, getattr(config, "num_key_value_heads", None))
-            rows[parent, _FUSED_WITH.get(leaf, leaf) if fused else leaf, scheme, columns] += own_rows
+            settings = fmt.config.settings_for(name) if fmt else None
+            form = scheme, columns, linear.in_features // columns, bool(settings and settings.act_order)
+            rows[(parent, _FUSED_WITH.get(leaf, leaf) if fused else leaf, *form)] += own_rows
     if not rows:
         raise CheckpointError(f"{model} has no quantized linear layer")
-    shapes = (LayerShape(scheme, count, columns) for (*_, scheme, columns), count in rows.items())
+    shapes = (LayerShape(key[2], count, *key[3:]) for key, count in rows.items())
     return list(dict.fromkeys(shapes)), dtype
 
 

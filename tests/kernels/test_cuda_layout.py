@@ -158,6 +158,16 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
             assert tile.tiles <= shape.row_tiles
 
 
+@given(ENCODINGS, st.integers(1, 20_000), st.integers(1, 300), st.sampled_from(GPUS))
+def test_batch_invariant_tiles_add_in_one_order(encoding, rows, steps, gpu):
+    gpu = replace(gpu, batch_invariant=True)
+    shape = Shape(replace(encoding, fp8_x=encoding.fp8_x and gpu.uses_hopper), 8 * rows, steps)
+    tiles = [choose_tile(shape, tokens, gpu) for tokens in (1, 8, 64, 1024)]
+    assert len({(type(tile), tile.ways if isinstance(tile, WgmmaTile) else tile.warps) for tile in tiles}) == 1
+    for tile in tiles:
+        assert_can_launch(tile, shape.encoding, gpu)
+
+
 @given(ENCODINGS, st.integers(1, 5000), st.integers(1, 100), st.sampled_from(GPUS))
 def test_every_block_size_of_a_stack_has_a_tile(encoding, rows, steps, gpu):
     encoding = replace(encoding, fp8_x=encoding.fp8_x and gpu.uses_hopper)

@@ -223,3 +223,18 @@ def test_agrees_with_fbgemm_itself(tokens, monkeypatch, record_property):
     error = relative_error(QuantLinear.from_weight(weight, dtype=x.dtype, kernel="cuda")(x), theirs)
     record_property("relative difference", error)
     assert error <= 1e-2  # quantizing the activations at all makes 3e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", ["writes bfloat16", "refuses"])
+def test_faulty_library_gemm_leaves_our_weight_only_kernel(fault, monkeypatch, caplog):
+    def faulty(*arguments, out_dtype, sound=torch._scaled_mm, **options):
+        if fault == "refuses":
+            raise RuntimeError("no such GEMM")
+        return sound(*arguments, out_dtype=torch.bfloat16, **options).view(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", faulty)
+    weight, x = fp8_weight(128, 256), torch.randn(700, 256, dtype=torch.float16, device="cuda")
+    layer = QuantLinear.from_weight(weight, dtype=x.dtype)
+    assert layer.kernels[0] in ("cuda", "cuda_hopper") and "keeps 16-bit activations" in caplog.text
+    assert_right(layer(x), x, weight)

@@ -10,10 +10,11 @@ from typer.testing import CliRunner
 
 from quantplug import CheckpointError, QuantLinear, Scheme, cli, kernels
 from quantplug.kernels.cuda import CudaKernel
+from quantplug.kernels.cuda.columns import plan_columns
 from quantplug.kernels.cuda.layout import Encoding, Shape
 from quantplug.kernels.cuda.tiles import MmaTile, WgmmaTile, tiles_to_try, valid_tiles
 from quantplug.kernels.cuda.tuning import save_tiles, tuned_tiles
-from quantplug.tools.tune import layer_shapes
+from quantplug.tools.tune import LayerShape, layer_shapes
 from tests.support import DATA, H100, assert_right, make_weight, tiny_llama
 
 SHAPE = Shape(Encoding(4, 128, torch.float16, None, torch.bfloat16), 4096, 32)
@@ -77,6 +78,25 @@ def test_shapes_of_a_checkpoint(ranks, fused, expected):
     shapes, dtype = layer_shapes(MODEL, None, ranks, fused)
     assert [(shape.rows, shape.columns) for shape in shapes] == expected
     assert {shape.scheme for shape in shapes} == {Scheme(4, 64, "symmetric")} and dtype == torch.float16
+
+
+def test_samples_fall_into_groups_as_the_real_layers_do():
+    def plans(shape):
+        return {
+            (plan.granule, plan.needs_gather)
+            for plan in map(plan_columns, shape.samples(torch.float16, torch.device("cpu")))
+        }
+
+    assert (
+        plans(LayerShape(Scheme(4, 128), 16, 448, column_cuts=2))
+        == {
+            (plan.granule, plan.needs_gather)
+            for plan in (plan_columns(make_weight(16, 896).slice_columns(at, at + 448)) for at in (0, 448))
+        }
+        != plans(LayerShape(Scheme(4, 128), 16, 448))
+    )
+    shapes, _ = layer_shapes(MODEL.with_name("gptq_v1_b3_g32_asym_actorder"), None, 1, True)
+    assert all(plans(shape) == {(32, True)} for shape in shapes)
 
 
 @pytest.mark.parametrize(

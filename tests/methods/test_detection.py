@@ -3,7 +3,7 @@
 import pytest
 import vllm
 from packaging.version import Version
-from transformers import LlamaConfig, Qwen2MoeConfig
+from transformers import LlamaConfig, Qwen2MoeConfig, Qwen3MoeConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from quantplug.methods import BitBLASConfig, GPTQTorchConfig, register
@@ -73,6 +73,13 @@ def test_what_stock_refuses_or_misreads_is_claimed(changes):
 def test_rules_that_only_a_model_with_experts_misreads(pattern):
     config, override = GPTQ | {"dynamic": {pattern: {"bits": 8}}}, GPTQTorchConfig.override_quantization_method
     assert (override(config, None, LlamaConfig()), override(config, None, Qwen2MoeConfig())) == (None, "gptq_torch")
+
+
+def test_rules_that_change_nothing_for_stock_vllm_are_left_alone():
+    assert claimants(GPTQ | {"dynamic": {"model.language_model.embed_tokens": {}}}) == []
+    config, override = GPTQ | {"dynamic": {r"-:.*mlp\.gate.*": {}}}, GPTQTorchConfig.override_quantization_method
+    assert override(config, None, Qwen3MoeConfig()) is None
+    assert override(config, None, Qwen3MoeConfig(mlp_only_layers=[0])) == "gptq_torch"
 
 
 def test_act_order_goes_by_the_installed_version():

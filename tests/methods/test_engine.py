@@ -2,18 +2,26 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
 from local_server import HAS_GPU
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import quantplug
-from quantplug import CheckpointError, quantize
-from tests.checkpoints import six_head_llama, with_act_order, write_by_hqq_package, write_gptq, write_lora
-from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
-from tests.support import DATA, SMOLLM, tiny_llama
+from quantplug import quantize
+from tests.checkpoints import (
+    six_head_llama,
+    with_act_order,
+    write_by_hqq_package,
+    write_gptq,
+    write_lora,
+    write_quantized_twin,
+)
+from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of, run_data_parallel
+from tests.support import DATA, SMOLLM, tiny_llama, tiny_model
 
 pytestmark = pytest.mark.engine
 
@@ -82,6 +90,14 @@ def test_quantized_embedding(engines, tied, tmp_path):
     folder = write_gptq(tmp_path / "model", model, lambda _, dense: quantize(dense, "int4-g16"))
     assert_serves(*engines.run(folder, IDS), model)
     assert "groups down the columns" in engines.log and "Layers, as quantplug serves them" in engines.log
+
+
+def test_embedding_that_is_the_head_too_multiplies_on_a_tuned_kernel(engines, tmp_path):
+    model = quantplug.quantize_model(tiny_llama(tie_word_embeddings=True).half(), "int4-g32+embeddings")
+    quantplug.save_model(model, tmp_path / "model", "bitblas")
+    (served,) = engines.run(tmp_path / "model", IDS, enforce_eager=True)
+    assert_serves(served, quantplug.dequantize_model(model).float())
+    assert re.search(r"embed_tokens .*" + (r"cuda_unpack \| cuda" if HAS_GPU else "torch"), engines.log)
 
 
 @pytest.mark.parametrize(
@@ -188,9 +204,53 @@ def test_pipeline_of_two_stages(engines, tmp_path):
     assert engines.log.count("Layers, as quantplug serves them") == 2
 
 
-def test_experts_under_an_unsupported_feature_are_refused_by_name(engines):
-    with pytest.raises(CheckpointError, match=r"layers\.0\.mlp\.experts: .* with LoRA"):
-        engines.run(DATA / "models" / QWEN_MOE, IDS, enable_lora=True)
+def experts_model(folder, quantizer):
+    """Qwen3-MoE as a GPTQ file, and the dense model that it means. `quantizer(name, dense)` may give None."""
+    tiny_model("qwen3_moe").half().save_pretrained(dense := folder.with_name("dense"))
+    tensors, weights = load_file(dense / "model.safetensors"), {}
+    for key in [key for key in tensors if "_proj" in key]:
+        if weight := quantizer(key, tensors[key]):
+            weights[key.removesuffix(".weight")], tensors[key] = weight, weight.dequantize(torch.float32)
+    save_file(tensors, dense / "model.safetensors")
+    return write_quantized_twin(dense, folder, weights), Qwen3MoeForCausalLM.from_pretrained(dense, dtype=torch.float32)
+
+
+def unlike_experts(name, dense):
+    return None if ".experts.2." in name else quantize(dense, "int8-g32" if ".experts.1.down" in name else "int4-g32")
+
+
+def test_unlike_and_dense_experts(engines, tmp_path):
+    folder, model = experts_model(tmp_path / "model", unlike_experts)
+    assert_serves(*engines.run(folder, IDS), model)
+
+
+@several_ranks
+def test_experts_under_data_and_expert_parallelism(tmp_path):
+    folder, model = experts_model(tmp_path / "model", unlike_experts)
+    options = {"enable_expert_parallel": True}
+    prompts = [IDS, IDS[:3:-1]]
+    for ids, served in zip(prompts, run_data_parallel(folder, prompts, tmp_path, **options), strict=True):
+        assert largest_gap(served, logits_of(model, ids)) <= LOGPROB_TOLERANCE
+
+
+@pytest.mark.parametrize("targets", [None, ["o_proj"]], ids=["all", "not the experts"])
+def test_lora_on_experts(engines, targets, tmp_path):
+    folder, base = experts_model(tmp_path / "model", lambda _, dense: quantize(dense, "int4-g32"))
+    adapted = copy.deepcopy(base)
+    steps = [{"lora": write_lora(tmp_path / "adapter", adapted, targets=targets)}, {}]
+    options = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": targets}
+    with_adapter, without = engines.run(folder, IDS, steps, **options)
+    assert largest_gap(with_adapter, logits_of(base, IDS)) > 2 * LOGPROB_TOLERANCE
+    assert_serves(with_adapter, adapted)
+    assert_serves(without, base)
+
+
+@pytest.mark.gpu
+def test_cpu_offload_moves_about_what_was_asked(engines, tmp_path):
+    model = tiny_llama(hidden_size=1024, intermediate_size=2048, initializer_range=0.03, num_hidden_layers=4)
+    folder = write_gptq(tmp_path / "model", model, in_layers(lambda dense: quantize(dense, "int4-g32")))
+    assert_serves(*engines.run(folder, IDS, cpu_offload_gb=6 / 1024, enforce_eager=True), model)
+    assert 6 <= float(re.findall(r"offloaded ([\d.]+) MiB", engines.log)[-1]) <= 8.5  # of 14, and a layer has up to 2
 
 
 def rounded(model, recipe, layers="layers"):

@@ -16,7 +16,6 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from quantplug import CheckpointError, encode, quantize
 from quantplug.methods import BitBLASConfig, BitBLASLinearMethod, FbgemmFp8Config, GPTQTorchConfig, HQQConfig
-from quantplug.methods.unsupported import check_routers
 from tests.support import DATA, grouped_down_columns, make_weight
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
@@ -60,15 +59,6 @@ def test_missing_bias_is_refused(as_rank):
     load(layer, make_weight(8, 128, zero="symmetric"))
     with pytest.raises(CheckpointError, match=r"fc: .*bias"):
         layer.quant_method.process_weights_after_loading(layer)
-
-
-def test_model_class_that_would_scramble_qkv_is_refused(as_rank, engine):
-    model = SimpleNamespace(
-        hf_text_config=SimpleNamespace(model_type="bloom"), using_transformers_backend=lambda: False
-    )
-    layer, engine.model_config = linear.ReplicatedLinear(8, 8), model
-    with pytest.raises(CheckpointError, match="--model-impl transformers"):
-        BitBLASConfig.from_config(GPTQ).get_quant_method(layer, "h.0.self_attention.query_key_value")
 
 
 def test_side_file_with_a_byte_order_mark(tmp_path):
@@ -216,6 +206,39 @@ def test_skipped_part_of_a_fused_layer_stays_dense_on_load(as_rank):
     assert torch.equal(held_matrix(layer, 64)[8:], dense[8:]) and not torch.equal(held_matrix(layer, 64), dense)
 
 
+@pytest.mark.parametrize(
+    "kind", [vocab_parallel_embedding.ParallelLMHead, vocab_parallel_embedding.VocabParallelEmbedding]
+)
+def test_drafter_keeps_its_own_quantized_head_and_embedding(as_rank, kind):
+    should_share = pytest.importorskip("vllm.v1.worker.gpu.spec_decode.eagle.utils")._should_share
+    index_tensors(config := HQQConfig(), ["embed_tokens.W_q"])
+    layers = [kind(64, 128, quant_config=config, prefix="embed_tokens") for _ in range(2)]
+    for layer in layers:
+        load(layer, make_weight(64, 128, 4, 32, "float"), format="hqq")
+        layer.quant_method.process_weights_after_loading(layer)
+    assert not should_share(SimpleNamespace(has_own=True), "has_own", *layers) and layers[0].weight.shape[1] == 128
+
+
+@pytest.mark.parametrize("name", ["score", "classifier", "pooler.dense", "v_head", "model.layers.0.mlp.up_proj"])
+def test_head_of_any_kind_stays_dense_on_load(as_rank, name):
+    method = linear.ReplicatedLinear(64, 2, quant_config=HQQConfig(), prefix=name).quant_method
+    assert isinstance(method, linear.UnquantizedLinearMethod) == ("mlp" not in name)
+
+
+def test_part_of_a_multimodal_model_gets_the_compile_key_too(as_rank, engine):
+    with set_current_vllm_config(inner := VllmConfig(device_config=DeviceConfig("cpu"))):
+        layer = linear.ReplicatedLinear(64, 8, bias=False, quant_config=HQQConfig())
+    load(layer, torch.randn(8, 64))
+    layer.quant_method.process_weights_after_loading(layer)
+    assert inner.additional_config["quantplug_digest"] == engine.additional_config["quantplug_digest"]
+
+
+def test_sharded_state_is_refused_by_name(as_rank, engine):
+    engine.load_config.load_format = "sharded_state"
+    with pytest.raises(CheckpointError, match="--load-format sharded_state"):
+        linear.ReplicatedLinear(128, 8, quant_config=GPTQTorchConfig())
+
+
 class TestReload:
     @pytest.fixture(autouse=True)
     def loaded(self, as_rank, engine):
@@ -250,7 +273,9 @@ class TestReload:
 )
 def test_bad_shard_is_named_before_any_layer_is_built(damage, tmp_path):
     folder = shutil.copytree(DATA / "models/hqq_b4_g64_axis1", tmp_path / "model")
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "model.safetensors"}}')
+    save_file({"b": torch.ones(1)}, folder / "other.safetensors")
+    index = {"weight_map": {"a": "model.safetensors", "b": "other.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     damage(folder / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"model\.safetensors .*download it again"):
         GPTQTorchConfig.from_config(GPTQ).maybe_update_config(str(folder))
@@ -260,14 +285,6 @@ def test_fp8_weight_with_no_scale_is_refused(tmp_path):
     save_file({"mlp.gate.weight": torch.ones(2, 2).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"mlp\.gate\.weight_scale is missing"):
         FbgemmFp8Config.from_config({"quant_method": "fbgemm_fp8"}).maybe_update_config(str(tmp_path))
-
-
-def test_quantized_router_that_vllm_builds_dense_is_refused():
-    index_tensors(config := HQQConfig(), ["mlp.gate.W_q"])
-    with pytest.raises(CheckpointError, match=r"mlp\.gate: .*dense router"):
-        check_routers("mlp.experts", config)
-    config.get_quant_method(torch.nn.Module(), "mlp.gate")
-    check_routers("mlp.experts", config)
 
 
 def test_reload_of_another_format_is_refused():

@@ -21,6 +21,7 @@ class Gpu:
     multiprocessors: int
     shared_bytes: int  # of one multiprocessor
     uses_hopper: bool = False  # may be false on a Hopper GPU, to run what other GPUs run
+    batch_invariant: bool = False  # if so, all batch sizes add up their products in one order
 
     @property
     def architecture(self) -> str:
@@ -32,7 +33,8 @@ class Gpu:
 
     @property
     def has_fp8(self) -> bool:
-        return self.capability >= (8, 9)
+        """Without `wgmma`, FP8 activations go to the library, whose order of adding is its own."""
+        return self.capability >= (8, 9) and (self.uses_hopper or not self.batch_invariant)
 
     def shared_bytes_of_block(self) -> int:
         return self.shared_bytes - _SHARED_BYTES_OF_SYSTEM

@@ -32,7 +32,7 @@ class Gemm:
         self.shape, self.gpu, self.device_index = shape, gpu, device_index
         self._quantizing = Quantizing(shape.steps * STEP_COLUMNS, limit) if shape.encoding.fp8_x else None
         first, last = (min(bisect_left(BATCH_BOUNDS, batches[end]), len(BATCH_BOUNDS) - 1) for end in (0, -1))
-        self.bounds, tuned = BATCH_BOUNDS[first : last + 1], tuned_tiles(shape, gpu)
+        self.bounds, tuned = BATCH_BOUNDS[first : last + 1], {} if gpu.batch_invariant else tuned_tiles(shape, gpu)
         self.tiles = [tuned[tokens] if tokens in tuned else choose_tile(shape, tokens, gpu) for tokens in self.bounds]
         self._launchers: dict[Tile | None, Launcher | None] = {}
         self.load(self.tiles)

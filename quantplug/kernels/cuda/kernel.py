@@ -1,28 +1,35 @@
 """The tuned CUDA kernels as selection sees them: what they refuse, and how they prepare and restore a weight."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from quantplug import settings
 from quantplug.errors import KernelError
-from quantplug.kernels.base import Gate, Kernel, Prepared, Prologue, Shortcut, Spec, rounded_to_fp8
+from quantplug.kernels.base import FP8_TOLERANCE, Gate, Kernel, Prepared, Prologue, Shortcut, Spec, rounded_to_fp8
 from quantplug.kernels.cuda.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device, rejects_numbers
 from quantplug.kernels.cuda.gemm import Gemm
 from quantplug.kernels.cuda.layout import Shape, fp8_row_scales, pack_weights, shape_of, unpack_weight
 from quantplug.kernels.cuda.moe import GroupedGemm
 from quantplug.kernels.cuda.tiles import smallest_fp8_batch, widest_gather
+from quantplug.logs import warn_once
 from quantplug.packing import round_up
 from quantplug.scheme import Code
 from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
 
 _MAX_PADDING = 3  # as a multiple of the real columns
 _MAX_EXPERTS = 1024  # the sort gives each a thread
 _MAX_FP8_ZERO_POINT = 1024
 _FP8_TOKENS_AN_EXPERT = 96  # on average; from there, quantizing them is faster
 _ANY_BATCH = 1 << 40
+_CHECKED_ROWS = 64
 
 
 class CudaKernel(Kernel):
@@ -36,13 +43,18 @@ class CudaKernel(Kernel):
         return rejects_device(weight.device, self.uses_hopper) or rejects_weight(weight, dtype, gpu_of(weight.device))
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
-        gpu = gpu_of(weight.device, self.uses_hopper)
+        gpu = self._gpu(weight.device, weight.out_features, settings.is_batch_invariant())
         has_fp8_gemm = _has_fp8_gemm([weight], gpu)
         prepared = self.pack(weight, dtype, smallest_fp8_batch(weight.scheme.code, gpu) if has_fp8_gemm else None)
         _synchronize(prepared)
         self.gemm_for(prepared, 1)
-        if has_fp8_gemm:
-            _check_fp8_gemm(self.gemm_for(prepared, _ANY_BATCH), prepared)
+        if has_fp8_gemm and (fault := _fp8_gemm_fault(self.gemm_for(prepared, _ANY_BATCH), prepared, weight)):
+            if settings.always_quantizes_activations():
+                raise KernelError(fault)
+            warn_once(logger, f"{weight.description} keeps 16-bit activations: {fault}")
+            prepared = self.pack(weight, dtype)
+            _synchronize(prepared)
+            self.gemm_for(prepared, 1)
         return prepared
 
     def pack(self, weight: QuantWeight, dtype: torch.dtype, quantizes_from: int | None = None) -> Prepared:
@@ -121,17 +133,23 @@ class CudaKernel(Kernel):
         codes = prepared.tensors["qweight"]
         return self._build_grouped_gemm(prepared.spec.text, codes.numel(), codes.device, prepared.spec.quantizes(pairs))
 
+    def _gpu(self, device: torch.device, rows: int, batch_invariant: bool) -> Gpu:
+        """For a batch-invariant layer that `wgmma` cannot serve, Hopper counts as any other GPU."""
+        gpu = gpu_of(device, self.uses_hopper and not (batch_invariant and rows % 8))
+        return replace(gpu, batch_invariant=batch_invariant)
+
     @cache  # noqa: B019 (kernels are singletons)
     def _build_gemm(self, text: str, code_bytes: int, device: torch.device, quantizes: bool) -> Gemm:
         spec = Spec.parse(text)
-        gpu, border = gpu_of(device, self.uses_hopper), spec.quantizes_from or _ANY_BATCH
+        gpu, border = self._gpu(device, spec.out_features, spec.batch_invariant), spec.quantizes_from or _ANY_BATCH
         batches = range(border, _ANY_BATCH + 1) if quantizes else range(1, border)
         shape = shape_of(spec, code_bytes, fp8_x=quantizes and gpu.has_fp8 and _has_row_scales(spec))
         return Gemm(shape, gpu, device.index, batches, spec.scheme.activation_limit)
 
     @cache  # noqa: B019
     def _build_grouped_gemm(self, text: str, code_bytes: int, device: torch.device, quantizes: bool) -> GroupedGemm:
-        spec, gpu = Spec.parse(text), gpu_of(device, self.uses_hopper)
+        spec = Spec.parse(text)
+        gpu = self._gpu(device, spec.out_features, spec.batch_invariant)
         shape = shape_of(spec, code_bytes, fp8_x=quantizes and gpu.uses_hopper and _has_row_scales(spec))
         return GroupedGemm(shape, spec.experts or 1, gpu, device.index, spec.scheme.activation_limit)
 
@@ -190,16 +208,20 @@ def _as_asked(x: Tensor, spec: Spec, shape: Shape, tokens: int) -> Tensor:
     return rounded_to_fp8(x, spec).to(x.dtype) if spec.quantizes(tokens) and not shape.encoding.fp8_x else x
 
 
-def _check_fp8_gemm(gemm: Gemm, prepared: Prepared) -> None:
-    """Which GPUs and dtypes torch's GEMM takes varies with its build. This also compiles the quantizer."""
-    spec = prepared.spec
-    x = prepared.tensors["qweight"].new_zeros(spec.quantizes_from or 1, spec.in_features, dtype=spec.activation_dtype)
+def _fp8_gemm_fault(gemm: Gemm, prepared: Prepared, weight: QuantWeight) -> str | None:
+    """Which GPUs and dtypes torch's GEMM takes, and gets right, varies with its build. Also compiles the quantizer."""
+    spec, sample = prepared.spec, weight.slice_rows(0, min(_CHECKED_ROWS, weight.out_features))
+    angles = torch.arange((spec.quantizes_from or 1) * spec.in_features, dtype=torch.float32, device=weight.device)
+    x = (angles.square().sin() / 16).view(-1, spec.in_features).to(spec.activation_dtype)  # leaves the seed alone
     try:
-        gemm.run(None if None in gemm.tiles else gemm.tiles[0], x, prepared.tensors, None)
+        y = gemm.run(None if None in gemm.tiles else gemm.tiles[0], x, prepared.tensors, None)
     except (torch.OutOfMemoryError, KernelError):
-        raise  # a slower kernel would be no cure for the first
+        raise  # 16-bit activations would be no cure
     except (RuntimeError, ValueError) as error:
-        raise KernelError(f"torch's FP8 GEMM fails here ({error}); 16-bit activations need none") from error
+        return f"torch's FP8 GEMM fails here ({error})"
+    expected = rounded_to_fp8(x, spec) @ sample.dequantize(torch.float32).T
+    gap = (y[:, : sample.out_features] - expected).norm() / expected.norm().clamp(min=1e-3)
+    return None if gap <= 4 * FP8_TOLERANCE else f"the FP8 GEMM is wrong here by {gap:.2g}"
 
 
 def _synchronize(prepared: Prepared) -> None:

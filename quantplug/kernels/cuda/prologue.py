@@ -77,7 +77,7 @@ def run_prologue(
         *((norm.epsilon, norm.offset) if norm else (0, 0)),
         (quantizing and quantizing.limit) or math.inf,
     )
-    function, blocks, threads = load_prologue(form, gpu, x.device.index)[rounds == 1]
+    function, blocks, threads = load_prologue(form, gpu, x.device.index)[rounds == 1 and not gpu.batch_invariant]
     # Asking for memory that they do not need keeps few blocks from piling onto the multiprocessors a GEMM left idle.
     spreads = gpu.overlaps_launches and blocks == 1 and rounds <= 2
     shared_bytes = max(16 * (x_width + 1) * gathers, spreads * (gpu.shared_bytes // (rounds + 1)))

@@ -156,6 +156,9 @@ def _defines(tile: Tile, encoding: Encoding) -> dict[str, int | str]:
 
 def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
     """None stands for the library's GEMM, after unpacking if need be."""
+    if gpu.batch_invariant:
+        in_order = (tile for tile in _wgmma_tiles(shape, tokens, gpu) if tile.ways == 1)
+        return next(in_order, None) or _sized_mma_tile(shape, 32, gpu, _mma_heights(shape, 32)[-1], 4, 2)
     if shape.encoding.fp8_x:
         is_slower = shape.encoding.code is Code.E4M3 and tokens > _LARGEST_FP8_WEIGHT_BATCH
         return None if is_slower else next(iter(_wgmma_tiles(shape, tokens, gpu)), None)
@@ -180,7 +183,8 @@ def stack_block_tokens(pairs: int, experts: int, sizes: Sequence[int]) -> int:
 def stack_block_sizes(gpu: Gpu, encoding: Encoding) -> tuple[int, ...]:
     if encoding.fp8_x:
         return 16, 64, 96, 128
-    return (8, 16, 32, 64, 96) if gpu.uses_hopper else (8, 16, 32)
+    sizes = (8, 16, 32, 64, 96) if gpu.uses_hopper else (8, 16, 32)
+    return sizes[2:] if gpu.batch_invariant else sizes  # all on one kernel
 
 
 def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:

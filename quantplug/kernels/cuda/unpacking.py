@@ -1,14 +1,14 @@
 """Unpacking for cuBLAS, and the kernel that does only that: for embeddings, and groupings that the others refuse."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from quantplug import settings
 from quantplug.kernels.base import Prepared
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device, rejects_numbers
@@ -19,6 +19,8 @@ from quantplug.scheme import Code
 from quantplug.weight import QuantWeight
 
 _SCRATCH_VALUES = 1 << 26  # the most that is unpacked at once
+# With few outputs, cuBLAS splits each sum, and adds the parts in the output's dtype, where they could overflow.
+_MOST_SPLIT_OUTPUTS = 1 << 22
 _THREADS = 128
 
 Defines = tuple[tuple[str, int | str], ...]
@@ -66,26 +68,16 @@ def multiply_unpacked(
     for rows in chunks:
         unpack(rows, scratch)
         dense = scratch[: rows.stop - rows.start, : x.shape[1]].T
-        with _sums_in_float32():
-            if bias is None:
-                torch.mm(x, dense, out=y[:, rows])
-            else:
-                torch.addmm(bias[rows], x, dense, out=y[:, rows])
-
-
-@contextmanager
-def _sums_in_float32() -> Iterator[None]:
-    """By default cuBLAS may add its partial sums in 16 bits, where they can overflow."""
-    options = torch.backends.cuda.matmul
-    names = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
-    allowed = [name for name in names if getattr(options, name)]
-    for name in allowed:
-        setattr(options, name, False)
-    try:
-        yield
-    finally:
-        for name in allowed:
-            setattr(options, name, True)
+        own_bias = None if bias is None else bias[rows]
+        if settings.is_batch_invariant():  # vLLM has made this form so
+            y[:, rows] = torch.nn.functional.linear(x, dense.T, own_bias)
+        elif len(x) * dense.shape[1] <= _MOST_SPLIT_OUTPUTS:
+            sums = torch.mm(x, dense, out_dtype=torch.float32)
+            y[:, rows] = sums if own_bias is None else sums.add_(own_bias)
+        elif own_bias is None:
+            torch.mm(x, dense, out=y[:, rows])
+        else:
+            torch.addmm(own_bias, x, dense, out=y[:, rows])
 
 
 def unpack_rows(weight: QuantWeight, rows: slice | Tensor, out: Tensor) -> None:

@@ -1,0 +1,208 @@
+"""Loads a tiny model of every decoder architecture that both vLLM and transformers have, with quantplug and without.
+
+    python dev/architectures.py [MODEL_TYPE ...]
+
+A GPTQ file, and the dense twin quantized as it loads, must leave each rank with the weights that stock vLLM gives it
+from the twin: on one rank, and on each of two simulated ones. Or they must be refused by name.
+"""
+
+import copy
+import re
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file, save_file
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from quantplug import CheckpointError, quantize
+from quantplug.layers.stacks import restore_expert
+from tests import children
+from tests.checkpoints import write_quantized_twin
+
+RANKS = ((0, 1), (0, 2), (1, 2))
+TOLERANCE = 0.02  # 8 bits cost a quarter of that, and a misplaced row far more
+SIZES = {
+    128: "hidden_size n_embd d_model word_embed_proj_dim embedding_size vocab_size_per_layer_input",
+    256: "vocab_size unpadded_vocab_size intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp "
+    "dense_intermediate_size prefix_dense_intermediate_size mamba_d_ssm max_position_embeddings n_positions",
+    64: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size "
+    "shared_intermediate_size expert_ffn_hidden_size expert_intermediate_size q_lora_rank kv_lora_rank",
+    32: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim qk_nope_head_dim qk_rope_head_dim rotary_dim "
+    "linear_key_head_dim linear_value_head_dim mamba_d_head mamba_head_dim mamba_d_state ssm_state_size state_size "
+    "hidden_size_per_layer_input index_head_dim time_step_rank mamba_dt_rank",
+    8: "mamba_n_heads mamba_num_heads",
+    4: "num_hidden_layers n_layer n_layers num_layers num_attention_heads n_head n_heads num_heads index_n_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads",
+    2: "num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id eos_token_id",
+    0: "num_nextn_predict_layers num_kv_shared_layers pad_token_id",
+}
+LATENT_ATTENTION = {"num_key_value_heads": 4, "kv_lora_rank": 512, "qk_rope_head_dim": 64}  # its kernels take no other
+LATENT_ATTENTION |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
+EXCEPTIONS = {
+    "mamba2": {"num_heads": 8},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "moe", "mlp"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "falcon": {"new_decoder_architecture": True, "ffn_hidden_size": 512},
+    "gemma4_text": {"enable_moe_block": True, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64},
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid"},
+    "zaya": {"num_experts_per_tok": 1},
+    "lfm2": {"block_dim": 128, "conv_dim": 128},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+}
+
+
+def model_types():
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from vllm import ModelRegistry
+
+    known = ModelRegistry.get_supported_archs()
+    kinds = {name: kind for kind, name in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()) if name in known}
+    by_text_part = {AutoConfig.for_model(kind).get_text_config().model_type for kind in kinds.values()}
+    return sorted(by_text_part & MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys())
+
+
+def tiny_model(kind, routes_to_all=False):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    usual = AutoConfig.for_model(kind).get_text_config()
+    sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in vars(usual)}
+    sizes |= LATENT_ATTENTION if "kv_lora_rank" in sizes else {}
+    sizes |= {"num_experts_per_tok": 4} if routes_to_all and "num_experts_per_tok" in sizes else {}
+    model = AutoModelForCausalLM.from_config(type(usual)(**sizes | EXCEPTIONS.get(kind, {}), architectures=None))
+    for parameter in model.parameters():
+        parameter.data = torch.randn_like(parameter) * (0.07 if parameter.dim() > 1 else 0.2) + (parameter.dim() == 1)
+    return model.eval()
+
+
+def write_twins(kind, folder, routes_to_all=False):
+    """A GPTQ file in which every linear layer is quantized, routers and the head too, and the same model dense."""
+    with torch.device("meta"):
+        if sum(parameter.numel() for parameter in tiny_model(kind).parameters()) > 5e7:
+            raise ValueError("it does not become tiny")
+    tiny_model(kind, routes_to_all).save_pretrained(dense := folder / "dense")
+    tensors, weights = load_file(dense / "model.safetensors"), {}
+    for key, tensor in tensors.items():
+        is_matrix = key.endswith(".weight") and tensor.dim() == 2 and tensor.shape[1] % 32 == 0
+        if is_matrix and not re.search(r"embed|\bw[tp]e\b", key.replace("embed_out", "")):
+            flip = torch.t if kind == "gpt2" else torch.clone  # writers store its Conv1D layers as linear ones
+            weights[key.removesuffix(".weight")] = weight = quantize(flip(tensor), "int4-g32")
+            tensors[key] = flip(weight.dequantize(torch.float32)).contiguous()
+    save_file(tensors, dense / "model.safetensors")
+    write_quantized_twin(dense, folder / "gptq", weights)
+
+
+def load(folder, rank, ranks, **options):
+    """The model as that rank holds it. Only our own layers are prepared: vLLM's need kernels that may be absent."""
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import parallel_state
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as unquantized
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    usual = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "float32", "max_model_len": 64}
+    usual |= {"compilation_config": {"custom_ops": ["none"]}, "enable_prefix_caching": False}
+    config = EngineArgs(str(folder), tensor_parallel_size=ranks, **usual | options).create_engine_config()
+    if not distributed.model_parallel_is_initialized():
+        with set_current_vllm_config(config):
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
+            distributed.initialize_model_parallel(backend="gloo")
+    for name in ("_TP", "_EP"):
+        if group := copy.copy(getattr(parallel_state, name)):
+            group.world_size, group.rank_in_group = ranks, rank
+            setattr(parallel_state, name, group)
+    no_dense_kernel = mock.patch.object(unquantized, "select_unquantized_moe_backend", lambda **_: (None, None))
+    with set_current_vllm_config(config), torch.no_grad(), no_dense_kernel:
+        model = initialize_model(config)
+        for parameter in model.parameters():  # so that what no file fills compares equal
+            parameter.data.zero_()
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+        for layer in model.modules():
+            if hasattr(layer, "quantplug_loader"):
+                layer.quant_method.process_weights_after_loading(layer)
+    return model
+
+
+def held_weights(model):
+    """Under the names of the dense model's parameters."""
+    found = dict(model.named_parameters(remove_duplicate=False))
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if not (parts := getattr(layer, "quantplug_parts", None)):
+            continue
+        if not hasattr(layer, "moe_config"):
+            found[f"{name}.weight"] = torch.cat([part.dequantize(layer) for part in parts])
+            continue
+        experts = [restore_expert(layer, parts, expert) for expert in range(layer.local_num_experts)]
+        experts = [[w if torch.is_tensor(w) else w.dequantize(torch.float32) for w in each] for each in experts]
+        found[f"{name}.w13_weight"] = torch.stack([torch.cat(each[:-1]) for each in experts])
+        found[f"{name}.w2_weight"] = torch.stack([each[-1] for each in experts])
+    return found
+
+
+def compare(model, twin):
+    """None if they hold the same."""
+    held = held_weights(model)
+    if not any(getattr(layer, "quantplug_parts", None) for layer in model.modules()):
+        return "nothing is quantized"
+    for name, expected in twin.named_parameters():
+        if name not in held or held[name].shape != expected.shape:
+            return f"WRONG: {name} is absent or has another shape"
+        if not (held[name] - expected).norm() <= TOLERANCE * expected.norm():
+            return f"WRONG: {name}"
+    return None
+
+
+def check(kind):
+    """For the GPTQ file, and for quantizing on load: "served", or what happened instead."""
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        try:
+            write_twins(kind, folder)
+            twins = {RANKS[0]: load(folder / "dense", *RANKS[0])}
+        except Exception as error:
+            return [f"not built: {type(error).__name__}: {error!s:.150}"] * 2
+        try:
+            twins |= {place: load(folder / "dense", *place) for place in RANKS[1:]}
+        except Exception as error:
+            print(f"Stock vLLM fails on two ranks: {error!r}")
+        on_load = {"additional_config": {"quantplug": {"recipe": "int8-g32"}}}
+        return [_outcome(folder / "gptq", twins, {}), _outcome(folder / "dense", twins, on_load)]
+
+
+def _outcome(folder, twins, options):
+    try:
+        faults = (compare(load(folder, *place, quantization="quantplug", **options), twins[place]) for place in twins)
+        return next(filter(None, faults), "served" if len(twins) > 1 else "served on one rank")
+    except CheckpointError as error:
+        return f"refused: {error}"
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        return f"CRASHED: {error!r:.200}"
+
+
+def main():
+    logs, counts = Path(tempfile.mkdtemp(prefix="architectures-")), Counter()
+    for kind in sys.argv[1:] or children.call(model_types, log=logs / "all"):
+        outcomes = children.call(check, kind, log=logs / kind)
+        counts.update(outcome.partition(":")[0] for outcome in dict.fromkeys(outcomes))
+        print(f"{kind}:", " | ".join(" ".join(outcome.split()) for outcome in dict.fromkeys(outcomes)), flush=True)
+    print(dict(counts), f"The logs are in {logs}", sep="\n")
+    sys.exit(bool(counts["WRONG"] or counts["CRASHED"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""vLLM's own model classes, which move weights about as they load them. dev/architectures.py tries all of them."""
+
+import logging
+
+import architectures
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from local_server import HAS_GPU
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
+
+from quantplug import CheckpointError, QuantWeight, quantize
+from quantplug.methods.tracking import Stored, TrackedWeight
+from tests import children
+from tests.checkpoints import write_gptq, write_quantized_twin
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.support import SMOLLM, make_weight, tiny_llama
+
+IDS, CPU = list(range(3, 200, 7)), torch.device("cpu")
+on_cpu_ranks = pytest.mark.skipif(HAS_GPU, reason="its ranks are simulated on the CPU")
+needs_a_gpu = pytest.mark.gpu  # the CPU stand-ins lack their attention
+
+
+def tracked(weight):
+    return TrackedWeight.of(Stored("fc", weight.shape, weight.to), torch.float32)
+
+
+ROW_MOVES = [
+    lambda w: w.view(2, -1, 2, w.shape[1]).transpose(1, 2).reshape(w.shape),
+    lambda w: torch.cat(w.chunk(2)[::-1]),
+    lambda w: torch.stack(w.chunk(2), 1).flatten(0, 1).clone(),
+    lambda w: w.unsqueeze(0).unbind()[0].T.contiguous().T,
+    lambda w: w[torch.arange(len(w)).flip(0)].data,
+    lambda w: torch.cat([w, w]).narrow(1, 1, w.shape[1] - 1),
+]
+
+
+@given(st.lists(st.sampled_from(ROW_MOVES), max_size=4), st.booleans())
+def test_moves_leave_a_weight_quantized(moves, in_inference_mode):
+    weights = [make_weight(8, 64, group=16) for _ in range(2)]
+    with torch.inference_mode(in_inference_mode):
+        ours, dense = torch.cat(list(map(tracked, weights))), torch.cat([w.dequantize(torch.float32) for w in weights])
+        for move in moves:
+            ours, dense = move(ours), move(dense)
+        resolved = ours.resolve(CPU)
+    assert isinstance(resolved, QuantWeight) and torch.equal(resolved.dequantize(torch.float32), dense)
+
+
+def test_all_else_unpacks_it_or_is_refused(caplog):
+    weight = make_weight(8, 64, group=16)
+    dense = weight.dequantize(torch.float32)
+    assert torch.equal(tracked(weight) * 2, dense * 2) and torch.equal(torch.empty(8, 64).copy_(tracked(weight)), dense)
+    for move in (lambda w: w.T, lambda w: w.view(16, 32), lambda w: w.flip(1)):
+        assert torch.equal(move(tracked(weight)).resolve(CPU), move(dense))
+    assert any(record.levelno == logging.WARNING and "needs it dense" in record.message for record in caplog.records)
+    with pytest.raises(CheckpointError, match=r"fc: .*in place"):
+        tracked(weight)[:2] *= 2
+
+
+@on_cpu_ranks
+@pytest.mark.parametrize("kind", ["mamba2", "llama4_text", "bloom", "gpt2", "nemotron_h", "deepseek_v2"])
+def test_each_rank_holds_what_it_would_of_the_dense_twin(kind, tmp_path):
+    assert children.call(architectures.check, kind, log=tmp_path / "log") == ["served"] * 2
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("kind", "on_load"),
+    [
+        ("mixtral", False),
+        ("gpt_oss", True),
+        *(pytest.param(kind, False, marks=needs_a_gpu) for kind in ("deepseek_v2", "nemotron_h", "qwen3_5_text")),
+    ],
+)
+def test_engine_serves_it(engines, kind, on_load, tmp_path):
+    """Routers are quantized in the files. Every token goes to all experts, so that rounding changes no route."""
+    architectures.write_twins(kind, tmp_path, routes_to_all=True)
+    options = {"additional_config": {"quantplug": {"recipe": "int8-g32"}}} if on_load else {}
+    options |= {"quantization": "quantplug", "enforce_eager": True}
+    is_coarse = HAS_GPU and kind in ("gpt_oss", "qwen3_5_text")  # their kernels take no float16
+    (served,) = engines.run(
+        tmp_path / ("dense" if on_load else "gptq"), IDS, **options, **{"dtype": "bfloat16"} if is_coarse else {}
+    )
+    gap = largest_gap(served, logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "dense"), IDS))
+    assert gap <= LOGPROB_TOLERANCE * (8 if is_coarse else 1 + on_load)
+    assert ("experts in torch" in engines.log) == (kind != "qwen3_5_text")
+
+
+@pytest.mark.engine
+def test_dummy_weights_with_no_shards_then_real_ones_with_no_g_idx(engines, tmp_path):
+    model = tiny_llama()
+    real = write_gptq(
+        tmp_path / "real", model, lambda name, w: quantize(w, "int4-g32-sym") if "layers" in name else None
+    )
+    tensors = load_file(real / "model-0.safetensors")
+    save_file({key: tensor for key, tensor in tensors.items() if "g_idx" not in key}, real / "model-0.safetensors")
+    (empty := tmp_path / "empty").mkdir()
+    for name in ("config.json", "model.safetensors.index.json"):
+        (empty / name).write_text((real / name).read_text())
+    (served,) = engines.run(empty, IDS, [{"reload": real}], quantization="quantplug", load_format="dummy")
+    assert largest_gap(served, logits_of(model, IDS)) <= LOGPROB_TOLERANCE
+
+
+def reranker_gaps(folder):
+    architectures.write_twins("qwen3", folder)
+    for each in ("dense", "gptq"):
+        AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder / each)
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"], "is_original_qwen3_reranker": True}
+    options = {"hf_overrides": overrides | {"classifier_from_token": ["a", "b"]}, "runner": "pooling"}
+    twin = architectures.load(folder / "dense", 0, 1, **options)
+    assert twin.score.weight.any()
+    served = (
+        architectures.load(folder / each, 0, 1, quantization="hqq" if each == "dense" else "quantplug", **options)
+        for each in ("dense", "gptq")
+    )
+    return [(model.score.weight - twin.score.weight).abs().max().item() for model in served]
+
+
+@on_cpu_ranks
+def test_reranker_takes_its_dense_score_from_a_quantized_head(tmp_path):
+    assert children.call(reranker_gaps, tmp_path, log=tmp_path / "log") == [0, 0]
+
+
+def reload_llava(folder):
+    from vllm.model_executor.model_loader import reload
+
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 2}
+    config = LlavaConfig(
+        text_config=tiny_llama().config, vision_config=vision | {"image_size": 64, "hidden_act": "gelu"}
+    )
+    LlavaForConditionalGeneration(config).save_pretrained(folder / "dense")
+    name = "language_model.model.layers.0.self_attn.o_proj"
+    weights = [make_weight(128, 128) for _ in range(2)]
+    first, second = (
+        write_quantized_twin(folder / "dense", folder / layout, {name: weight}, checkpoint_format=layout)
+        for layout, weight in zip(("gptq", "gptq_v2"), weights, strict=True)
+    )
+    model = architectures.load(first, 0, 1, quantization="quantplug", language_model_only=True)
+    model.load_weights._engine.model_config.model = str(second)  # as vLLM's reload_weights does
+    reload.initialize_layerwise_reload(model)
+    model.load_weights((key, tensor) for key, tensor in load_file(second / "model.safetensors").items() if name in key)
+    (held,) = (w for key, w in architectures.held_weights(model).items() if key.endswith("0.self_attn.o_proj.weight"))
+    return torch.equal(held, weights[1].dequantize(torch.float32))
+
+
+@on_cpu_ranks
+def test_multimodal_model_reloads_by_the_new_config(tmp_path):
+    assert children.call(reload_llava, tmp_path, log=tmp_path / "log")
