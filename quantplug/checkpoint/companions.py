@@ -27,7 +27,8 @@ def copy_companions(source: str | Path, draft: Path, patterns: list[str], revisi
     folder = local_folder(source, ["*.json"], revision)
     modules = (folder / "modules.json").read_text(errors="replace") if (folder / "modules.json").is_file() else ""
     patterns = [*patterns, *(path.name for path in folder.iterdir() if path.is_dir() and f'"{path.name}"' in modules)]
-    folder = local_folder(source, [*patterns, *(f"{pattern}/*" for pattern in patterns)], revision)
+    # Offline, a model is in the cache without its card.
+    folder = local_folder(source, [each + end for each in patterns if each != "*.md" for end in ("", "/*")], revision)
     left_out = ("config.json", *side_files(), "*.index.json", _ADAPTER_CONFIG, "*.safetensors", ".*")
     for path in folder.iterdir():
         is_wanted = any(fnmatch(path.name, pattern) for pattern in patterns) and not draft.is_relative_to(

@@ -86,6 +86,9 @@ def quantize_checkpoint(
             jobs = _plan_converting(source, formats.format_of(stored_config), format, device, track)
         if not jobs:
             raise CheckpointError(f"{model} has no layer to quantize or convert")
+        copy_companions(model, draft, EVERYTHING)
+        if not any(draft.glob("tokenizer*")):
+            logger.warning("%s has no tokenizer to copy", model)
 
         replaced = {key for job in jobs for key in job.replaces}
         kept = {key: entry.shape for key, entry in source.entries.items() if key not in replaced}
@@ -99,9 +102,6 @@ def quantize_checkpoint(
             warn_unless_finite(key, tensor := source.read(key))
             writer.add({key: tensor})
         writer.finish()
-        copy_companions(model, draft, EVERYTHING)
-        if not any(draft.glob("tokenizer*")):
-            logger.warning("%s has no tokenizer to copy", model)
         write_configs(draft, _for_result(model_config), config)
         if is_checked:
             with blaming("the result would not load"):

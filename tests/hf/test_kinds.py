@@ -9,7 +9,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from quantplug import CheckpointError, QuantLinear, dequantize_model, load_model, quantize, quantize_model, save_model
+from quantplug import (
+    CheckpointError,
+    QuantLinear,
+    dequantize_model,
+    hf,
+    load_model,
+    quantize,
+    quantize_model,
+    save_model,
+)
 from quantplug.formats import describe, format_of
 from tests.commands import as_json, command, failure
 from tests.hf.test_architectures import IDS, SIZES, TEXT, VISION, assert_loads_as, edit_config, packed_names
@@ -110,6 +119,18 @@ def test_router_and_experts_load_as_they_are_stored(kind, recipe_for, tmp_path):
     for folder in (source, tmp_path / "saved", tmp_path / "converted"):
         assert_loads_as(folder, model)
     torch.testing.assert_close(dequantize_model(model).state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_from_pretrained_takes_a_quantized_router_and_a_dense_expert(tmp_path):
+    tiny_moe().save_pretrained(tmp_path)
+    twin = quantize_in_file(tmp_path, lambda name: None if "experts.1." in name else "int4-g32")
+    hf.register()
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    finally:
+        hf.unregister()
+    assert not any(report.values())
+    torch.testing.assert_close(model(IDS).logits, twin(IDS).logits, atol=1e-4, rtol=0)
 
 
 def test_skipped_experts_take_a_rule_a_projection(tmp_path):
