@@ -2,8 +2,10 @@
 
 import os
 import socket
+from importlib.metadata import version
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 from local_server import CPU_OPTIONS, HAS_GPU, OPTIONS
 
@@ -11,6 +13,7 @@ from tests import children
 
 LOGPROB_TOLERANCE = 0.05
 KERNEL_LINE = "Kernel cuda" if HAS_GPU else "Kernel torch serves"
+needs_recent_vllm = pytest.mark.skipif(version("vllm").startswith("0.26"), reason="vLLM 0.26 lacks it on a CPU")
 
 
 class Engines:

@@ -20,7 +20,7 @@ from tests.checkpoints import (
     write_lora,
     write_quantized_twin,
 )
-from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of, run_data_parallel
+from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of, needs_recent_vllm, run_data_parallel
 from tests.support import DATA, SMOLLM, tiny_llama, tiny_model
 
 pytestmark = pytest.mark.engine
@@ -224,6 +224,7 @@ def test_unlike_and_dense_experts(engines, tmp_path):
     assert_serves(*engines.run(folder, IDS), model)
 
 
+@needs_recent_vllm
 @several_ranks
 def test_experts_under_data_and_expert_parallelism(tmp_path):
     folder, model = experts_model(tmp_path / "model", unlike_experts)
@@ -233,6 +234,7 @@ def test_experts_under_data_and_expert_parallelism(tmp_path):
         assert largest_gap(served, logits_of(model, ids)) <= LOGPROB_TOLERANCE
 
 
+@needs_recent_vllm
 @pytest.mark.parametrize("targets", [None, ["o_proj"]], ids=["all", "not the experts"])
 def test_lora_on_experts(engines, targets, tmp_path):
     folder, base = experts_model(tmp_path / "model", lambda _, dense: quantize(dense, "int4-g32"))
@@ -247,10 +249,11 @@ def test_lora_on_experts(engines, targets, tmp_path):
 
 @pytest.mark.gpu
 def test_cpu_offload_moves_about_what_was_asked(engines, tmp_path):
-    model = tiny_llama(hidden_size=1024, intermediate_size=2048, initializer_range=0.03, num_hidden_layers=4)
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model = tiny_llama(**sizes, initializer_range=0.02, num_hidden_layers=4)
     folder = write_gptq(tmp_path / "model", model, in_layers(lambda dense: quantize(dense, "int4-g32")))
     assert_serves(*engines.run(folder, IDS, cpu_offload_gb=6 / 1024, enforce_eager=True), model)
-    assert 6 <= float(re.findall(r"offloaded ([\d.]+) MiB", engines.log)[-1]) <= 8.5  # of 14, and a layer has up to 2
+    assert 6 <= float(re.findall(r"offloaded ([\d.]+) MiB", engines.log)[-1]) <= 8.5  # of 21, and a tensor has up to 2
 
 
 def rounded(model, recipe, layers="layers"):

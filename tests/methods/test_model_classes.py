@@ -15,7 +15,7 @@ from quantplug import CheckpointError, QuantWeight, quantize
 from quantplug.methods.tracking import Stored, TrackedWeight
 from tests import children
 from tests.checkpoints import write_gptq, write_quantized_twin
-from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, needs_recent_vllm
 from tests.support import SMOLLM, make_weight, tiny_llama
 
 IDS, CPU = list(range(3, 200, 7)), torch.device("cpu")
@@ -60,7 +60,10 @@ def test_all_else_unpacks_it_or_is_refused(caplog):
 
 
 @on_cpu_ranks
-@pytest.mark.parametrize("kind", ["mamba2", "llama4_text", "bloom", "gpt2", "nemotron_h", "deepseek_v2"])
+@pytest.mark.parametrize(
+    "kind",
+    ["mamba2", "llama4_text", "bloom", "gpt2", "nemotron_h", pytest.param("deepseek_v2", marks=needs_recent_vllm)],
+)
 def test_each_rank_holds_what_it_would_of_the_dense_twin(kind, tmp_path):
     assert children.call(architectures.check, kind, log=tmp_path / "log") == ["served"] * 2
 
@@ -145,6 +148,7 @@ def reload_llava(folder):
     return torch.equal(held, weights[1].dequantize(torch.float32))
 
 
+@needs_recent_vllm
 @on_cpu_ranks
 def test_multimodal_model_reloads_by_the_new_config(tmp_path):
     assert children.call(reload_llava, tmp_path, log=tmp_path / "log")

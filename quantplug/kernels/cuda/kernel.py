@@ -211,8 +211,10 @@ def _as_asked(x: Tensor, spec: Spec, shape: Shape, tokens: int) -> Tensor:
 def _fp8_gemm_fault(gemm: Gemm, prepared: Prepared, weight: QuantWeight) -> str | None:
     """Which GPUs and dtypes torch's GEMM takes, and gets right, varies with its build. Also compiles the quantizer."""
     spec, sample = prepared.spec, weight.slice_rows(0, min(_CHECKED_ROWS, weight.out_features))
-    angles = torch.arange((spec.quantizes_from or 1) * spec.in_features, dtype=torch.float32, device=weight.device)
-    x = (angles.square().sin() / 16).view(-1, spec.in_features).to(spec.activation_dtype)  # leaves the seed alone
+    angles = torch.arange(
+        max(spec.quantizes_from or 0, 16) * spec.in_features, dtype=torch.float32, device=weight.device
+    )
+    x = (angles.square().sin() / 256).view(-1, spec.in_features).to(spec.activation_dtype)  # leaves the seed alone
     try:
         y = gemm.run(None if None in gemm.tiles else gemm.tiles[0], x, prepared.tensors, None)
     except (torch.OutOfMemoryError, KernelError):
