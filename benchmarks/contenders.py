@@ -188,6 +188,11 @@ def ours_always_quantizing(weight):
         return ours(weight, activations="fp8")
 
 
+def ours_batch_invariant(weight):
+    with patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
+        return ours(weight)
+
+
 # The kernels that "speed over the best peer" counts.
 PEERS = {
     **({"humming": humming, "humming, PDL": partial(humming, overlap=True)} if find_spec("humming") else {}),

@@ -40,7 +40,7 @@ ROUNDS = 9
 @dataclass(frozen=True)
 class Case:
     model: str
-    bits: int | str  # or "FP8", or "W4A8"
+    bits: int | str  # or the name of a comparison of its own
     batches: tuple[int, ...]
     thorough: bool = False  # adds our variants, cuBLAS, and the timing between ordinary kernels
 
@@ -50,6 +50,7 @@ SUITES = {
     "widths": [Case(MAIN_MODEL, bits, BATCHES) for bits in (1, 2, 3, 5, 6, 7, 8)],
     "models": [Case(model, 4, BATCHES[:6]) for model in OTHER_MODELS],
     "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096), thorough=True)],
+    "invariance": [Case(MAIN_MODEL, "4 bits in any batch", (1, 16, 64, 256, 1024, 4096))],
     "w4a8": [Case(MAIN_MODEL, "W4A8", (1, 32, 48, 56, 64, 100, 128, 256, 500, 1024, 4096))],
 }
 
@@ -68,9 +69,12 @@ def entrants(case, dense):
         field |= {"quantplug, always quantizing": contenders.ours_always_quantizing, "cuBLAS bf16": contenders.cublas}
         weight = quantize(dense, "fp8")
         return {name: (contender, weight) for name, contender in field.items()}
-    if case.bits == "W4A8":
-        field = {"quantplug": partial(contenders.ours, activations="fp8"), "16-bit activations": contenders.ours}
-        field |= {**W4A8_PEERS, "cuBLAS bf16": contenders.cublas}
+    if isinstance(case.bits, str):
+        field = {"quantplug": contenders.ours, "batch-invariant": contenders.ours_batch_invariant}
+        if case.bits == "W4A8":
+            field = {"quantplug": partial(contenders.ours, activations="fp8"), "16-bit activations": contenders.ours}
+            field |= W4A8_PEERS
+        field["cuBLAS bf16"] = contenders.cublas
         weight = symmetric_weight(dense, 4)
         return {name: (contender, weight) for name, contender in field.items()}
     weight = symmetric_weight(dense, case.bits)

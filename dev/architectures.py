@@ -80,7 +80,7 @@ def tiny_model(kind, routes_to_all=False):
     usual = AutoConfig.for_model(kind).get_text_config()
     sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in vars(usual)}
     sizes |= LATENT_ATTENTION if "kv_lora_rank" in sizes else {}
-    sizes |= {"num_experts_per_tok": 4} if routes_to_all and "num_experts_per_tok" in sizes else {}
+    sizes |= dict.fromkeys(sizes.keys() & {"num_experts_per_tok", "moe_topk"}, 4) if routes_to_all else {}
     model = AutoModelForCausalLM.from_config(type(usual)(**sizes | EXCEPTIONS.get(kind, {}), architectures=None))
     for parameter in model.parameters():
         parameter.data = torch.randn_like(parameter) * (0.07 if parameter.dim() > 1 else 0.2) + (parameter.dim() == 1)

@@ -21,12 +21,14 @@ from quantplug.methods.linear import QuantplugLinearMethod, TiedHeadMethod
 from quantplug.methods.model_loading import intercept_loading
 from quantplug.methods.options import Options
 from quantplug.methods.unsupported import unsupported_in_experts
+from quantplug.module_names import ROUTERS
 from quantplug.quantizers import random_weight
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.scheme import FLOAT_DTYPES, Scheme
 
 logger = logging.getLogger(__name__)
 
+_MOST_EXPERTS = 1024
 _OTHER_HEAD = re.compile(r"(^|\.)(score|classifier|pooler|\w*head)(\.|$)")  # that is a linear layer to vLLM
 
 
@@ -120,7 +122,7 @@ class QuantplugConfig(CheckpointQuantConfig):
             set_fusion(self.options.fuse)
         intercept_loading(self)
         if isinstance(layer, LinearBase):
-            if not any(self._may_be_quantized(name) for name in self.unfused_names(prefix)):
+            if self._is_router(layer, prefix) or not any(map(self._may_be_quantized, self.unfused_names(prefix))):
                 self.summary.add_dense(prefix)
                 return UnquantizedLinearMethod()
             return self.linear_method()
@@ -149,6 +151,11 @@ class QuantplugConfig(CheckpointQuantConfig):
             return QuantplugMoEMethod(self, layer.moe_config)
         self.summary.add_dense(prefix)
         return None
+
+    def _is_router(self, layer: LinearBase, prefix: str) -> bool:
+        """Classes read a router's `weight` as they run, so one that is stored quantized is unpacked."""
+        is_named_so = any(f".{part}" in ROUTERS for part in prefix.split("."))
+        return self.in_engine and is_named_so and layer.output_size <= _MOST_EXPERTS
 
     def _may_be_quantized(self, name: str) -> bool:
         # The tensors outrank the config. A layer given our method can still turn out dense as it loads.

@@ -76,7 +76,7 @@ class TrackedWeight(Tensor):
 
     def _unpacked(self, weights: Sequence[QuantWeight]) -> Tensor:
         name = re.sub(r"\.\d+(?=\.)", ".*", self.modules[0].name)
-        warn_once(logger, f"{name} is stored quantized, but vLLM's class for this model needs it dense; unpacking it")
+        warn_once(logger, f"{name} is stored quantized, but vLLM needs it dense; unpacking it")
         dense = torch.cat([weight.dequantize(self.dtype) for weight in weights])
         rows, columns = (self.rows[:, :1], self.columns[:1]) if self._is_grid() else (self.rows, self.columns)
         return dense[rows.to(dense.device), columns.to(dense.device)]
