@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +35,7 @@ OPTIONS = {
 }
 CPU_OPTIONS = {"dtype": "float32", "enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
 
+COMMAND_MODULE = "vllm.entrypoints.cli.main"
 _START_SECONDS = 900
 
 
@@ -66,19 +67,30 @@ class Server:
         return self.request("/v1/chat/completions", body)["choices"][0]["message"]["content"]
 
 
+def launch_afresh(arguments: list[str], variables: dict[str, str], log: Path) -> subprocess.Popen[bytes]:
+    """Runs the command `vllm`, as the leader of a session."""
+    environment = os.environ | variables
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # with it, every start takes minutes
+    with log.open("w") as output:
+        command = [sys.executable, "-m", COMMAND_MODULE, *arguments]
+        return subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+
+
 @contextmanager
 def serve(
-    model: str | Path, *arguments: str, log: Path, on_cpu: bool = not HAS_GPU, **variables: str
+    model: str | Path,
+    *arguments: str,
+    log: Path,
+    on_cpu: bool = not HAS_GPU,
+    launch: Callable[[list[str], dict[str, str], Path], Any] = launch_afresh,
+    **variables: str,
 ) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host", "127.0.0.1"]
-    command += ["--port", str(port), *_as_flags(OPTIONS | (CPU_OPTIONS if on_cpu else {})), *arguments]
-    environment = os.environ | PRIVATE_ENVIRONMENT | (CPU_ENVIRONMENT if on_cpu else {}) | variables
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # with it, every start takes minutes
-    with log.open("w") as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+    command = ["serve", str(model), "--host", "127.0.0.1", "--port", str(port)]
+    command += [*_as_flags(OPTIONS | (CPU_OPTIONS if on_cpu else {})), *arguments]
+    process = launch(command, PRIVATE_ENVIRONMENT | (CPU_ENVIRONMENT if on_cpu else {}) | variables, log)
     try:
         server = Server(f"http://127.0.0.1:{port}", log, process.pid)
         _wait_until_ready(server, process)

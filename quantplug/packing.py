@@ -41,6 +41,9 @@ def pack(values: Tensor, bits: int) -> Tensor:
     count = values.shape[-1]
     run_values, run_bytes = _run(bits)
     runs = pad(values, (0, -count % run_values)).unflatten(-1, (-1, run_values))
+    if bits == 4 and runs.numel():  # the commonest width, in passes with no strides
+        pairs = runs.contiguous().view(torch.int16)[..., 0]
+        return (pairs | pairs >> 4).to(torch.uint8)
     packed = runs.new_zeros(*runs.shape[:-1], run_bytes)
     for i in range(run_values):
         byte, shift = divmod(i * bits, 8)
@@ -54,6 +57,9 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     """uint8 `[..., bytes]` -> its first `count` values, as uint8 `[..., count]`."""
     if packed.shape[-1] * 8 < count * bits:
         raise ValueError(f"{packed.shape[-1]} bytes cannot hold {count} values of {bits} bits")
+    if bits == 4 and packed.numel():
+        pairs = packed.to(torch.int16, memory_format=torch.contiguous_format)[..., None]
+        return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8).flatten(-2)[..., :count]
     run_values, run_bytes = _run(bits)
     runs = pad(packed, (0, -packed.shape[-1] % run_bytes)).unflatten(-1, (-1, run_bytes))
     fields = []

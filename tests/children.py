@@ -1,12 +1,14 @@
 """Runs a function in a process of its own. With no GPU, it forks from one that has imported vLLM and transformers."""
 
 import os
+import runpy
 import sys
 from functools import cache
 from multiprocessing import forkserver, get_context
+from types import SimpleNamespace
 from unittest import mock
 
-from local_server import CPU_ENVIRONMENT, HAS_GPU, PRIVATE_ENVIRONMENT
+from local_server import COMMAND_MODULE, CPU_ENVIRONMENT, HAS_GPU, PRIVATE_ENVIRONMENT
 
 ENVIRONMENT = PRIVATE_ENVIRONMENT | ({} if HAS_GPU else CPU_ENVIRONMENT)
 
@@ -42,6 +44,22 @@ def result_of(process, results):
     if error:
         raise error
     return result
+
+
+def launch_vllm(arguments, variables, log):
+    """As `local_server.launch_afresh`, without the imports."""
+    log.touch()
+    process, results = start(run_module, COMMAND_MODULE, arguments, variables, log=log)
+    own = {"pid": process.pid, "terminate": process.terminate, "wait": process.join, "results": results}
+    return SimpleNamespace(**own, poll=lambda: process.exitcode)
+
+
+def run_module(module, arguments, variables):
+    """As `python -m`, as the leader of a session."""
+    os.setsid()
+    os.environ |= variables
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__")
 
 
 def _main(function, arguments, log, pipe):

@@ -32,6 +32,7 @@ def test_own_server(name):
 def _quantize_then_serve(folder):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     options = OPTIONS | ({} if HAS_GPU else CPU_OPTIONS)
+    torch.compiler.set_stance("default" if HAS_GPU else "force_eager")  # as in engines.py
     return importlib.import_module("quantize_then_serve").main(SMOLLM, folder, **options)
 
 

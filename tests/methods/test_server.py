@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 import quantplug
 from quantplug import quantize
+from tests import children
 from tests.checkpoints import write_gptq
 from tests.commands import command
 from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
@@ -52,7 +53,8 @@ def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
     (dummy / "config.json").write_text(json.dumps(config))
     (dummy / "quantize_config.json").write_text('{"bits": 2, "group_size": 32, "sym": true}')
     flags = ("--quantization", "bitblas", "--load-format", "dummy", "--skip-tokenizer-init", *FLOAT16)
-    with serve(dummy, *flags, "--no-enable-prefix-caching", log=tmp_path / "log", VLLM_SERVER_DEV_MODE="1") as server:
+    options = {"log": tmp_path / "log", "launch": children.launch_vllm, "VLLM_SERVER_DEV_MODE": "1"}
+    with serve(dummy, *flags, "--no-enable-prefix-caching", **options) as server:
         assert largest_gap(served_logprobs(server, ids), torch.zeros(len(ids), model.config.vocab_size)) <= 0.05
         server.request(
             "/collective_rpc", {"method": "update_config", "args": [{"load_config": {"load_format": "auto"}}]}

@@ -1,10 +1,14 @@
 """`quantplug doctor`, on a sound installation and on broken ones."""
 
+import subprocess
+from types import SimpleNamespace
+
 import pytest
 
 from quantplug import KernelError
 from quantplug.kernels import KERNELS
 from quantplug.tools import doctor
+from tests import children
 from tests.commands import as_json, command, failure
 from tests.support import DEVICE
 
@@ -18,7 +22,12 @@ def test_sound_installation():
     assert results["cuda", "fp8"]["reason"] == (None if DEVICE == "cuda" else "it needs an NVIDIA GPU")
 
 
-def test_plugin_that_is_switched_off(monkeypatch):
+def test_plugin_that_is_switched_off(monkeypatch, tmp_path):
+    def run_forked(command, **_):  # the test above starts a real interpreter
+        children.call(children.run_module, command[-1], [], {"VLLM_PLUGINS": ""}, log=tmp_path / "log")
+        return subprocess.CompletedProcess(command, 0, (tmp_path / "log").read_text())
+
+    monkeypatch.setattr(doctor, "subprocess", SimpleNamespace(run=run_forked))
     monkeypatch.setenv("VLLM_PLUGINS", "")
     assert "add quantplug to VLLM_PLUGINS" in command("doctor", "--device", "cpu", status=1)
 
