@@ -30,7 +30,8 @@ def quantize(source, out, *options):
 )
 def test_real_model_reloads_to_the_same_weights_and_answers(format, recipe, tmp_path):
     assert set(quantize(SMOLLM, tmp_path, "--format", format)["schemes"]) > {"model.layers.29.mlp.up_proj"}
-    assert_same_weights(on_cpu(tmp_path), on_cpu(SMOLLM, recipe))
+    as_stored = {"device": "cpu", "kernel": "torch"}  # which repacks nothing
+    assert_same_weights(load_model(tmp_path, **as_stored), load_model(SMOLLM, recipe=recipe, **as_stored))
     options = "--chat", "--prompt", "What is the capital of France?", "--temperature", 0, "--max-new-tokens", 8
     assert "Paris" in command("generate", tmp_path, *options)
 

@@ -20,6 +20,7 @@ SOURCES = Path(__file__).parent / "csrc"
 def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> bytes:
     """Machine code for an architecture such as `sm_90a`. The source may include the files beside it."""
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"]
+    options += ["--minimal"]  # leaves out headers that take longer to parse than a small kernel
     options += [f"-D{key}={value}" for key, value in sorted(defines.items())]
     key = source.name, options, _folder_digest(source.parent), compiler_version()
     return cached_code(source.stem, key, lambda: _compile(source, options))
