@@ -13,7 +13,7 @@ from tests import children
 
 LOGPROB_TOLERANCE = 0.05
 KERNEL_LINE = "Kernel cuda" if HAS_GPU else "Kernel torch serves"
-needs_recent_vllm = pytest.mark.skipif(version("vllm").startswith("0.26"), reason="vLLM 0.26 lacks it on a CPU")
+needs_recent_vllm = pytest.mark.skipif(version("vllm").startswith("0.26"), reason="vLLM 0.26 itself cannot run it here")
 
 
 class Engines:
