@@ -84,7 +84,8 @@ class QuantplugLinearMethod(LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.quantplug_parts is None:
             self._prepare(layer, x.device)
-        return apply_parts(layer, layer.quantplug_parts[layer.quantplug_loader.has_head_copy :], x, bias)
+        parts = layer.quantplug_parts
+        return apply_parts(layer, parts[-1:] if layer.quantplug_loader.is_head_too else parts, x, bias)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         if layer.quantplug_parts is None:
@@ -106,7 +107,7 @@ class QuantplugLinearMethod(LinearMethodBase):
         weights, staged = [weight.to(device) for weight in self._loaded_parts(layer, device)], nn.Module()
         parts = prepare_parts(staged, weights, loader.dtype, for_lookups=loader.is_embedding)
         if loader.is_head_too and (copy := _head_copy(staged, weights[0], parts[0], loader.dtype)):
-            parts, loader.has_head_copy = (*parts, copy), True
+            parts += (copy,)
         del weights
         if isinstance(layer, VocabParallelEmbedding) and not hasattr(staged, "weight"):
             # vLLM asks it for its dtype, device and width. It also compares two, to share them: NaN equals nothing.
@@ -164,7 +165,7 @@ class LinearLoader(LayerLoader[ShardId]):
         super().__init__(config, prefix, dtype, len(part_rows))
         self.part_rows, self.columns, self.whole_columns = part_rows, columns, whole_columns
         self.vllm_loader, self.role, self.is_embedding = vllm_loader, role, role is Role.EMBEDDING
-        self.is_head_too = self.has_head_copy = False  # an embedding's; the copy is its last part
+        self.is_head_too = False  # an embedding then looks up in its first part, and multiplies by its last
         self._slices: dict[int, Weight] = {}  # by their first row
         if self.is_embedding and not EMBEDDING.search(config.index.checkpoint_name(prefix) or ""):
             raise CheckpointError(f"{prefix}: only token embeddings may be quantized, and they have other names")
