@@ -1,4 +1,4 @@
-"""The vLLM worker of tokens.py. It takes its KV cache only in its turn, so that several engines can start at once."""
+"""The vLLM worker of tokens.py. It loads, and later takes its KV cache, only when told: several share the GPU."""
 
 import os
 import time
@@ -9,13 +9,21 @@ from torch.profiler import ProfilerActivity, profile
 from vllm.v1.worker.gpu_worker import Worker
 
 
+def wait_for(signal):
+    gate = Path(os.environ["BENCHMARK_GATE"])
+    (gate / f"awaits-{signal}").touch()
+    while not (gate / signal).exists():
+        time.sleep(0.1)
+
+
 class GatedWorker(Worker):
+    def init_device(self):
+        wait_for("load")
+        super().init_device()
+
     def initialize_from_config(self, kv_cache_config):
-        gate = Path(os.environ["BENCHMARK_GATE"])
         torch.cuda.empty_cache()
-        (gate / "ready").touch()
-        while not (gate / "go").exists():
-            time.sleep(0.1)
+        wait_for("go")
         super().initialize_from_config(kv_cache_config)
 
     def start_trace(self):

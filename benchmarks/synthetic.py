@@ -30,6 +30,10 @@ class Model:
             "mlp.down_proj": (self.hidden, self.intermediate),
         }
 
+    def checkpoint_bytes(self, bits):
+        weights = self.layers * sum(rows * columns for rows, columns in self.linear_shapes().values())
+        return weights * bits / 8 + 2 * self.vocabulary * self.hidden * 2
+
     def norm_widths(self):
         of_heads = ("self_attn.q_norm", "self_attn.k_norm") if self.family == "Qwen3" else ()
         of_stream = "input_layernorm", "post_attention_layernorm"

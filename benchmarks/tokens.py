@@ -141,35 +141,46 @@ def measure(side, model, folder, gate, log):
     llm.llm_engine.engine_core.shutdown()
 
 
-def run_together(sides, model, folders, work, logs):
-    """They load and compile at once, and then take turns. Yields the name and the results of each that ran."""
-    engines = {}
-    for name, side in sides.items():
-        (work / name).mkdir()
-        arguments = side, model, folders[side.recipes], work / name, logs / f"{name}.log"
-        engines[name] = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
-        engines[name].start()
-    while any(engine.is_alive() and not (work / name / "ready").exists() for name, engine in engines.items()):
-        time.sleep(0.2)
-    for name, engine in engines.items():
-        (work / name / "go").touch()
-        engine.join()
-        if (result := work / name / "result.json").exists():
-            yield name, json.loads(result.read_text())
-        else:
-            print(f"The {name} engine failed:\n{(logs / f'{name}.log').read_text()[-4000:]}", flush=True)
-
-
-def groups_that_fit(sides, model, folders):
+def groups_that_fit(sides, model):
     room = torch.cuda.mem_get_info()[0] - cache_bytes(model) - ENGINE_BYTES
-    group, used = {}, 0
+    group, used = [], 0
     for name, side in sides.items():
-        size = sum(file.stat().st_size for file in folders[side.recipes].iterdir()) + ENGINE_BYTES
+        size = model.checkpoint_bytes(8 if side.recipes == FP8 else 4.2) + ENGINE_BYTES
         if group and used + size > room:
             yield group
-            group, used = {}, 0
-        group[name], used = side, used + size
+            group, used = [], 0
+        group, used = [*group, name], used + size
     yield group
+
+
+def run_sides(sides, model, work, logs):
+    """All import at once, a group compiles at once, and its engines take turns. Yields each one's name and results."""
+    groups, engines = list(groups_that_fit(sides, model)), {}
+    for name in sides:
+        (work / name).mkdir()
+    for name in groups[0]:
+        (work / name / "load").touch()
+    for name, side in sides.items():
+        if not (folder := work / "models" / FORMATS[side.recipes]).exists():
+            folder.mkdir(parents=True)
+            write_checkpoint(folder, model, side.recipes, folder.name, counts=True)
+            torch.cuda.empty_cache()
+        arguments = side, model, folder, work / name, logs / f"{name}.log"
+        engines[name] = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
+        engines[name].start()
+    for group in groups:
+        for name in group:
+            (work / name / "load").touch()
+        for name, engine in engines.items():  # nothing may be busy beside a timing
+            while engine.is_alive() and not (work / name / ("awaits-go" if name in group else "awaits-load")).exists():
+                time.sleep(0.2)
+        for name in group:
+            (work / name / "go").touch()
+            engines[name].join()
+            if (result := work / name / "result.json").exists():
+                yield name, json.loads(result.read_text())
+            else:
+                print(f"The {name} engine failed:\n{(logs / f'{name}.log').read_text()[-4000:]}", flush=True)
 
 
 def main():
@@ -186,20 +197,12 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
 
     columns, gaps, first_logprobs = {}, {}, None
-    with tempfile.TemporaryDirectory() as temporary:
-        work = Path(temporary)
-        folders = {side.recipes: work / FORMATS[side.recipes] / "model" for side in sides.values()}
-        for recipes, folder in folders.items():
-            folder.mkdir(parents=True)
-            write_checkpoint(folder, model, recipes, FORMATS[recipes], counts=True)
-        torch.cuda.empty_cache()
-        (engines := work / "engines").mkdir()
-        for group in groups_that_fit(sides, model, folders):
-            for name, (figures, logprobs) in run_together(group, model, folders, engines, options.logs or work):
-                first_logprobs = first_logprobs or logprobs
-                gaps[name] = (torch.tensor(logprobs) - torch.tensor(first_logprobs)).abs().max().item()
-                columns[name] = figures | {"Largest logprob gap to the first side": f"{gaps[name]:.3f}"}
-                print(name, columns[name], flush=True)
+    with tempfile.TemporaryDirectory() as work:
+        for name, (figures, logprobs) in run_sides(sides, model, Path(work), options.logs or Path(work)):
+            first_logprobs = first_logprobs or logprobs
+            gaps[name] = (torch.tensor(logprobs) - torch.tensor(first_logprobs)).abs().max().item()
+            columns[name] = figures | {"Largest logprob gap to the first side": f"{gaps[name]:.3f}"}
+            print(name, columns[name], flush=True)
     labels = max(columns.values(), key=len, default=())
     rows = [[label, *(column.get(label, "") for column in columns.values())] for label in labels]
     print(f"\n{options.model}, {model.layers} layers, {torch.cuda.get_device_name()}\n")
