@@ -54,6 +54,7 @@ ON_REQUEST = {
 }
 BATCHES, PROFILED_BATCHES = (1, 16, 64), (1, 64)
 NEW_TOKENS, CHAT_REQUESTS, CHAT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 256, 64, 1024, 4096
+LEAST_SECONDS, MAX_ROUNDS = 3, 9  # of each timing
 TOLERANCE = 0.3  # of a logprob
 ENGINE_BYTES = 2.2 * 2**30  # that a waiting engine holds beside its weights
 
@@ -111,8 +112,11 @@ def measure(side, model, folder, gate, log):
     def prompts(batch, tokens):
         return torch.randint(model.vocabulary, (batch, tokens), generator=torch.Generator().manual_seed(0)).tolist()
 
-    def seconds(rounds, run):
-        return statistics.median(timeit.repeat(run, number=1, repeat=rounds))
+    def seconds(run):
+        times = []
+        while sum(times) < LEAST_SECONDS and len(times) < MAX_ROUNDS:
+            times.append(timeit.timeit(run, number=1))
+        return statistics.median(times)
 
     for batch in (*BATCHES, 2):  # some kernels compile when they are first needed
         request(prompts(batch, 128), 8)()
@@ -123,16 +127,16 @@ def measure(side, model, folder, gate, log):
     copying, figures = request([[*range(5, 305), *range(5, 21)]], NEW_TOKENS), {}
     if list(copying()[0].outputs[0].token_ids) != list(range(21, 21 + NEW_TOKENS)):
         raise SystemExit("It decodes the wrong tokens.")
-    figures["Tokens/s, batch 1"] = f"{NEW_TOKENS / seconds(3, copying):.0f}"
+    figures["Tokens/s, batch 1"] = f"{NEW_TOKENS / seconds(copying):.0f}"
     if not speculation:
         for batch in BATCHES[1:]:
             run = request(prompts(batch, 16), NEW_TOKENS)
-            figures[f"Tokens/s, batch {batch}"] = f"{batch * NEW_TOKENS / seconds(3, run):.0f}"
+            figures[f"Tokens/s, batch {batch}"] = f"{batch * NEW_TOKENS / seconds(run):.0f}"
         run = request(prompts(1, LONG_PROMPT_TOKENS), 1)
-        figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(9, run):.1f}"
+        figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(run):.1f}"
         profile_step(llm, lambda: (run(), run(), run()), model.layers)
         run = request(prompts(CHAT_REQUESTS, CHAT_PROMPT_TOKENS), NEW_TOKENS)
-        figures["Chat load, tokens/s"] = f"{CHAT_REQUESTS * NEW_TOKENS / seconds(2, run):.0f}"
+        figures["Chat load, tokens/s"] = f"{CHAT_REQUESTS * NEW_TOKENS / seconds(run):.0f}"
         for batch in PROFILED_BATCHES:
             microseconds = profile_step(llm, request(prompts(batch, 200), 12), model.layers)
             figures[f"GPU microseconds a layer, batch {batch}"] = f"{microseconds:.1f}"
