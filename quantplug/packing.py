@@ -87,6 +87,12 @@ def _transpose_runs(packed: Tensor, bits: int, run_shape: tuple[int, int]) -> Te
     return torch.cat([pack(chunk.transpose(2, 3).flatten(1), bits) for chunk in runs])
 
 
+def transpose(packed: Tensor, bits: int, columns: int) -> Tensor:
+    """Of a matrix whose rows are packed."""
+    strips = row_chunks(len(packed), columns, multiple=8)  # 8 values fill whole bytes
+    return torch.cat([pack(unpack(packed[rows], bits, columns).T, bits) for rows in strips], dim=1)
+
+
 def as_bytes(words: Tensor) -> Tensor:
     """The bytes of the last axis, low first."""
     # Through one dimension: torch refuses the view when an axis of length 1 has an odd stride.

@@ -14,6 +14,7 @@ from quantplug.packing import ceil_div
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+E8M0 = torch.float8_e8m0fnu  # a power of two
 DEFAULT_ACTIVATION_LIMIT = 1200.0  # FBGEMM's
 
 
@@ -30,6 +31,18 @@ class Code(StrEnum):
         if self in _FOUR_BIT_VALUES:
             return torch.tensor(_FOUR_BIT_VALUES[self], dtype=dtype, device=fields.device)[fields.int()]
         return (fields.view(FP8) if self is Code.E4M3 else fields).to(dtype)
+
+    def nearest(self, values: Tensor) -> Tensor:
+        """The uint8 fields of a float code that stand for about these float32 numbers."""
+        if self is Code.E4M3:
+            return values.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
+        rising, fields = values.new_tensor(_FOUR_BIT_VALUES[self]).sort(stable=True)
+        return fields.byte()[torch.bucketize(values.contiguous(), (rising[1:] + rising[:-1]) / 2)]
+
+    @property
+    def largest(self) -> float:
+        """Of a float code."""
+        return FP8_MAX if self is Code.E4M3 else max(_FOUR_BIT_VALUES[self])
 
 
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -59,7 +72,7 @@ class ZeroPoint(StrEnum):
 class ActivationQuant:
     """Permission to quantize each token to FP8, under the scale `min(its largest magnitude, limit) / 448`.
 
-    A kernel uses it at the batch sizes where that is faster.
+    A kernel uses it at the batch sizes where that is faster. Beside FP8 codes in groups, each group has its own scale.
     """
 
     limit: float | None = None
@@ -86,6 +99,8 @@ class Scheme:
     zero_point: ZeroPoint
     code: Code
     activations: ActivationQuant | None
+    block_rows: int  # that have the same scales. A weight repeats them for each row, and a file stores them once
+    int8_input: bool  # the model was trained with each token rounded to int8, so layers always do that
 
     def __init__(
         self,
@@ -97,6 +112,8 @@ class Scheme:
         *,
         code: Code = Code.INTEGER,
         activations: ActivationQuant | Mapping[str, Any] | None = None,
+        block_rows: int = 1,
+        int8_input: bool = False,
     ) -> None:
         # If given at all, the two outrank the fields, since `dataclasses.replace` passes both kinds.
         if fp8 is not ...:
@@ -111,13 +128,14 @@ class Scheme:
             raise ValueError("an activation limit is for FP8 only; pass activation_limit=None too")
         if isinstance(activations, Mapping):  # as `dataclasses.asdict` leaves it
             activations = ActivationQuant(**activations)
-        vars(self).update(
-            bits=bits, group_size=group_size, zero_point=ZeroPoint(zero_point), code=Code(code), activations=activations
-        )
+        vars(self).update(bits=bits, group_size=group_size, zero_point=ZeroPoint(zero_point), code=Code(code))
+        vars(self).update(activations=activations, block_rows=block_rows, int8_input=int8_input)
         if bits not in range(1, 9):
             raise ValueError(f"codes have 1 to 8 bits, not {bits}")
         if group_size is not None and group_size < 1:
             raise ValueError(f"a group size is positive or None, not {group_size}")
+        if block_rows < 1 or (block_rows > 1 and not group_size):
+            raise ValueError(f"a block has a positive number of rows and of columns, not {block_rows} x {group_size}")
         if code in _FLOAT_BITS and (bits, self.symmetric) != (_FLOAT_BITS[code], True):
             raise ValueError(f"{code} codes have {_FLOAT_BITS[code]} bits and no zero-points")
 
@@ -162,9 +180,22 @@ class Scheme:
 
     def __str__(self) -> str:
         group = f"-g{self.group_size}" if self.group_size else ""
-        if self.code is Code.E4M3:
-            return f"fp8{group}{'' if self.activations else '-weight-only'}"
-        name = f"int{self.bits}" if self.code is Code.INTEGER else self.code
-        symmetry = "-sym" * (self.symmetric and self.code is Code.INTEGER)
+        group = f"-{self.block_rows}x{self.group_size}" if self.block_rows > 1 else group
+        if self.code is Code.INTEGER:
+            name = f"int{self.bits}{group}{'-sym' * self.symmetric}"
+        else:
+            names = (name for name, named in FLOAT_SCHEMES.items() if named == replace(self, activations=None))
+            name = next(names, ("fp8" if self.fp8 else self.code) + group)
+        activations = "-weight-only" * (not self.activations) if self.fp8 else "-a8" * bool(self.activations)
         zeros = " (float zero-points)" * (self.zero_point is ZeroPoint.FLOAT)
-        return f"{name}{group}{symmetry}{'-a8' * bool(self.activations)}{zeros}"
+        return f"{name}{activations}{zeros}{' (int8 input)' * self.int8_input}"
+
+
+NVFP4 = Scheme(4, 16, ZeroPoint.SYMMETRIC, code=Code.E2M1)  # E4M3 scales, under one float32 scale
+MXFP4 = Scheme(4, 32, ZeroPoint.SYMMETRIC, code=Code.E2M1)  # E8M0 scales
+FLOAT_SCHEMES = {
+    "nvfp4": NVFP4,
+    "mxfp4": MXFP4,
+    "nf4": Scheme(4, 64, ZeroPoint.SYMMETRIC, code=Code.NF4),
+    "fp8-block": Scheme(8, 128, ZeroPoint.SYMMETRIC, code=Code.E4M3, block_rows=128),
+}

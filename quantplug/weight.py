@@ -15,10 +15,12 @@ from quantplug.scheme import Code, Scheme, ZeroPoint
 
 Matrix = TypeVar("Matrix")
 
+_BY_ROW = ("codes", "row_group", "row_scale")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantWeight:
-    """The matrix `(value(code[n, k]) - zeros[r, c]) * scales[r, c]`, of shape `[out_features, in_features]`.
+    """The `[out_features, in_features]` matrix `(value(code[n, k]) - zeros[r, c]) * (scales[r, c] * row_scale[n])`.
 
     `r = row_group[n]`, by default `n`. `c = column_group[k]`, by default `k // group_size`.
     """
@@ -26,10 +28,11 @@ class QuantWeight:
     scheme: Scheme
     in_features: int
     codes: Tensor  # uint8 [out_features, ceil(in_features * bits / 8)], low-first
-    scales: Tensor  # float [row groups, column groups]
+    scales: Tensor  # float [row groups, column groups]; beside E2M1 codes, also E4M3 or E8M0
     zeros: Tensor | None = None  # shaped as the scales; None if symmetric
     row_group: Tensor | None = None  # int32 [out_features]
     column_group: Tensor | None = None  # int32 [in_features]
+    row_scale: Tensor | None = None  # float32 [out_features]: NVFP4's global scale, in which joined layers may differ
 
     def __post_init__(self) -> None:
         if fault := self._fault():
@@ -41,6 +44,10 @@ class QuantWeight:
             return f"codes must be uint8 [rows, {row_bytes}], not {self.codes.dtype} {list(self.codes.shape)}"
         if self.scales.dim() != 2 or not self.scales.is_floating_point():
             return "scales must be a float matrix"
+        if self.scheme.code is not Code.E2M1 and (self.row_scale is not None or self.scales.element_size() == 1):
+            return "only E2M1 codes take a row_scale, or scales of 8 bits"
+        if (scale := self.row_scale) is not None and (scale.dtype, scale.shape) != (torch.float32, self.shape[:1]):
+            return f"row_scale is {scale.dtype} {list(scale.shape)}, not float32 [{self.out_features}]"
         axes = (
             ("row", self.row_group, self.out_features, self.out_features),
             ("column", self.column_group, self.in_features, self.scheme.group_count(self.in_features)),
@@ -60,6 +67,14 @@ class QuantWeight:
     def __repr__(self) -> str:
         return f"QuantWeight({self.scheme}, {self.out_features} x {self.in_features}, {self.device})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A plain pickle of an 8-bit float tensor does not load."""
+        return vars(self) | {"scales": _as_movable(self.scales), "scale_dtype": self.scales.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        dtype = state.pop("scale_dtype", state["scales"].dtype)  # pickles of 0.1 have none
+        vars(self).update(state, scales=state["scales"].view(dtype))
+
     @property
     def out_features(self) -> int:
         return self.codes.shape[0]
@@ -71,6 +86,11 @@ class QuantWeight:
     @property
     def device(self) -> torch.device:
         return self.codes.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the dense matrix, unless the caller names one."""
+        return self.scales.dtype if self.scales.element_size() > 1 else torch.float32
 
     @property
     def description(self) -> str:
@@ -98,8 +118,8 @@ class QuantWeight:
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense matrix. With no dtype, works in that of the scales, which gives the writer's own bits."""
         native = self.zeros is None or self.zeros.dtype in (torch.uint8, self.scales.dtype)
-        working = self.scales.dtype if dtype is None and native else torch.float32
-        dense = torch.empty(self.shape, dtype=dtype or self.scales.dtype, device=self.device)
+        working = self.dtype if dtype is None and native else torch.float32
+        dense = torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device)
         for rows in row_chunks(*self.shape):
             dense[rows] = self.slice_rows(rows.start, rows.stop)._dequantize_at_once(working)
         return dense
@@ -112,20 +132,18 @@ class QuantWeight:
             values = values.unflatten(1, (-1, group_size))
 
         def spread(table: Tensor) -> Tensor:
-            table = (table if self.row_group is None else table[self.row_group]).to(dtype)
+            table = table.to(dtype)
             return table[..., None] if regular else table.index_select(1, self.column_groups())
 
+        by_row = self.with_scales_by_row()
         if self.scheme.code is Code.INTEGER:
-            values -= self.scheme.middle_code if self.zeros is None else spread(self.zeros)
-        values *= spread(self.scales)
+            values -= self.scheme.middle_code if by_row.zeros is None else spread(by_row.zeros)
+        values *= spread(by_row.scales if self.row_scale is None else by_row.scales.float() * self.row_scale[:, None])
         return values.flatten(1)
 
     def slice_rows(self, start: int, stop: int) -> "QuantWeight":
         _check_range("rows", start, stop, self.out_features)
-        rows = slice(start, stop)
-        if self.row_group is not None:
-            return replace(self, codes=self.codes[rows], row_group=self.row_group[rows])
-        return self._with_tables(lambda table: table[rows], codes=self.codes[rows])
+        return self._with_rows(lambda tensor: tensor[start:stop])
 
     def slice_columns(self, start: int, stop: int) -> "QuantWeight":
         """Any boundary will do. Only the groups that these columns use are kept."""
@@ -144,18 +162,15 @@ class QuantWeight:
 
     def take_rows(self, rows: Tensor) -> "QuantWeight":
         """Any rows, in any order. Touches no others, and never waits for the device."""
-        codes = self.codes.index_select(0, rows)
-        if self.row_group is not None:
-            return replace(self, codes=codes, row_group=self.row_group.index_select(0, rows))
-        return self._with_tables(lambda table: table.index_select(0, rows), codes=codes)
+        return self._with_rows(lambda tensor: tensor.index_select(0, rows))
 
     def pad_rows(self, count: int) -> "QuantWeight":
         """Appends rows that are all zero."""
-        codes = pad(self.codes, (0, 0, 0, count))
+        padded = self._with_rows(lambda tensor: pad(tensor, (0, 0, 0, count)[-2 * tensor.dim() :]))
         if self.row_group is None:
-            return self._with_tables(lambda table: pad(table, (0, 0, 0, count)), codes=codes)
+            return padded
         row_group = pad(self.row_group, (0, count), value=len(self.scales))
-        return self._with_tables(lambda table: pad(table, (0, 0, 0, 1)), codes=codes, row_group=row_group)
+        return padded._with_tables(lambda table: pad(table, (0, 0, 0, 1)), row_group=row_group)
 
     def without_unused_scales(self) -> "QuantWeight":
         """`slice_rows` keeps all row groups, since that is free. This drops those that no row uses."""
@@ -184,7 +199,8 @@ class QuantWeight:
 
     def with_float32_scales(self) -> "QuantWeight":
         """The same matrix. Float zero-points widen too."""
-        return self._with_tables(lambda table: table.float() if table.is_floating_point() else table)
+        zeros = self.zeros.float() if self.zeros is not None and self.zeros.is_floating_point() else self.zeros
+        return replace(self, scales=self.scales.float(), zeros=zeros)
 
     def with_scales_by_row(self) -> "QuantWeight":
         """The same matrix with no `row_group`."""
@@ -192,9 +208,16 @@ class QuantWeight:
             return self
         return self._with_tables(lambda table: table[self.row_group], row_group=None)
 
+    def _with_rows(self, change: Callable[[Tensor], Tensor]) -> "QuantWeight":
+        """Changes each tensor that has an entry for every row."""
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors().items() if name in _BY_ROW}
+        return self._with_tables(change, **changed) if self.row_group is None else replace(self, **changed)
+
     def _with_tables(self, change: Callable[[Tensor], Tensor], **others: Any) -> "QuantWeight":
+        """`change` only moves values."""
+        scales = change(_as_movable(self.scales))
         zeros = None if self.zeros is None else change(self.zeros)
-        return replace(self, scales=change(self.scales), zeros=zeros, **others)
+        return replace(self, scales=scales.view(self.scales.dtype), zeros=zeros, **others)
 
     def is_like(self, other: "QuantWeight") -> bool:
         """Whether `concat_rows` can join the two."""
@@ -202,7 +225,7 @@ class QuantWeight:
         def kind(weight: QuantWeight) -> tuple[object, ...]:
             zeros_dtype = None if weight.zeros is None else weight.zeros.dtype
             tables = weight.scales.dtype, weight.scales.shape[1], zeros_dtype, weight.row_group is None
-            return weight.scheme, *tables, weight.device
+            return weight.scheme, *tables, weight.row_scale is None, weight.device
 
         if self.codes.is_meta:  # the order of its columns is unknown
             return False
@@ -216,6 +239,7 @@ def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
     if not all(first.is_like(other) for other in others):
         raise ValueError(f"only like weights can be joined, not {list(weights)}")
     zeros = [weight.zeros for weight in weights if weight.zeros is not None]
+    row_scales = [weight.row_scale for weight in weights if weight.row_scale is not None]
     offsets = accumulate((len(weight.scales) for weight in weights), initial=0)
     row_groups = [w.row_group + offset for w, offset in zip(weights, offsets, strict=False) if w.row_group is not None]
     return replace(
@@ -224,6 +248,7 @@ def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
         scales=torch.cat([weight.scales for weight in weights]),
         zeros=torch.cat(zeros) if zeros else None,
         row_group=torch.cat(row_groups) if row_groups else None,
+        row_scale=torch.cat(row_scales) if row_scales else None,
     )
 
 
@@ -245,6 +270,11 @@ def unless_consecutive(groups: Tensor, scheme: Scheme) -> Tensor | None:
     """`groups` as a `column_group`: None where the default says the same."""
     groups = groups.to(torch.int32)
     return None if torch.equal(groups, scheme.consecutive_groups(len(groups), groups.device)) else groups
+
+
+def _as_movable(table: Tensor) -> Tensor:
+    """Few of torch's ops take 8-bit floats, so they go as bytes."""
+    return table.view(torch.uint8) if table.element_size() == 1 else table
 
 
 def _check_range(axis: str, start: int, stop: int, length: int) -> None:

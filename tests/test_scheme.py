@@ -38,11 +38,12 @@ def test_nf4_values_are_quantiles_of_the_normal_distribution():
     )
 
 
-@given(st.sampled_from([Code.E4M3, Code.E2M1, Code.NF4]), st.sampled_from([None, 7, 16]), st.integers(1, 50))
+@given(st.sampled_from([Code.E4M3, Code.E2M1, Code.NF4]), st.sampled_from([None, 7, 16, 32]), st.integers(1, 50))
 def test_float_codes_are_the_nearest(code, group_size, columns):
     dense = torch.randn(3, columns)
     weight = quantize(dense, scheme_of(code, group_size))
-    grid = weight.scales[:, weight.column_groups(), None] * values_of(code).nan_to_num()
+    scales = weight.scales.float() * (1 if weight.row_scale is None else weight.row_scale[:, None])
+    grid = scales[:, weight.column_groups(), None] * values_of(code).nan_to_num()
     least = (grid - dense[..., None]).abs().amin(-1)
     assert ((weight.dequantize(torch.float32) - dense).abs() <= least + 1e-6).all()
 

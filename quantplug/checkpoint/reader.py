@@ -16,7 +16,7 @@ from torch import Tensor
 from quantplug.checkpoint.config import read_json
 from quantplug.errors import CheckpointError, refusing
 from quantplug.formats import Format
-from quantplug.scheme import FP8
+from quantplug.scheme import E8M0, FP8
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # of config.json: another name for one of these two
@@ -30,7 +30,7 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": FP8,
     "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E8M0": E8M0,
     "BOOL": torch.bool,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},

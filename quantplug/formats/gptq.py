@@ -14,7 +14,7 @@ from quantplug.formats.config import Keys
 from quantplug.formats.gptq_config import GPTQFamily, GPTQSettings, method_and_layout, whole_zeros
 from quantplug.logs import warn_once
 from quantplug.module_names import EMBEDDING
-from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
+from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, transpose, unpack
 from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight, unless_consecutive
 
@@ -240,7 +240,6 @@ def _pack_planes(values: Tensor, bits: int) -> Tensor:
 
 def _transposed(weight: QuantWeight, scheme: Scheme, **groups: Tensor | None) -> QuantWeight:
     """An embedding is stored as `[hidden, vocabulary]`, with groups that run across tokens."""
-    strips = row_chunks(*weight.shape, multiple=8)  # 8 codes fill whole bytes
-    codes = torch.cat([pack(weight.unpack_codes(rows).T, scheme.bits) for rows in strips], dim=1)
+    codes = transpose(weight.codes, scheme.bits, weight.in_features)
     zeros = None if weight.zeros is None else weight.zeros.T
     return QuantWeight(scheme, weight.out_features, codes, weight.scales.T, zeros, **groups)

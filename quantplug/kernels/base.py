@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quantplug import settings
-from quantplug.scheme import FLOAT_DTYPES, FP8, FP8_MAX, Scheme
+from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, FP8_MAX, Scheme
 from quantplug.weight import QuantWeight
 
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}  # the most relative error of a kernel that is right
@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
-_DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, torch.float64, torch.uint8)}
+_DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, FP8, E8M0, torch.float64, torch.uint8)}
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class QuantExperts(PackedModule):
             split_gate_up(weight.with_activations(activations).to(device or weight.device)) for weight in gate_up_proj
         ]
         down = [weight.with_activations(activations).to(device or weight.device) for weight in down_proj]
-        dtype = dtype or (down[0].scales.dtype if down else torch.float32)
+        dtype = dtype or (down[0].dtype if down else torch.float32)
         return cls([gate for gate, _ in pairs], [up for _, up in pairs], down, dtype, kernel, activation)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -70,7 +70,7 @@ class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
         With `activations="fp8"`, batches are quantized to FP8 where that is faster.
         """
         weight = weight.with_activations(activations)
-        return cls([weight.to(device or weight.device)], bias, dtype or weight.scales.dtype, kernel)
+        return cls([weight.to(device or weight.device)], bias, dtype or weight.dtype, kernel)
 
     def forward(self, x: Tensor) -> Tensor:
         # The bias is a parameter, and tools for training may have widened it.
@@ -106,7 +106,7 @@ class QuantEmbedding(_Matrix, nn.Embedding):  # type: ignore[override]
         kernel: str | None = None,
     ) -> Self:
         """`weight` is `[vocabulary, hidden]`. The defaults are those of `QuantLinear.from_weight`."""
-        return cls(weight.to(device or weight.device), dtype or weight.scales.dtype, kernel)
+        return cls(weight.to(device or weight.device), dtype or weight.dtype, kernel)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.parts[0].lookup(self, ids)

@@ -15,7 +15,7 @@ from quantplug.weight import QuantWeight
 
 _VERSIONS = (1, 2)
 _VERSION_1_FIELDS = ("bits", "group_size", "zero_point", "fp8", "activation_limit")
-_LEAVES = ("scheme", "codes", "scales", "zeros", "row_group", "column_group")
+_LEAVES = ("scheme", "codes", "scales", "zeros", "row_group", "column_group", "row_scale")
 
 
 def state_of(weight: Weight) -> dict[str, Tensor]:

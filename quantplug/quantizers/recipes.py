@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from quantplug.errors import CheckpointError
-from quantplug.scheme import ActivationQuant, Scheme, ZeroPoint
+from quantplug.scheme import FLOAT_SCHEMES, ActivationQuant, Scheme, ZeroPoint
 
 DEFAULT_RECIPE = "int4-g64"  # every format can store it
 DEFAULT_RECIPE_ON_LOAD = "int4-g64-hqq"
@@ -17,6 +17,13 @@ _GRAMMAR = re.compile(
     r"(int(?P<bits>[1-8])|auto(-(?P<decibels>[0-9]{1,2}(\.[0-9]+)?)db)?)"
     r"(-g(?P<group>[1-9][0-9]{0,8}))?((?P<symmetric>-sym)|(?P<hqq>-hqq))?(?P<a8>-a8)?"
 )
+_FLOAT_RECIPES = {
+    str(scheme): scheme
+    for scheme in (
+        *(Scheme.of_fp8(), Scheme.of_fp8(None)),
+        *(each.with_activations(name) for each in FLOAT_SCHEMES.values() for name in (None, "fp8")),
+    )
+}
 
 
 class Method(Enum):
@@ -46,13 +53,13 @@ class Recipe:
         if isinstance(recipe, Scheme):
             return cls(recipe)
         method, options = split_options(recipe) if isinstance(recipe, str) else ("", {})
-        if method in ("fp8", "fp8-weight-only"):
-            return cls(Scheme.of_fp8() if method == "fp8" else Scheme.of_fp8(None), None, **options)
+        if method in _FLOAT_RECIPES:
+            return cls(_FLOAT_RECIPES[method], None, **options)
         if (match := _GRAMMAR.fullmatch(method)) is None:
             raise CheckpointError(
                 f"unknown recipe {recipe!r}. A recipe is int1 to int8 or auto-NNdb, then optionally -gN for groups of "
                 "N columns, then optionally -sym or -hqq, then optionally -a8 for FP8 activations: for example "
-                "int4-g128-sym-a8, int4-g64-hqq, int8-sym or auto-25db. Or it is fp8 or fp8-weight-only"
+                f"int4-g128-sym-a8, int4-g64-hqq, int8-sym or auto-25db. Or it is one of {', '.join(_FLOAT_RECIPES)}"
             )
         if match["bits"] == "1" and match["symmetric"]:
             raise CheckpointError(f"recipe {recipe!r} could give only the values -1 and 0; drop -sym")

@@ -1,5 +1,6 @@
 """Round-to-nearest: each group's range sets its scale."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -7,9 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
+from quantplug.logs import warn_once
 from quantplug.packing import ceil_div, pack, row_chunks, working_values
-from quantplug.scheme import FP8, Code, Scheme, ZeroPoint
+from quantplug.scheme import E8M0, FP8, FP8_MAX, MXFP4, NVFP4, Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
+
+_USUAL_GLOBAL_SCALE = 2.0**-7  # for matrices whose largest weight is from 0.005 to 21
 
 
 def round_to_nearest(dense: Tensor, scheme: Scheme) -> QuantWeight:
@@ -39,21 +45,32 @@ def round_to_nearest(dense: Tensor, scheme: Scheme) -> QuantWeight:
 
 def _round_to_floats(dense: Tensor, scheme: Scheme) -> QuantWeight:
     chunks, columns = working_chunks(dense), dense.shape[1]
-    values = scheme.code.values(torch.arange(1 << scheme.bits, device="cpu").byte(), torch.float32)
-    largest = values.nan_to_num().max().item()
-    scales = torch.cat([_grouped(dense[rows], scheme).abs().amax(-1) for rows in chunks]) / largest
-    _check_finite(scales)
-    divisors = scales.masked_fill(scales == 0, 1)
+    peaks = torch.cat([_grouped(dense[rows], scheme).abs().amax(-1) for rows in chunks])
+    _check_finite(peaks)
+    blocks = pad(peaks, (0, 0, 0, -len(peaks) % scheme.block_rows)).unflatten(0, (-1, scheme.block_rows))
+    scales = blocks.amax(1, keepdim=True).expand_as(blocks).flatten(0, 1)[: len(peaks)] / scheme.code.largest
+    row_scale = None
+    if replace(scheme, activations=None) == NVFP4:
+        row_scale = _global_scale(scales.max()).repeat(len(dense))
+        scales = (scales / row_scale[:, None]).to(FP8)
+    elif replace(scheme, activations=None) == MXFP4:  # a peak of up to 7 is nearer to 6 than to the next scale's 8
+        scales = ((scales * 6 / 7).log2().ceil() + 127).clamp(0, 254).byte().view(E8M0)
+    divisors = scales.float() if row_scale is None else scales.float() * row_scale[:, None]
+    divisors = divisors.masked_fill(divisors == 0, 1)
     codes = dense.new_empty(len(dense), ceil_div(columns * scheme.bits, 8), dtype=torch.uint8)
     for rows in chunks:
         scaled = (_grouped(dense[rows], scheme) / divisors[rows, :, None]).flatten(1)[:, :columns]
-        if scheme.code is Code.E4M3:
-            codes[rows] = scaled.clamp_(-largest, largest).to(FP8).view(torch.uint8)
-        else:
-            rising, fields = values.to(dense.device).sort()
-            nearest = torch.bucketize(scaled.contiguous(), (rising[1:] + rising[:-1]) / 2)
-            codes[rows] = pack(fields[nearest].to(torch.uint8), scheme.bits)
-    return QuantWeight(scheme, columns, codes, scales)
+        codes[rows] = pack(scheme.code.nearest(scaled), scheme.bits)
+    return QuantWeight(scheme, columns, codes, scales, row_scale=row_scale)
+
+
+def _global_scale(largest_scale: Tensor) -> Tensor:
+    """A power of two, whose reciprocal is exact too. Stock vLLM needs the same in q, k and v, so most get one value."""
+    needed = (largest_scale / FP8_MAX).log2().ceil().clamp(min=-100).exp2()
+    is_usual = (needed <= _USUAL_GLOBAL_SCALE) & (needed > _USUAL_GLOBAL_SCALE / 4096) | (largest_scale == 0)
+    if not is_usual.is_meta and not is_usual:
+        warn_once(logger, "A layer's weights need an NVFP4 global scale of their own. Stock vLLM may misread it")
+    return torch.where(is_usual, _USUAL_GLOBAL_SCALE, needed)
 
 
 def _round_to_signs(dense: Tensor, scheme: Scheme) -> QuantWeight:
