@@ -38,12 +38,13 @@ from quantplug.tools.inspect import inspect_checkpoint
 
 DATA = Path(__file__).parent.parent / "tests/data"
 LAYERS = sorted(path for path in DATA.rglob("*.safetensors") if path.with_suffix(".json").exists())
-MODELS = sorted(path for path in (DATA / "models").iterdir() if path.is_dir())
+MODELS = sorted(path for path in DATA.glob("models*/*") if path.is_dir())
 TOKENIZER = sorted((DATA / "models/bitblas_b4_g64_sym").glob("tokenizer*"))
 MOST_SECONDS, MOST_BYTES = 20, 2 << 30  # of processor time, and of growth
 
 NUMBERS, TEXTS = (0, 1, 2, 7, 10**14, 10**30), ("", "one two", "\udcff", "\x1b[2J", "a/b", "x" * 300)
-RECIPES = ("int4-g32", "int3-g7-hqq", "int8+head", "fp8+embeddings", "auto-15db", "int1-sym", *TEXTS)
+RECIPES = ("int4-g32", "int3-g7-hqq", "int8+head", "fp8+embeddings", "auto-15db", "int1-sym", "nvfp4", "nf4", *TEXTS)
+CONVERTED = ("hqq", "compressed-tensors")
 COMMON = {"--dtype": ("float32", "float16", "bfloat16"), "--json": ()}
 OPTIONS = {
     "inspect": COMMON | {"--all": ()},
@@ -100,7 +101,7 @@ def try_layer(rng, folder):
 def try_model(rng, folder):
     shutil.copytree(rng.choice(MODELS), folder, dirs_exist_ok=True)
     for _ in range(rng.choice((1, 1, 2))):
-        damage(rng, [*sorted(folder.glob("quantize_config.json")), folder / "config.json", *folder.glob("model*")])
+        damage(rng, [*sorted(folder.glob("*quant*.json")), folder / "config.json", *folder.glob("model*")])
     inspect_checkpoint(folder, torch.device("cpu"))
     quantplug.load_model(folder, torch.float32, "cpu")
 
@@ -122,7 +123,14 @@ def try_command(rng, folder):
         damage(rng, [*sorted(model.glob("*.json")), *[model / "config.json"] * 4, *[model / "model.safetensors"] * 2])
 
     needed = {"quantize": [out], "eval": ["--text", text], "generate": ["--max-new-tokens", 2]}.get(name, [])
-    words = [name, model, *needed, "--device", "cpu", *["--format", "hqq"] * (name == "quantize" and not is_dense)]
+    words = [
+        name,
+        model,
+        *needed,
+        "--device",
+        "cpu",
+        *["--format", rng.choice(CONVERTED)] * (name == "quantize" and not is_dense),
+    ]
     for flag in rng.sample(sorted(OPTIONS[name]), rng.choice((0, 1, 2))):
         words.append(f"{flag}={rng.choice(OPTIONS[name][flag])}" if OPTIONS[name][flag] else flag)
     if status := run_command(words):

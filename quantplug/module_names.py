@@ -8,6 +8,15 @@ ROUTERS = (".gate", ".router", ".shared_expert_gate")  # beside a layer's expert
 
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")  # of an expert that is a module
 FUSED_WEIGHTS = ("gate_up_proj", "down_proj")  # where two tensors hold all experts of a layer
+EXPERT_BIASES = tuple(f"{weight}_bias" for weight in FUSED_WEIGHTS)
+CACHE_SCALES = tuple(f".{name}_scale" for name in ("q", "k", "v", "kv", "prob"))  # for a KV cache in FP8
+
+_FUSED_PART = re.compile(r"(?<=\.)((?P<experts>experts)\.\d+\.\w+|(?P<qkv>[qkv]_proj)|(?P<gate_up>(gate|up)_proj))$")
+
+
+def fused_name(module: str) -> str:
+    """The same for all modules that vLLM joins into one layer."""
+    return _FUSED_PART.sub(lambda part: next(name for name, text in part.groupdict().items() if text), module)
 
 
 def has_parts(module: str, parts: str) -> bool:

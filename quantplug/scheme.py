@@ -72,7 +72,7 @@ class ZeroPoint(StrEnum):
 class ActivationQuant:
     """Permission to quantize each token to FP8, under the scale `min(its largest magnitude, limit) / 448`.
 
-    A kernel uses it at the batch sizes where that is faster. Beside FP8 codes in groups, each group has its own scale.
+    A kernel uses it at the batch sizes where that is faster.
     """
 
     limit: float | None = None

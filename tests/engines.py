@@ -14,6 +14,7 @@ from tests import children
 LOGPROB_TOLERANCE = 0.05
 KERNEL_LINE = "Kernel cuda" if HAS_GPU else "Kernel torch serves"
 needs_recent_vllm = pytest.mark.skipif(version("vllm").startswith("0.26"), reason="vLLM 0.26 itself cannot run it here")
+several_ranks = pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 3, reason="needs three GPUs, or none")
 
 
 class Engines:
@@ -21,7 +22,10 @@ class Engines:
         self._log = log
 
     def run(self, model, ids, steps=({},), imports=(), **options):
-        """One engine, and the prompt's logprobs after each step. A step may name a `lora`, or weights to `reload`."""
+        """One engine, and the prompt's logprobs after each step. A step may name a `lora`, or weights to `reload`.
+
+        One with a function to `ask` gives what that makes of the model instead.
+        """
         try:
             return children.call(_run, str(model), ids, steps, imports, options, log=self._log)
         except BaseException:
@@ -84,6 +88,9 @@ def _run(model, ids, steps, imports, options):
     engine, results = LLM(model, **usual | {"skip_tokenizer_init": True} | options), []
     try:
         for step in steps:
+            if "ask" in step:
+                results += engine.apply_model(step["ask"])
+                continue
             if "reload" in step:
                 engine.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
                 engine.collective_rpc("reload_weights", kwargs={"weights_path": str(step["reload"])})

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.layers import PackedModule
@@ -18,6 +19,7 @@ from quantplug.scheme import Scheme, ZeroPoint
 DATA = Path(__file__).parent / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FIXTURES = sorted(path.name for path in (DATA / "models").iterdir() if path.is_dir())
+WRITERS_FIXTURES = sorted(path.name for path in (DATA / "models2").iterdir() if path.is_dir())
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -86,6 +88,26 @@ def read_fixture(name):
         module = file.metadata()["module"]
     expected = tensors.pop("expected_weight", None)
     return tensors, json.loads((DATA / f"{name}.json").read_text()), module, expected
+
+
+def writers_fixture(name):
+    """Its folder, token ids and logits. BitNet's are those with its input rounded."""
+    expected = load_file(DATA / "models2" / f"{name}.expected.safetensors")
+    logits = expected["logits_a8" if name.startswith("bitnet") else "logits"]
+    return DATA / "models2" / name, expected["input_ids"].tolist(), logits
+
+
+def changed_fixture(name, folder, config=None, tensors=None):
+    """A copy of a `writers_fixture`. The two functions change its quantization_config and its tensors in place."""
+    shutil.copytree(DATA / "models2" / name, folder)
+    content, stored = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    stored = {key: tensor.clone() for key, tensor in stored.items()}
+    for change, subject in ((config, content["quantization_config"]), (tensors, stored)):
+        if change:
+            change(subject)
+    (folder / "config.json").write_text(json.dumps(content))
+    save_file(stored, folder / "model.safetensors")
+    return folder
 
 
 def fixture_names(folder):

@@ -32,14 +32,25 @@ GPTQ_FAMILY = {
     "formats/bitblas.py",
     "methods/gptq.py",
     "methods/bitblas.py",
+    "formats/awq.py",
+    "formats/autoround.py",
 }
 OWN_FILES = {
-    "gptq": GPTQ_FAMILY,  # the two share their config
+    "gptq": GPTQ_FAMILY,  # they share their config
     "bitblas": GPTQ_FAMILY,
     "hqq": {"formats/hqq.py", "methods/hqq.py"},
+    "awq": GPTQ_FAMILY,
+    "autoround": GPTQ_FAMILY,
     "fbgemm": {"formats/fbgemm.py", "methods/fbgemm.py"},
+    "compressed": {"formats/compressed_tensors.py", "formats/compressed_tensors_config.py"},
+    **{name: {f"formats/{name}.py"} for name in ("modelopt", "bitnet", "bitsandbytes")},
 }
-TENSOR_NAMES = {"gptq": ("qzeros", "g_idx"), "hqq": ("W_q",), "fbgemm": ("weight_scale",)}
+TENSOR_NAMES = {
+    "gptq": ("qzeros", ".g_idx"),
+    "hqq": ("W_q",),
+    "compressed": ("weight_shape",),
+    "bitsandbytes": ("absmax",),
+}
 NAMESAKES = {  # not the format: the library and its kernel, and the way of quantizing
     "bitblas": ("kernels/bitblas/", "tools/doctor.py", "settings.py"),
     "hqq": ("quantizers/recipes.py", "tools/torchao.py"),

@@ -69,7 +69,7 @@ def test_toy_format_works_everywhere(engines, tmp_path):
 
 
 def test_format_that_lacks_a_part_is_not_registered():
-    with pytest.raises(TypeError, match="Half must define from_config, stored_tensors, describe, encode"):
+    with pytest.raises(TypeError, match=r"Half must define from_config, stored_tensors$"):
         quantplug.register_format(type("Half", (quantplug.Format,), {"name": "half", "decode": print}))
 
 

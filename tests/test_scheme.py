@@ -8,10 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantplug import ActivationQuant, CheckpointError, Code, QuantLinear, Scheme, encode, quantize
-from quantplug.formats import FORMATS
-from quantplug.kernels.cuda.kernel import rejects_weight
-from tests.support import H100, assert_right
+from quantplug import ActivationQuant, CheckpointError, Code, QuantLinear, Scheme, decode, encode, quantize
+from quantplug.formats import written_formats
+from tests.support import assert_right
 
 BITS = {Code.INTEGER: 4, Code.E4M3: 8, Code.E2M1: 4, Code.NF4: 4}
 
@@ -62,16 +61,19 @@ def test_any_combination_is_served_sliced_and_stored(code, group_size, activatio
         assert_right(each(x), x, weight)
 
 
-@pytest.mark.parametrize(
-    "scheme", [scheme_of(Code.NF4, 64), scheme_of(Code.E2M1, 32), scheme_of(Code.E4M3, 32)], ids=str
-)
-def test_no_format_or_kernel_takes_a_float_code_for_another(scheme):
-    weight = quantize(torch.randn(64, 128), scheme)
-    assert rejects_weight(weight, torch.bfloat16, H100)
-    assert QuantLinear.from_weight(weight, dtype=torch.bfloat16).kernels == ["torch"]
-    for format in FORMATS:
-        with pytest.raises(CheckpointError, match="hold"):
-            encode(weight, format)
+@pytest.mark.parametrize("recipe", ["nf4", "mxfp4", "nvfp4", "fp8-block"])
+def test_no_format_takes_a_float_code_for_another(recipe):
+    weight, holders = quantize(torch.randn(64, 128), recipe), []
+    assert str(weight.scheme) == recipe
+    for format in written_formats():
+        try:
+            tensors, config = encode(weight, format)
+        except CheckpointError as error:
+            assert "hold" in str(error)
+        else:
+            assert torch.equal(decode(tensors, config).dequantize(), weight.dequantize())
+            holders.append(format)
+    assert holders[0] == ("bitsandbytes" if recipe == "nf4" else "compressed-tensors")
 
 
 def test_float_codes_have_their_own_width_and_no_zero_points():

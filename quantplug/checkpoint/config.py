@@ -24,7 +24,8 @@ def read_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any], d
 def pop_quantization_config(model_config: dict[str, Any], read: ReadFile) -> dict[str, Any] | None:
     """Takes it out of the content of config.json. None for a dense model."""
     parts = model_config, model_config.get("text_config")
-    found = [part.pop("quantization_config", None) for part in parts if isinstance(part, dict)]
+    keys = "quantization_config", "compression_config"  # llm-compressor's first files have the second
+    found = [part.pop(key, None) for key in keys for part in parts if isinstance(part, dict)]
     embedded = next((each for each in found if each is not None), None)
     if not isinstance(embedded, dict | None):
         raise CheckpointError("quantization_config in config.json must be a JSON object")

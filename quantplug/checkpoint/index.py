@@ -7,7 +7,7 @@ import torch
 
 from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS, Format
-from quantplug.module_names import EMBEDDING, FUSED_WEIGHTS
+from quantplug.module_names import CACHE_SCALES, EMBEDDING, FUSED_WEIGHTS
 from quantplug.scheme import FP8
 
 Dtypes = Mapping[str, torch.dtype]  # of all tensors, by key
@@ -15,28 +15,41 @@ Renaming = Callable[[dict[str, str]], dict[str, str]]
 
 
 def quantized_modules(dtypes: Dtypes, fmt: Format) -> dict[str, bool]:
-    """Each, with whether it is a layer's fused experts. Refuses FP8 codes that a reader would take for dense."""
+    """Each, with whether it is a layer's fused experts. Refuses codes that a reader would take for dense."""
+    fmt.check_keys(dtypes)
     found = {}
     for key, dtype in dtypes.items():
-        module, _, name = key.rpartition(".")
+        module, name = fmt.split_key(key)
         is_fused = name in fmt.fused_names
         marker = fmt.fused_names[-1] if is_fused else fmt.marker_name
-        if module and name == marker:
+        if module and (name == marker or name in fmt.other_markers):
             found[module] = is_fused
-        if dtype == FP8 and not dtypes.keys() & {f"{module}.{marker}", f"{key}_scale"}:
-            raise CheckpointError(f"{key} is FP8, but {module}.{marker} is missing. Is a shard absent?")
+        is_scaled = dtypes.keys() & {f"{module}.{marker}", f"{key}_scale"} or fmt.has_marker(dtypes, f"{module}.")
+        if (
+            (is_fused or dtype == FP8 or _holds_codes(key, dtype))
+            and not is_scaled
+            and not fmt.is_dense("weight", dtype)
+        ):
+            raise CheckpointError(f"{key} is {_kind(dtype)}, but {module}.{marker} is missing. Is a shard absent?")
     return found
 
 
 def check_dense(dtypes: Dtypes) -> None:
     """For a checkpoint whose config says that it is."""
-    markers = tuple(f".{cls.marker_name}" for cls in FORMATS.values())
+    markers = tuple(f".{name}" for cls in FORMATS.values() for name in (cls.marker_name, *cls.fused_names))
     for key, dtype in dtypes.items():
         if key.endswith(".codes") and f"{key.removesuffix('.codes')}.scheme" in dtypes:
             raise CheckpointError(f"{key} is from a state dict, which is no checkpoint; save the model with save_model")
-        if dtype == FP8 or (key.endswith(markers) and not dtype.is_floating_point):
-            kind = "FP8" if dtype == FP8 else "quantized"
-            raise CheckpointError(f"{key} is {kind}, but config.json has no quantization_config")
+        if dtype == FP8 or _holds_codes(key, dtype) or (key.endswith(markers) and not dtype.is_floating_point):
+            raise CheckpointError(f"{key} is {_kind(dtype)}, but config.json has no quantization_config")
+
+
+def _holds_codes(key: str, dtype: torch.dtype) -> bool:
+    return key.endswith((".weight", ".weight_packed")) and (dtype.itemsize == 1 or not dtype.is_floating_point)
+
+
+def _kind(dtype: torch.dtype) -> str:
+    return "FP8" if dtype == FP8 else "quantized"
 
 
 class CheckpointIndex:
@@ -47,17 +60,19 @@ class CheckpointIndex:
         self._marker = ""  # how the key of a quantized module's marker ends
         self._renamings: list[Renaming] = []
         self._tensor_counts: Counter[str] = Counter()
+        self.has_cache_scales = False
 
     def read(self, dtypes: Dtypes, fmt: Format) -> None:
         """Replaces what it knew of another checkpoint. The renamings stay."""
         quantized, self._marker = quantized_modules(dtypes, fmt), f".{fmt.marker_name}"
-        keys = [key for key in dtypes if key.endswith((".weight", ".bias", self._marker))]
-        for key in dtypes:
-            module, _, name = key.rpartition(".")
-            if module.endswith(".experts") and name in FUSED_WEIGHTS:  # each counts as a module
-                keys.append(key + (self._marker if module in quantized else ".weight"))
+        keys = [key for key in dtypes if key.endswith((".weight", ".bias"))]
+        # Each of the two tensors of fused experts counts as a module.
+        keys += [f"{key}.weight" for key in dtypes if key.endswith(tuple(f".experts.{w}" for w in FUSED_WEIGHTS))]
+        for module, is_fused in quantized.items():
+            keys += [f"{module}.{w}{self._marker}" for w in FUSED_WEIGHTS] if is_fused else [module + self._marker]
         self._keys, names = {key: key for key in keys}, {tensor.name for tensor in fmt.stored_tensors()}
-        self._tensor_counts = Counter(key.rpartition(".")[0] for key in dtypes if key.rpartition(".")[2] in names)
+        self._tensor_counts = Counter(module for module, name in map(fmt.split_key, dtypes) if name in names)
+        self.has_cache_scales = any(key.endswith(CACHE_SCALES) for key in dtypes)
         for renaming in self._renamings:
             self._keys |= renaming(self._keys)
 

@@ -11,7 +11,7 @@ from quantplug.checkpoint.index import quantized_modules
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats.base import Outline
-from quantplug.module_names import EMBEDDING, EXPERT_PROJECTIONS, FUSED_WEIGHTS, HEAD
+from quantplug.module_names import EMBEDDING, EXPERT_BIASES, EXPERT_PROJECTIONS, FUSED_WEIGHTS, HEAD
 from quantplug.scheme import FP8
 from quantplug.weight import QuantWeight, by_projection, concat_rows, split_gate_up
 
@@ -24,6 +24,7 @@ class StoredLayer:
     experts: int = 0
     projections: tuple[str, ...] = EXPERT_PROJECTIONS[0]
     fused: bool = False  # all experts share two tensors
+    has_biases: bool = False  # of fused experts
 
     @property
     def matrix_names(self) -> list[str]:
@@ -34,7 +35,7 @@ class StoredLayer:
         """Of its tensors, biases aside. With no format, those of a dense layer. Some experts may be dense."""
         if self.fused:
             return list(checkpoint.keys_of(self.name, fmt.fused_names if fmt else FUSED_WEIGHTS).values())
-        names = ["weight", *(tensor.name for tensor in (fmt.stored_tensors() if fmt else ()))]
+        names = ["weight", *((*(tensor.name for tensor in fmt.stored_tensors()), *fmt.unused_names) if fmt else ())]
         return [key for name in self.matrix_names for key in checkpoint.keys_of(name, names).values()]
 
     def decode(
@@ -94,6 +95,9 @@ class StoredLayer:
 
     def outlines(self, format: str, weights: Sequence[QuantWeight | Tensor]) -> dict[str, QuantWeight]:
         """What `formats.describe` needs of the quantized weights, which takes no memory to speak of."""
+        if self.has_biases != formats.named(format).has_expert_biases:
+            kind = "experts with biases" if self.has_biases else "anything but fused experts with biases"
+            raise CheckpointError(f"{self.name}: a {format} file cannot hold {kind}")
         outlines = {}
         for name, weight in zip(self.matrix_names, weights, strict=True):
             if isinstance(weight, Tensor):
@@ -113,7 +117,8 @@ def stored_layers(checkpoint: Checkpoint, fmt: formats.Format) -> list[StoredLay
             raise CheckpointError(f"{key} is FP8, but no layer of a {fmt.name} file; is the config another model's?")
     for module, is_fused in quantized.items():
         shape = checkpoint.entries[f"{module}.{fmt.fused_names[-1]}"].shape if is_fused else ()
-        layers.append(StoredLayer(module, shape[0] if shape else 0, fused=is_fused))
+        has_biases = f"{module}.{EXPERT_BIASES[0]}" in checkpoint.entries
+        layers.append(StoredLayer(module, shape[0] if shape else 0, fused=is_fused, has_biases=has_biases))
     return layers
 
 
@@ -126,5 +131,5 @@ def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
 
 def _is_dense(checkpoint: Checkpoint, fmt: formats.Format, module: str) -> bool:
     entry = checkpoint.entries.get(f"{module}.weight")
-    has_marker = f"{module}.{fmt.marker_name}" in checkpoint.entries
+    has_marker = fmt.has_marker(checkpoint.entries, f"{module}.")
     return entry is not None and fmt.is_dense("weight", entry.dtype) and not has_marker

@@ -10,7 +10,7 @@ import typer
 from quantplug.cli.options import Device, Json, Model, torch_device
 from quantplug.cli.output import print_table, size_text, to_json, track
 from quantplug.errors import printable
-from quantplug.formats import FORMATS
+from quantplug.formats import written_formats
 
 
 def quantize(
@@ -20,7 +20,7 @@ def quantize(
         str | None, typer.Option(help="For a dense model. By default, one that suits the format.")
     ] = None,
     format: Annotated[
-        str | None, typer.Option(help=f"{', '.join(FORMATS)}. By default, one that suits the recipe.")
+        str | None, typer.Option(help=f"{', '.join(written_formats())}. By default, one that suits the recipe.")
     ] = None,
     skip: Annotated[
         list[str] | None, typer.Option(help="Leave these layers dense, such as mlp or layers.0. May be repeated.")
@@ -38,3 +38,4 @@ def quantize(
     print_table(("Scheme", "Matrices"), Counter(written.schemes.values()).most_common())
     sizes = f"{size_text(written.bytes)}, from {size_text(written.source_bytes)}"
     print(f"\nWrote {printable(str(out))} as {written.format}: {sizes}.")
+    print(f"It opens in {'; '.join(['quantplug', *written.readers])}{'' if written.readers else ' alone'}.")

@@ -7,12 +7,20 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from quantplug.errors import CheckpointError, blaming
+from quantplug.formats.autoround import AutoRoundFormat
+from quantplug.formats.awq import AWQFormat
 from quantplug.formats.base import Format, StoredTensor, require
 from quantplug.formats.bitblas import BitBLASFormat
+from quantplug.formats.bitnet import BitNetFormat
+from quantplug.formats.bitsandbytes import BitsAndBytesFormat
+from quantplug.formats.compressed_tensors import CompressedTensorsFormat
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, check_limits
 from quantplug.formats.fbgemm import FbgemmFp8Format
+from quantplug.formats.fp8 import Fp8Format
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.hqq import HQQFormat
+from quantplug.formats.modelopt import ModelOptFormat
+from quantplug.formats.mxfp4 import Mxfp4Format
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
 
@@ -35,9 +43,12 @@ __all__ = [
     "register_format",
     "require",
     "usual_format",
+    "written_formats",
 ]
 
 FormatClass = TypeVar("FormatClass", bound=type[Format])
+
+_WRITING = ("describe", "encode")
 
 FORMATS: dict[str, type[Format]] = {}
 DEFAULT_FORMAT = BitBLASFormat.name  # of `save_model`
@@ -45,8 +56,8 @@ DEFAULT_FORMAT = BitBLASFormat.name  # of `save_model`
 
 def register_format(cls: FormatClass) -> FormatClass:
     """Makes a format known to every function, command and vLLM method in this process. May be used as a decorator."""
-    needed = ("name", "from_config", "stored_tensors", "decode", "describe", "encode")
     own = {name for base in cls.__mro__ if base is not Format for name in vars(base)}
+    needed = ("name", "from_config", "stored_tensors", "decode", *(_WRITING if own & set(_WRITING) else ()))
     if missing := [name for name in needed if name not in own]:
         raise TypeError(f"{cls.__name__} must define {', '.join(missing)}")
     if FORMATS.setdefault(cls.name, cls) is not cls:
@@ -54,8 +65,12 @@ def register_format(cls: FormatClass) -> FormatClass:
     return cls
 
 
-# The most widely read first: the earliest that fits is chosen for writing.
-for _format in (GPTQFormat, HQQFormat, FbgemmFp8Format, BitBLASFormat):
+# The earliest that fits is chosen for writing. A recipe keeps the format that it has had, so new ones come last.
+for _format in (
+    *(GPTQFormat, HQQFormat, FbgemmFp8Format, BitBLASFormat),
+    *(CompressedTensorsFormat, BitsAndBytesFormat, BitNetFormat, Mxfp4Format),
+    *(AWQFormat, AutoRoundFormat, Fp8Format, ModelOptFormat),
+):
     register_format(_format)
 
 
@@ -109,19 +124,25 @@ def describe(weights: Mapping[str, QuantWeight], format: str, dense: Iterable[st
 
 
 def named(format: str) -> type[Format]:
-    if format not in FORMATS:
-        raise CheckpointError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
+    """For writing."""
+    if format not in written_formats():
+        cause = f"quantplug only reads {format} files" if format in FORMATS else f"unknown format {format!r}"
+        raise CheckpointError(f"{cause}; the formats are {', '.join(written_formats())}")
     return FORMATS[format]
+
+
+def written_formats() -> list[str]:
+    return [name for name, cls in FORMATS.items() if cls.is_written()]
 
 
 def name_of(stored_as: Format) -> str:
     return stored_as.name
 
 
-def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False) -> str:
-    """The most widely read format that can hold these schemes, and perhaps an embedding with scales for each token."""
+def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False, expert_biases: bool = False) -> str:
+    """The first format that can hold these schemes, and perhaps an embedding with scales for each token."""
     for name, cls in FORMATS.items():
-        if all(cls.holds(scheme, embedding_by_token) for scheme in schemes):
+        if cls.has_expert_biases == expert_biases and all(cls.holds(scheme, embedding_by_token) for scheme in schemes):
             return name
     wanted = " beside ".join(sorted(set(map(str, schemes)))) + " with a quantized embedding" * embedding_by_token
     raise CheckpointError(f"no format can hold {wanted}; choose another recipe")

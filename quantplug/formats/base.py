@@ -1,7 +1,7 @@
 """What a format is, and the checks that formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import CheckpointConfig, Keys
+from quantplug.packing import CHUNK_VALUES
 from quantplug.quantizers.recipes import DEFAULT_RECIPE
-from quantplug.scheme import Code, Scheme
+from quantplug.scheme import FP8, Code, Scheme
 from quantplug.weight import QuantWeight
 
 
@@ -40,13 +41,17 @@ class Format(ABC):
 
     name: ClassVar[str]  # as `save_model` and `--format` take it
     marker_name = "qweight"  # a layer is quantized if it has this tensor
+    other_markers: tuple[str, ...] = ()  # or one of these
+    unused_names: tuple[str, ...] = ()  # tensors that only other readers need, such as static scales of activations
     header_names: tuple[str, ...] = ()  # tiny tensors whose values `outline` needs
     fused_names: tuple[str, ...] = ()  # the tensors of experts that are stored together. The last marks them
+    has_expert_biases = False  # it is made for fused experts with biases, which other formats' readers lack
     side_files: tuple[str, ...] = ()  # beside config.json, that may hold the config. The first is written
     widths: tuple[int, ...] = ()  # of integer codes, that the format's own tools read
     default_recipe = DEFAULT_RECIPE
     needs_calibration = False  # when transformers' own config of this name quantizes a dense model
-    stock_vllm_fault: str | None = "stock vLLM does not know it"  # None if that depends on the config
+    stock_vllm_fault: str | None = "stock vLLM does not know it"  # None if the installed version is to be asked
+    transformers_name: str | None = None  # of transformers' own reader, if `hf.register` is to leave it that unasked
 
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
@@ -78,6 +83,18 @@ class Format(ABC):
     @abstractmethod
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         """All that a layer may have, its bias aside."""
+
+    def split_key(self, key: str) -> tuple[str, str]:
+        """A tensor's module, and its name there."""
+        module, _, name = key.rpartition(".")
+        return module, name
+
+    def has_marker(self, names: Container[str], prefix: str = "") -> bool:
+        return any(prefix + marker in names for marker in (self.marker_name, *self.other_markers))
+
+    def check_keys(self, keys: Collection[str]) -> None:
+        """Refuses tensors of the whole checkpoint that change what its layers mean."""
+        return
 
     def is_dense(self, name: str, dtype: torch.dtype) -> bool:
         """Whether one of a layer's tensors is its unquantized weight. Some formats call their codes `weight` too."""
@@ -126,9 +143,22 @@ class Format(ABC):
         """The `quantization_config` of a file with these layers, by module name, beside `dense` linear layers."""
         raise NotImplementedError
 
-    @abstractmethod
+    @classmethod
+    def is_written(cls) -> bool:
+        """A format with no `describe` and `encode` is only read."""
+        return any("describe" in vars(base) for base in cls.__mro__ if base is not Format)
+
+    @classmethod
+    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
+        """The programs that open a file with these layers, without quantplug.
+
+        `fuses` tells whether the layers that vLLM joins are alike.
+        """
+        return []
+
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         """Raises CheckpointError rather than lose anything."""
+        raise NotImplementedError
 
     def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
         """The inverse of `decode_experts`, for a format that has `fused_names`."""
@@ -141,19 +171,51 @@ def require_present(tensors: Mapping[str, Tensor], name: str) -> Tensor:
     return tensors[name]
 
 
-def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.dtype], axes: int = 2) -> Tensor:
+def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.dtype], axes: int | None = 2) -> Tensor:
+    """With any number of axes, if that is None."""
     tensor = require_present(tensors, name)
-    if tensor.dtype not in dtypes or tensor.dim() != axes or not tensor.numel():
-        kinds = " or ".join(str(dtype) for dtype in dtypes)
-        raise CheckpointError(f"{name!r} is {tensor.dtype} {list(tensor.shape)}; expected {axes}-D {kinds}")
-    if tensor.is_floating_point() and not tensor.is_meta and not tensor.isfinite().all():
+    if tensor.dtype not in dtypes or axes not in (None, tensor.dim()) or not tensor.numel():
+        kinds = f"{axes}-D " * bool(axes) + " or ".join(str(dtype) for dtype in dtypes)
+        raise CheckpointError(f"{name!r} is {tensor.dtype} {list(tensor.shape)}; expected {kinds}")
+    if tensor.is_floating_point() and not tensor.is_meta and not _is_finite(tensor):
         raise CheckpointError(f"{name!r} holds NaN or infinite values; the checkpoint is damaged")
     return tensor
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    if tensor.element_size() > 1:
+        return bool(tensor.isfinite().all())
+    nan = 0x7F if tensor.dtype == FP8 else 0xFF  # neither E4M3 nor E8M0 has an infinity
+    return all((chunk & nan).max() != nan for chunk in tensor.view(torch.uint8).reshape(-1).split(CHUNK_VALUES))
+
+
+def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...], cause: object) -> None:
+    if tensor.shape != shape:
+        raise CheckpointError(
+            f"{name!r} is {list(tensor.shape)}, which contradicts {cause}, for which it would be {list(shape)}; "
+            "check that the config belongs to these weights"
+        )
+
+
+def require_group_index(tensors: Mapping[str, Tensor], name: str, groups: int) -> Tensor:
+    index = require(tensors, name, (torch.int32, torch.int64), axes=1)
+    if not index.is_meta and not 0 <= index.min() <= index.max() < groups:
+        raise CheckpointError(
+            f"{name!r} runs from {int(index.min())} to {int(index.max())}, but there are {groups} groups"
+        )
+    return index
+
+
+def require_whole_groups(weight: QuantWeight, format_name: str) -> None:
+    """All but the last. A slice of columns may have others."""
+    size, count = weight.scheme.group_size or weight.in_features, weight.scheme.group_count(weight.in_features)
+    if weight.scales.shape[1] != count or weight.column_groups().bincount().max() > size:
+        raise CheckpointError(f"this weight has groups that were cut short, which a {format_name} file cannot hold")
+
+
 def is_plain_integer(scheme: Scheme) -> bool:
     """All that the older formats can say: they know no other code, and nothing of activations."""
-    return scheme.code is Code.INTEGER and not scheme.activations
+    return scheme.code is Code.INTEGER and not scheme.activations and not scheme.int8_input
 
 
 def require_integer_codes(weight: QuantWeight, format_name: str) -> None:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import accumulate, combinations
 from typing import Any
@@ -51,6 +52,9 @@ class CheckpointConfig:
     rules: tuple[Rule, ...] = ()  # the first that matches outranks the default
     skipped: tuple[str, ...] = ()  # runs of whole name parts
     quantized_head: bool = False
+    _: KW_ONLY
+    notes: tuple[str, ...] = ()  # for the log: what the checkpoint offers, and is served without
+    fp8_cache: bool = False  # it asks for a KV cache in FP8, under scales that it stores
 
     def settings_for(self, module: str) -> LayerSettings | None:
         parts = module.split(".")
@@ -109,14 +113,49 @@ class Keys:
             raise self.invalid(names[0], text, "a whole number")
         return None if text is None else int(float(text))
 
+    def limit(self, name: str) -> float | None:
+        """Of activations. The kernels divide by it in float32."""
+        if (text := self.text(name)) is None:
+            return None
+        with suppress(ValueError):
+            if 1e-30 <= float(text) <= 1e30:
+                return float(text)
+        raise self.invalid(name, text, "a positive number, from 1e-30 to 1e30")
+
     def names(self, name: str) -> tuple[str, ...] | None:
         value = self.first(name)
         if not isinstance(value, list | tuple | None):
             raise self.invalid(name, value, "a list of names")
         return None if value is None else tuple(map(str, value))
 
+    def section(self, name: str) -> "Keys":
+        """Empty if it is absent."""
+        return Keys(self.first(name) or {}, f"{name!r} of {self.where}")
+
+    def sections(self, name: str) -> dict[str, "Keys"]:
+        """Those of an object whose own keys are names, and keep their case."""
+        self.section(name)
+        return {
+            str(key): Keys(value or {}, f"{key!r:.80} of {name!r}") for key, value in (self.first(name) or {}).items()
+        }
+
+    def sizes(self, name: str) -> tuple[int, int] | None:
+        """Rows and columns."""
+        if (texts := self.names(name)) is None:
+            return None
+        if len(texts) != 2 or not all(re.fullmatch(r"[1-9][0-9]{0,8}(\.0*)?", text) for text in texts):
+            raise self.invalid(name, self.first(name), "two positive whole numbers")
+        return int(float(texts[0])), int(float(texts[1]))
+
+    def unsupported(self, name: str, reason: str) -> CheckpointError:
+        return CheckpointError(f"{name!r} in {self.where} is {self.first(name)!r:.80}: {reason}")
+
     def invalid(self, name: str, value: object, expected: str) -> CheckpointError:
         return CheckpointError(f"{name!r} in {self.where} is {value!r:.80}, but must be {expected}")
+
+
+def unused_activations(kind: str) -> str:
+    return f"The checkpoint allows {kind} activations, for which quantplug has no kernel: it keeps 16 bits"
 
 
 def check_limits(config: Any, where: str) -> None:

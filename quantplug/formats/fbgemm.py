@@ -1,7 +1,6 @@
 """FBGEMM FP8 files, as transformers writes them: E4M3 weights with one scale a row."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import Format, StoredTensor, require, require_present
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
+from quantplug.formats.floats import decode_fp8
 from quantplug.module_names import FUSED_WEIGHTS, HEAD
-from quantplug.packing import row_chunks
 from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT, FLOAT_DTYPES, FP8, Scheme
 from quantplug.weight import QuantWeight
 
@@ -25,13 +24,7 @@ class FbgemmFp8Format(Format):
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        stated = config.text("activation_scale_ub") or DEFAULT_ACTIVATION_LIMIT
-        try:
-            limit = float(stated)
-        except ValueError:
-            limit = math.nan
-        if not 1e-30 <= limit <= 1e30:  # the kernels divide by it in float32
-            raise config.invalid("activation_scale_ub", stated, "a positive number, from 1e-30 to 1e30")
+        limit = config.limit("activation_scale_ub") or DEFAULT_ACTIVATION_LIMIT
         settings = LayerSettings(Scheme.of_fp8(None if config.flag("weight_only") else limit))
         skipped = config.names("modules_to_not_convert") or ()
         return cls(CheckpointConfig(cls.name, cls.name, settings, (), skipped, bool(config.flag("lm_head"))))
@@ -45,17 +38,14 @@ class FbgemmFp8Format(Format):
             raise CheckpointError(
                 f"'weight' is {weight.dtype} {list(weight.shape)}; beside a scale it must be 2-D {FP8}"
             )
-        scales = require(
-            tensors, "weight_scale", FLOAT_DTYPES, 1 if require_present(tensors, "weight_scale").dim() == 1 else 2
-        )
-        if scales.shape not in ((len(weight), 1), (len(weight),)):
+        if (scales := require(tensors, "weight_scale", FLOAT_DTYPES, None)).shape not in (
+            (len(weight), 1),
+            (len(weight),),
+        ):
             raise CheckpointError(
                 f"'weight_scale' is {list(scales.shape)}, which contradicts one scale for each of {len(weight)} rows"
             )
-        codes = weight.view(torch.uint8).contiguous()
-        if not codes.is_meta and any((codes[rows] & 0x7F).max() == 0x7F for rows in row_chunks(*codes.shape)):
-            raise CheckpointError("'weight' holds NaN values; the checkpoint is damaged")
-        return QuantWeight(self.config.default.scheme, codes.shape[1], codes, scales.float().reshape(-1, 1))
+        return decode_fp8(tensors, "weight_scale", self.config.default.scheme)
 
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
         """Llama 4's tensors are `[experts, in, out]`. Both scales are by output, though stored on different axes."""
@@ -92,6 +82,10 @@ class FbgemmFp8Format(Format):
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
         return scheme == Scheme.of_fp8(scheme.activation_limit)
+
+    @classmethod
+    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
+        return [*["stock vLLM with --allow-deprecated-quantization"] * fuses, "transformers with FBGEMM"]
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:

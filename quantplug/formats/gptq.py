@@ -9,7 +9,14 @@ from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Outline, StoredTensor, is_plain_integer, require
+from quantplug.formats.base import (
+    Outline,
+    StoredTensor,
+    is_plain_integer,
+    require,
+    require_group_index,
+    require_whole_groups,
+)
 from quantplug.formats.config import Keys
 from quantplug.formats.gptq_config import GPTQFamily, GPTQSettings, method_and_layout, whole_zeros
 from quantplug.logs import warn_once
@@ -76,12 +83,7 @@ class GPTQFormat(GPTQFamily):
         weight = weight.with_scales_by_row()
         bits, groups = weight.scheme.bits, weight.column_groups()
         self._check_width(bits, *weight.shape)
-        group_size = weight.scheme.group_size or weight.in_features
-        if (
-            weight.scales.shape[1] != weight.scheme.group_count(weight.in_features)
-            or groups.bincount().max() > group_size
-        ):
-            raise CheckpointError("this weight has groups that were cut short, which a GPTQ file cannot hold")
+        require_whole_groups(weight, "GPTQ")
         zeros = whole_zeros(weight, "GPTQ").T
         if self.config.layout == "gptq":
             if self.config.gptqmodel_version is not None:
@@ -116,6 +118,15 @@ class GPTQFormat(GPTQFamily):
         return "gptq" if all(scheme.symmetric for scheme in schemes) else "gptq_v2"
 
     @classmethod
+    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
+        is_usual = all(
+            w.scheme.symmetric and w.scheme.bits in (4, 8) and w.scheme.group_size in (None, 32, 64, 128)
+            for w in weights
+        )
+        has_act_order = any(weight.column_group is not None for weight in weights)
+        return [*["stock vLLM"] * (fuses and is_usual and not has_act_order), "GPTQModel"]
+
+    @classmethod
     def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:
         if not EMBEDDING.search(module):
             return weight
@@ -128,11 +139,7 @@ class GPTQFormat(GPTQFamily):
         """The settings that fit the tensors, the rows, the columns and the group size."""
         qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
         scales = require(tensors, "scales", FLOAT_DTYPES)
-        g_idx = require(tensors, "g_idx", (torch.int32, torch.int64), axes=1) if "g_idx" in tensors else None
-        if g_idx is not None and not g_idx.is_meta and not 0 <= g_idx.min() <= g_idx.max() < len(scales):
-            raise CheckpointError(
-                f"'g_idx' runs from {int(g_idx.min())} to {int(g_idx.max())}, but there are {len(scales)} groups"
-            )
+        g_idx = require_group_index(tensors, "g_idx", len(scales)) if "g_idx" in tensors else None
         candidates = self.config.candidates_for(module)
         for settings in candidates:
             if geometry := _geometry(settings, qweight, qzeros, scales, g_idx):

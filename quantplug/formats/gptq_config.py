@@ -137,7 +137,7 @@ def parse_config(keys: Keys) -> GPTQConfig:
         raise CheckpointError(f"quant_method is {method!r}, which contradicts the layout {layout!r}")
     if keys.first("bits", "wbits", "w_bit") is None:
         raise CheckpointError("quantization_config has no 'bits'; add the number of bits a weight")
-    default = _layer_settings(keys, GPTQSettings(Scheme(8), act_order=None))
+    default = layer_settings(keys, GPTQSettings(Scheme(8), act_order=None))
     return GPTQConfig(
         method,
         layout,
@@ -162,7 +162,8 @@ def unsupported_feature(keys: Keys) -> str | None:
 
 
 def method_and_layout(keys: Keys) -> tuple[str, str]:
-    return keys.text("quant_method", "method") or "gptq", _stated_layout(keys) or "gptq"
+    unstated = "awq" if (keys.text("version") or "").startswith("gem") else "gptq"  # AWQ's first files name no method
+    return keys.text("quant_method", "method") or unstated, _stated_layout(keys) or "gptq"
 
 
 def scheme_keys(scheme: Scheme) -> dict[str, Any]:
@@ -186,7 +187,7 @@ def _stated_layout(keys: Keys) -> str | None:
     return keys.text("format", "checkpoint_format")
 
 
-def _layer_settings(keys: Keys, base: GPTQSettings) -> GPTQSettings:
+def layer_settings(keys: Keys, base: GPTQSettings) -> GPTQSettings:
     bits, group_size = keys.whole("bits", "wbits", "w_bit"), keys.whole("group_size", "q_group_size")
     if bits is not None and not 1 <= bits <= 8:
         raise keys.invalid("bits", bits, "1 to 8")
@@ -216,8 +217,8 @@ def _rules(dynamic: Any, default: GPTQSettings) -> tuple[Rule, ...]:
     rules = []
     for key, overrides in dynamic.items():
         excluded = str(key).startswith("-:")
-        pattern = Pattern(str(key).removeprefix("-:" if excluded else "+:"))
-        settings = None if excluded else _layer_settings(Keys(overrides or {}, f"the 'dynamic' rule {key!r}"), default)
+        pattern = Pattern(str(key).removeprefix("-:" if excluded else "+:"), "dynamic")
+        settings = None if excluded else layer_settings(Keys(overrides or {}, f"the 'dynamic' rule {key!r}"), default)
         rules.append(Rule(pattern, settings))
     return tuple(sorted(rules, key=lambda rule: rule.settings is not None))
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -151,6 +151,10 @@ class HQQFormat(Format):
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
         return is_plain_integer(scheme) and scheme.bits in cls.widths
+
+    @classmethod
+    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
+        return ["the hqq package"]
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The regexes of `dynamic`, which come from the checkpoint and so must not be able to stall a start."""
+"""The regexes by which a config names layers. They come from the checkpoint, and must not be able to stall a start."""
 
 import math
 import re
@@ -21,6 +21,7 @@ class InvalidPatternError(CheckpointError):
 @dataclass(frozen=True)
 class Pattern:
     text: str
+    key: str  # of the config, for errors
     _compiled: Any = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -35,7 +36,7 @@ class Pattern:
             object.__setattr__(self, "_compiled", regex.compile(self.text))
         except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
             raise InvalidPatternError(
-                f"the 'dynamic' pattern {self.text!r:.80} is not a valid regex: {error}"
+                f"the {self.key!r} pattern {self.text!r:.80} is not a valid regex: {error}"
             ) from error
 
     @property
@@ -51,4 +52,9 @@ class Pattern:
             raise self._error(f"takes more than {_SECONDS} s to match {module!r}; simplify it") from error
 
     def _error(self, fault: str) -> CheckpointError:
-        return CheckpointError(f"the 'dynamic' pattern {self.text!r:.80} {fault}")
+        return CheckpointError(f"the {self.key!r} pattern {self.text!r:.80} {fault}")
+
+
+def wildcard_pattern(text: str, key: str) -> Pattern:
+    """For an entry of a skip list that may stand anywhere in a name, and in which `*` is any text."""
+    return Pattern("".join(f".*{re.escape(part)}" for part in text.split("*") if part) or ".", key)

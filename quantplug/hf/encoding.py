@@ -11,7 +11,7 @@ from quantplug import formats
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules
 from quantplug.checkpoint.writer import warn_unless_finite
 from quantplug.errors import CheckpointError, blaming
-from quantplug.hf.experts import is_llama4
+from quantplug.hf.experts import has_biases, is_llama4
 from quantplug.hf.modules import check_shapes, output_head, tied_pair, token_embedding, untie_config
 from quantplug.hf.naming import Naming
 from quantplug.hf.source import skeleton_of
@@ -53,7 +53,8 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
     quantized = {name: [weight for weight in own if isinstance(weight, QuantWeight)] for name, own in weights.items()}
     tables = [own[0] for name, own in quantized.items() if isinstance(model.get_submodule(name), QuantEmbedding)]
     schemes = {weight.scheme for own in quantized.values() for weight in own}
-    format = format or formats.usual_format(schemes, any(table.row_group is None for table in tables))
+    expert_biases = any(has_biases(model.get_submodule(name)) for name in weights)
+    format = format or formats.usual_format(schemes, any(table.row_group is None for table in tables), expert_biases)
     del quantized, tables  # so that each weight is freed once it is encoded
     naming, dense = Naming(model), dense_modules({key: tensor.shape for key, tensor in tensors.items()})
     stored_names, layers = naming.stored_names([*weights, *dense]), {}
@@ -63,7 +64,8 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
         layers[name], module = StoredLayer(name), model.get_submodule(name)
         if isinstance(module, QuantExperts):
             projections = naming.expert_projections(stored_names[name])
-            layers[name] = StoredLayer(name, module.num_experts, projections, is_llama4(module))
+            is_fused = is_llama4(module) or has_biases(module)
+            layers[name] = StoredLayer(name, module.num_experts, projections, is_fused, has_biases(module))
         stored = replace(layers[name], name=stored_names[name])
         outlines |= stored.outlines(format, own)
         dense += [matrix for matrix in stored.matrix_names if matrix not in outlines]
@@ -71,6 +73,7 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
     fmt = formats.format_of(config)
     for name, layer in layers.items():
         tensors |= layer.encode(fmt, weights.pop(name))
+    fmt.check_keys(tensors)
     return tensors, config
 
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -111,14 +112,20 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def register() -> None:
-    """From now on, `from_pretrained` loads checkpoints of the registered formats through quantplug."""
+def register(*more: str) -> None:
+    """From now on, `from_pretrained` loads GPTQ, BitBLAS, HQQ and FBGEMM checkpoints through quantplug.
+
+    So it does those of formats that you have registered. The others stay with transformers, unless named in `more`.
+    """
     from quantplug.hf.quantizer import TABLES
 
-    if _displaced:
-        return
-    for table, ours in TABLES:  # directly, since `register_quantizer` refuses a name that is taken
-        for method in FORMATS:
+    if unknown := [name for name in more if name not in FORMATS]:
+        raise CheckpointError(f"unknown format {unknown[0]!r}; the formats are {', '.join(FORMATS)}")
+    methods = [
+        cls.transformers_name or name for name, cls in FORMATS.items() if name in more or not cls.transformers_name
+    ]
+    for (table, ours), method in product(TABLES, methods):
+        if table.get(method) is not ours:  # directly, since `register_quantizer` refuses a name that is taken
             _displaced.append((table, method, table.get(method)))
             table[method] = ours
 

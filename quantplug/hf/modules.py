@@ -1,6 +1,6 @@
 """The kinds of module that can be quantized, the replacement of each, and the tie between embedding and head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError
-from quantplug.hf.experts import ModelExperts, is_experts, split_fused, unsupported
+from quantplug.hf.experts import ModelExperts, has_biases, is_experts, split_fused, unsupported
 from quantplug.layers import PackedModule, QuantEmbedding, QuantLinear
 from quantplug.layers.parts import Weight
 from quantplug.weight import QuantWeight
@@ -29,6 +29,15 @@ def matrices_of(module: Any) -> list[Tensor]:
     return split_fused(module, module.gate_up_proj, module.down_proj) if is_experts(module) else [module.weight]
 
 
+def biases_of(module: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in module.named_parameters(recurse=False) if name.endswith("bias")}
+
+
+def can_quantize(module: nn.Module) -> bool:
+    """Experts with biases are served packed, but have a format only if all else stays dense."""
+    return can_pack(module) and not has_biases(module)
+
+
 def check_shapes(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> None:
     expected = [tuple(matrix.shape) for matrix in matrices_of(module)]
     if len(shapes) != len(expected):
@@ -39,15 +48,15 @@ def check_shapes(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> None:
 
 
 def packed_replacement(
-    module: Any, weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, kernel: str | None
+    module: Any, weights: Sequence[Weight], biases: Mapping[str, Tensor], dtype: torch.dtype, kernel: str | None
 ) -> PackedModule:
-    """On the device of the weights."""
+    """On the device of the weights. `biases` take the place of `biases_of(module)`."""
     if is_experts(module):
-        packed: PackedModule = ModelExperts(module, weights, dtype, kernel)
+        packed: PackedModule = ModelExperts(module, weights, biases, dtype, kernel)
     elif isinstance(module, nn.Embedding) and isinstance(weights[0], QuantWeight):
         packed = QuantEmbedding(weights[0], dtype, None, module.padding_idx)  # a named kernel is for the linear layers
     else:
-        packed = QuantLinear(weights, bias, dtype, kernel)
+        packed = QuantLinear(weights, biases.get("bias"), dtype, kernel)
     packed.takes_float32 = True
     packed.__dict__["frozen"] = [name for name, own in module.named_parameters() if not own.requires_grad]
     return packed.train(module.training)

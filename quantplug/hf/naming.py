@@ -90,11 +90,12 @@ class Naming:
     def locate(self, keys: Iterable[str]) -> dict[str, StoredLayer]:
         """How a checkpoint with these tensors holds each module that it may have quantized, by the model's name."""
         keys, found, experts_at = set(keys), {}, cache(self._experts_at)
+        fused = {key.rpartition(".")[0] for key in keys if key.rpartition(".")[2].startswith(FUSED_WEIGHTS[0])}
         for stored in dict.fromkeys(key.rpartition(".")[0] for key in sorted(keys)):
             if (expert := _EXPERT.fullmatch(stored)) and (name := experts_at(expert["layer"])):
                 names = next((names for names in EXPERT_PROJECTIONS if expert["leaf"] in names), EXPERT_PROJECTIONS[0])
                 found[name] = StoredLayer(expert["layer"], self._expert_count(name), names)
-            elif f"{stored}.{FUSED_WEIGHTS[0]}" in keys and (name := experts_at(stored)):
+            elif stored in fused and (name := experts_at(stored)):
                 found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
             else:
                 parameter, is_reshaped = self.parameter(f"{stored}.weight")

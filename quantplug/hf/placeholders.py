@@ -12,6 +12,7 @@ from quantplug.checkpoint.stored_layer import NONE_QUANTIZED
 from quantplug.errors import CheckpointError, blaming
 from quantplug.formats import Format
 from quantplug.hf.modules import (
+    biases_of,
     can_pack,
     check_shapes,
     forget_tie,
@@ -23,6 +24,7 @@ from quantplug.hf.modules import (
 from quantplug.hf.naming import Naming
 from quantplug.hf.replace import replace_modules
 from quantplug.layers import PackedModule
+from quantplug.module_names import CACHE_SCALES
 from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,10 @@ class PlaceholderLayers:
         self._sources = naming.sources(key for key in checkpoint.entries if key.endswith((".weight", ".bias")))
         if not self.layers:
             logger.warning(NONE_QUANTIZED)
+        for note in fmt.config.notes:
+            logger.info(note)
+        if any(key.endswith(CACHE_SCALES) for key in checkpoint.entries):
+            logger.warning("The checkpoint's KV-cache scales are for vLLM. They are not loaded, nor saved again")
         ends = token_embedding(model), output_head(model)
         self._ends = {name for name, module in model.named_modules() if module in ends}  # they keep 16-bit inputs
         self._tied = self._follow_tie(model, naming)
@@ -62,7 +68,8 @@ class PlaceholderLayers:
         # One pattern for like layers, since transformers tries each on every key.
         names = {own for name, layer in self.layers.items() for own in (name, layer.name)}
         ours = (r"(^|\.)" + re.sub(r"\d+", r"\\d+", re.escape(name)) + r"\." for name in names)
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+        unused = (f"{re.escape(end)}$" for end in (*CACHE_SCALES, *(f".{name}" for name in fmt.unused_names)))
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours, *unused}
 
     def fill(self, model: Any, dtype: torch.dtype, device: torch.device | str | None, kernel: str | None) -> None:
         """With no device, each layer goes where transformers has put its placeholder."""
@@ -117,9 +124,9 @@ class PlaceholderLayers:
             weights = [w.with_activations(self._activations) if isinstance(w, QuantWeight) else w for w in weights]
         with blaming(layer.name):
             check_shapes(original, [weight.shape for weight in weights])
-            bias = None
-            if getattr(original, "bias", None) is not None:
-                bias = self._checkpoint.read(self._sources.get(f"{name}.bias", f"{layer.name}.bias"))
-                if bias.shape != original.bias.shape:
-                    raise CheckpointError(f"its bias has shape {list(bias.shape)}, not {list(original.bias.shape)}")
-            return packed_replacement(original, weights, bias, dtype, kernel)
+            biases = {}
+            for leaf, wanted in biases_of(original).items():
+                biases[leaf] = self._checkpoint.read(self._sources.get(f"{name}.{leaf}", f"{layer.name}.{leaf}"))
+                if biases[leaf].shape != wanted.shape:
+                    raise CheckpointError(f"its {leaf} has shape {list(biases[leaf].shape)}, not {list(wanted.shape)}")
+            return packed_replacement(original, weights, biases, dtype, kernel)

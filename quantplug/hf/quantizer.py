@@ -31,6 +31,12 @@ class StoredConfig(QuantizationConfigMixin):
     def __init__(self, /, **fields: Any) -> None:
         self.__dict__.update(fields)
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *_: Any, **__: Any) -> "StoredConfig":
+        """Under the name by which transformers finds its reader. Of one method's own name, it demands its own class."""
+        name = (fmt := formats.recognized_format(config_dict)) and fmt.transformers_name
+        return cls(**config_dict | ({"quant_method": name} if name else {}))
+
 
 class Quantizer(HfQuantizer):
     """`load_model` reaches it under `OWN_METHOD`, with a config that holds its arguments."""
@@ -49,10 +55,10 @@ class Quantizer(HfQuantizer):
             checkpoint_files, raw = raw["shards"], raw["stored"]
         elif self.pre_quantized:
             raw = _completed(raw, model, checkpoint_files)
-        elif formats.named(raw["quant_method"]).needs_calibration:
+        elif (named := formats.recognized_format(raw)) and named.needs_calibration:
             raise CheckpointError("quantplug has no calibration, which this config asks for; use quantize_model")
         fmt = formats.format_of(raw)
-        self.format, self._config = fmt.name, fmt.config
+        self.format, self._config = fmt.name if fmt.is_written() else None, fmt.config
         self.quantization_config = StoredConfig(**raw | {"quant_method": raw.get("quant_method", fmt.config.method)})
         if self.pre_quantized:
             self._placeholders = PlaceholderLayers(model, Checkpoint(map(Path, checkpoint_files)), fmt, activations)

@@ -11,7 +11,9 @@ from torch import nn
 from quantplug.checkpoint.targets import Role, Targets, is_in_router
 from quantplug.errors import CheckpointError, blaming
 from quantplug.hf.modules import (
+    biases_of,
     can_pack,
+    can_quantize,
     dense_replacement,
     forget_tie,
     head_modules,
@@ -44,7 +46,7 @@ def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
     packable = {
         name: module
         for name, module in modules.items()
-        if name and can_pack(module) and (module is table or type(module) is not nn.Embedding)
+        if name and can_quantize(module) and (module is table or type(module) is not nn.Embedding)
     }
     targets.check_skip([name for name, m in modules.items() if name in packable or isinstance(m, PackedModule)])
     wanted = {
@@ -82,9 +84,7 @@ def quantize_modules(
             if weights is None:
                 warn_of_dense(name, recipe)
             else:
-                replacements[name] = packed_replacement(
-                    module, weights, getattr(module, "bias", None), matrices[0].dtype, kernel
-                )
+                replacements[name] = packed_replacement(module, weights, biases_of(module), matrices[0].dtype, kernel)
     replace_modules(model, replacements, tied_pair(model))
 
 
@@ -147,7 +147,7 @@ def _unpackable_kinds(modules: Collection[nn.Module]) -> str:
     kinds = {
         type(module).__name__
         for module in modules
-        if not can_pack(module) and not isinstance(module, nn.Embedding | PackedModule)
+        if not can_quantize(module) and not isinstance(module, nn.Embedding | PackedModule)
         if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
     }
     return ", ".join(sorted(kinds))

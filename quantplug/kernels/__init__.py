@@ -1,12 +1,13 @@
 """Kernels: each multiplies by a `QuantWeight`, and knows nothing of checkpoints."""
 
-from quantplug.kernels.base import ACTIVATIONS, Kernel, Prepared, Spec
+from quantplug.kernels.base import ACTIVATIONS, GATES, Kernel, Prepared, Spec
 from quantplug.kernels.moe import experts, grouped_matmul
 from quantplug.kernels.op import dequantize, linear, lookup, matmul, reassemble
 from quantplug.kernels.selection import KERNELS, likely_kernel, prepare, prepare_stack, requested_kernel, restore
 
 __all__ = [
     "ACTIVATIONS",
+    "GATES",
     "KERNELS",
     "Kernel",
     "Prepared",

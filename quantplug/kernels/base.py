@@ -24,6 +24,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
+CLAMPED_GATE = "swigluoai"  # gpt-oss's, which also changes the up projection
+GATES = (*ACTIVATIONS, CLAMPED_GATE)
+CLAMP_LIMIT, CLAMP_ALPHA = 7.0, 1.702
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, FP8, E8M0, torch.float64, torch.uint8)}
 
@@ -100,7 +103,19 @@ class Gate:
     activation: str
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (ACTIVATIONS[self.activation](x.float()) * self.up).to(x.dtype)
+        return gated(x.float(), self.up.float(), self.activation).to(x.dtype)
+
+
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """`activation` is one of GATES."""
+    if activation == CLAMPED_GATE:
+        return clamped_swiglu(gate, up, CLAMP_LIMIT, CLAMP_ALPHA, 1.0)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
 
 
 Prologue = Norm | Gate  # what makes a matmul's input from `x`
@@ -162,7 +177,13 @@ class Kernel(ABC):
         raise NotImplementedError
 
     def fused_experts(
-        self, x: Tensor, stacks: Sequence[Prepared], expert_ids: Tensor, weights: Tensor | None, activation: str
+        self,
+        x: Tensor,
+        stacks: Sequence[Prepared],
+        expert_ids: Tensor,
+        weights: Tensor | None,
+        activation: str,
+        biases: Sequence[Tensor] = (),
     ) -> Tensor | None:
         """`kernels.experts`, if this kernel has a faster way than by `grouped_matmul`."""
         return None

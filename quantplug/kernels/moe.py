@@ -1,13 +1,13 @@
 """The custom ops behind a mixture-of-experts layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import ACTIVATIONS, Prepared, Spec
+from quantplug.kernels.base import Prepared, Spec, gated
 from quantplug.kernels.op import check_input, library, needs_plain_ops, reassemble
 from quantplug.kernels.reference import expert_by_expert
 from quantplug.kernels.selection import KERNELS
@@ -15,7 +15,8 @@ from quantplug.kernels.selection import KERNELS
 _BETWEEN_SPECS = "|"  # not a line break: inductor copies arguments into comments
 
 library.define(
-    "experts(Tensor x, Tensor expert_ids, Tensor? weights, Tensor[] tensors, str specs, str activation) -> Tensor"
+    "experts(Tensor x, Tensor expert_ids, Tensor? weights, Tensor[] tensors, str specs, str activation, "
+    "Tensor[] biases) -> Tensor"
 )
 library.define("stack_matmul(Tensor x, Tensor expert_ids, Tensor[] tensors, str? spec) -> Tensor")
 
@@ -23,17 +24,24 @@ Projection = Callable[[Tensor, Tensor], Tensor]  # `[tokens, in]` and ids `[toke
 
 
 def experts(
-    x: Tensor, expert_ids: Tensor, weights: Tensor | None, tensors: list[Tensor], specs: list[str], activation: str
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor | None,
+    tensors: list[Tensor],
+    specs: list[str],
+    activation: str,
+    biases: Sequence[Tensor] = (),
 ) -> Tensor:
     """The sum over slots of `weights * down(activation(gate(x)) * up(x))`, by the expert that each slot names.
 
     `x` is `[tokens, hidden]`; `expert_ids` and `weights` are `[tokens, slots]`. An id that names no expert adds
-    nothing. The stacks are gate, up and down, or gate and up as one, and down.
+    nothing. The stacks are gate, up and down, or gate and up as one, and down. Any `biases` are `[experts, out]`:
+    that of gate and up, side by side, and that of down.
     """
     joined = _BETWEEN_SPECS.join(specs)
     if needs_plain_ops():
-        return _by_stacks(_unpacked_matmul, x, _stacks(tensors, joined), expert_ids, weights, activation)
-    return torch.ops.quantplug.experts.default(x, expert_ids, weights, tensors, joined, activation)
+        return _by_stacks(_unpacked_matmul, x, _stacks(tensors, joined), expert_ids, weights, activation, biases)
+    return torch.ops.quantplug.experts.default(x, expert_ids, weights, tensors, joined, activation, list(biases))
 
 
 def stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:
@@ -49,16 +57,19 @@ def compose(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor | None,
+    biases: Sequence[Tensor],
 ) -> Tensor:
     """A layer, step by step. `activation` names a gate's, or is a function of all that `gate_up` gives."""
     both = gate_up(x, expert_ids).float()
+    both = both + _biases_of(biases[0], expert_ids) if biases else both
     if isinstance(activation, str):
         gate, up = both.chunk(2, -1)
-        hidden = ACTIVATIONS[activation](gate) * up
+        hidden = gated(gate, up, activation)
     else:
         hidden = activation(both)
     outputs = down(hidden.to(x.dtype).flatten(0, 1), expert_ids.reshape(-1, 1))
     outputs = outputs.view(*expert_ids.shape, outputs.shape[-1]).float()
+    outputs = outputs + _biases_of(biases[1], expert_ids) if biases else outputs
     return (outputs if weights is None else outputs * weights[..., None]).sum(1).to(x.dtype)
 
 
@@ -68,6 +79,10 @@ def grouped_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
     if not expert_ids.numel():
         return x.new_empty(*expert_ids.shape, stack.spec.out_features)
     return KERNELS[stack.spec.kernel].grouped_matmul(x, stack, expert_ids)
+
+
+def _biases_of(biases: Tensor, ids: Tensor) -> Tensor:
+    return biases[ids.clamp(0, len(biases) - 1)] * ((ids >= 0) & (ids < len(biases)))[..., None]
 
 
 def _stacks(tensors: list[Tensor], specs: str) -> list[Prepared]:
@@ -88,17 +103,27 @@ def _check(x: Tensor, stack: Prepared, expert_ids: Tensor, weights: Tensor | Non
 
 
 def _run(
-    x: Tensor, expert_ids: Tensor, weights: Tensor | None, tensors: list[Tensor], specs: str, activation: str
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor | None,
+    tensors: list[Tensor],
+    specs: str,
+    activation: str,
+    biases: list[Tensor],
 ) -> Tensor:
     stacks = _stacks(tensors, specs)
     _check(x, stacks[0], expert_ids, weights)
+    widths = sum(stack.spec.out_features for stack in stacks[:-1]), stacks[-1].spec.out_features
+    wanted = [((stacks[0].spec.experts, width), x.dtype, x.device) for width in widths]
+    if biases and [(bias.shape, bias.dtype, bias.device) for bias in biases] != wanted:
+        raise ValueError(f"the biases must have the shapes, dtype and device {wanted}")
     if not expert_ids.numel():
         return x.new_zeros(len(x), stacks[-1].spec.out_features)
     if len({stack.spec.kernel for stack in stacks}) == 1:
-        fused = KERNELS[stacks[0].spec.kernel].fused_experts(x, stacks, expert_ids, weights, activation)
+        fused = KERNELS[stacks[0].spec.kernel].fused_experts(x, stacks, expert_ids, weights, activation, biases)
         if fused is not None:
             return fused
-    return _by_stacks(grouped_matmul, x, stacks, expert_ids, weights, activation)
+    return _by_stacks(grouped_matmul, x, stacks, expert_ids, weights, activation, biases)
 
 
 def _by_stacks(
@@ -108,16 +133,15 @@ def _by_stacks(
     expert_ids: Tensor,
     weights: Tensor | None,
     activation: str,
+    biases: Sequence[Tensor],
 ) -> Tensor:
     def gate_up(x: Tensor, ids: Tensor) -> Tensor:
         return torch.cat([multiply(x, stack, ids) for stack in stacks[:-1]], -1)
 
-    return compose(gate_up, lambda x, ids: multiply(x, stacks[-1], ids), activation, x, expert_ids, weights)
+    return compose(gate_up, lambda x, ids: multiply(x, stacks[-1], ids), activation, x, expert_ids, weights, biases)
 
 
-def _fake(
-    x: Tensor, expert_ids: Tensor, weights: Tensor | None, tensors: list[Tensor], specs: str, activation: str
-) -> Tensor:
+def _fake(x: Tensor, expert_ids: Tensor, weights: Tensor | None, tensors: list[Tensor], specs: str, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], Spec.parse(specs.split(_BETWEEN_SPECS)[-1]).out_features)
 
 
@@ -132,18 +156,21 @@ def _unpacked_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, expert_ids, weights, tensors, ctx.specs, ctx.activation = inputs
-    ctx.save_for_backward(x, expert_ids, weights, *tensors)
+    x, expert_ids, weights, tensors, ctx.specs, ctx.activation, biases = inputs
+    ctx.bias_count = len(biases)
+    ctx.save_for_backward(x, expert_ids, weights, *biases, *tensors)
 
 
 @torch.enable_grad()
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     """Runs the layer again on unpacked weights."""
-    x, expert_ids, weights, *tensors = ctx.saved_tensors
+    x, expert_ids, weights, *rest = ctx.saved_tensors
+    biases, tensors = [bias.detach().requires_grad_() for bias in rest[: ctx.bias_count]], rest[ctx.bias_count :]
     x, weights = x.detach().requires_grad_(), None if weights is None else weights.detach().requires_grad_()
-    y = _by_stacks(_unpacked_matmul, x, _stacks(tensors, ctx.specs), expert_ids, weights, ctx.activation)
+    y = _by_stacks(_unpacked_matmul, x, _stacks(tensors, ctx.specs), expert_ids, weights, ctx.activation, biases)
     y.backward(gradient)
-    return x.grad, None, None if weights is None else weights.grad, [None] * len(tensors), None, None
+    of_weights, of_biases = None if weights is None else weights.grad, [bias.grad for bias in biases]
+    return x.grad, None, of_weights, [None] * len(tensors), None, None, of_biases
 
 
 def _stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError
-from quantplug.kernels import ACTIVATIONS
+from quantplug.kernels import GATES
 from quantplug.layers.base import PackedModule
 from quantplug.layers.parts import Weight
 from quantplug.layers.stacks import Experts, Stack, apply_stacks, check_experts, prepare_stacks, restore_expert
@@ -32,8 +32,8 @@ class QuantExperts(PackedModule):
         kernel: str | None = None,
         activation: str = "silu",
     ) -> None:
-        if activation not in ACTIVATIONS:
-            raise CheckpointError(f"unknown activation {activation!r}; the activations are {', '.join(ACTIVATIONS)}")
+        if activation not in GATES:
+            raise CheckpointError(f"unknown activation {activation!r}; the activations are {', '.join(GATES)}")
         check_experts(gate, up, down)
         super().__init__([*gate, *up, *down], dtype, kernel)
         self.activation, self.num_experts, self._gate_shape = (
@@ -64,7 +64,7 @@ class QuantExperts(PackedModule):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor | None = None) -> Tensor:
         """The weighted sum of the experts that each token names. An id that names none, such as -1, adds nothing."""
-        return apply_stacks(self, self.parts, self._autocast(x), expert_ids, weights, self.activation)
+        return apply_stacks(self, self.parts, self._autocast(x), expert_ids, weights, self.activation, self._biases())
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
@@ -80,6 +80,10 @@ class QuantExperts(PackedModule):
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} experts, {self.activation}{self._served()}"
+
+    def _biases(self) -> Sequence[Tensor]:
+        """As `kernels.experts` takes them."""
+        return ()
 
     def _weight_shapes(self) -> dict[str, tuple[int, int]]:
         shapes = {"gate": self._gate_shape, "up": self._gate_shape, "down": self._gate_shape[::-1]}

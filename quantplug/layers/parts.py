@@ -3,8 +3,8 @@
 A linear layer is a list of parts, dense or quantized, that stack by rows: q, k and v may differ in scheme.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from quantplug import kernels
 from quantplug.weight import QuantWeight, concat_rows
 
 Weight = QuantWeight | Tensor
+Join = Callable[[Tensor], Tensor]  # puts the columns of all ranks side by side, where `x` has only this rank's
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,16 @@ class Part:
     attributes: tuple[str, ...]  # of the host
     spec: str | None  # None for a dense part
     description: str = "dense"
+    int8_input: bool = field(default=False, kw_only=True)  # as in `Scheme`
 
     def tensors(self, host: nn.Module) -> list[Tensor]:
         # Looked up on every call: offloading and compiling both swap a module's tensors.
         return [getattr(host, name) for name in self.attributes]
 
-    def apply(self, host: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
+    def apply(self, host: nn.Module, x: Tensor, bias: Tensor | None, join: Join | None = None) -> Tensor:
         if self.spec is None:
             return nn.functional.linear(x, self.tensors(host)[0], bias)
-        return kernels.linear(x, self.tensors(host), bias, self.spec)
+        return kernels.linear(rounded_to_int8(x, join) if self.int8_input else x, self.tensors(host), bias, self.spec)
 
     def lookup(self, host: nn.Module, ids: Tensor) -> Tensor:
         """`ids` has any shape."""
@@ -65,7 +67,7 @@ def prepare_parts(
         else:
             tensors, spec, description = {"weight": weight.to(dtype)}, None, "dense"
         names = register_tensors(host, {f"{name}_{index}" if index else name: t for name, t in tensors.items()})
-        parts.append(Part(weight.shape[0], names, spec, description))
+        parts.append(Part(weight.shape[0], names, spec, description, int8_input=has_int8_input(weight)))
     return tuple(parts)
 
 
@@ -75,12 +77,26 @@ def register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[st
     return tuple(tensors)
 
 
-def apply_parts(host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None) -> Tensor:
+def apply_parts(
+    host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None, join: Join | None = None
+) -> Tensor:
     """`x` has any leading dimensions and strides."""
     if len(parts) == 1:
-        return parts[0].apply(host, x, bias)
+        return parts[0].apply(host, x, bias, join)
     biases = [None] * len(parts) if bias is None else bias.split([part.out_features for part in parts])
-    return torch.cat([part.apply(host, x, own) for part, own in zip(parts, biases, strict=True)], dim=-1)
+    return torch.cat([part.apply(host, x, own, join) for part, own in zip(parts, biases, strict=True)], dim=-1)
+
+
+def has_int8_input(weight: Weight) -> bool:
+    return isinstance(weight, QuantWeight) and weight.scheme.int8_input
+
+
+def rounded_to_int8(x: Tensor, join: Join | None = None) -> Tensor:
+    """Each token, as BitNet's training did it. Gradients pass straight through."""
+    wide = x.detach().float()
+    peaks = wide.abs().amax(-1, keepdim=True)
+    factors = 127 / (join(peaks).amax(-1, keepdim=True) if join else peaks).clamp(min=1e-5)
+    return ((wide * factors).round() / factors).to(x.dtype) + (x - x.detach())
 
 
 def _merge_like_neighbours(weights: Sequence[Weight]) -> Iterator[Weight]:

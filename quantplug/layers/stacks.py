@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from quantplug import kernels
 from quantplug.errors import CheckpointError
 from quantplug.kernels.moe import compose, stack_matmul
-from quantplug.layers.parts import Part, Weight, register_tensors
+from quantplug.layers.parts import Part, Weight, has_int8_input, register_tensors, rounded_to_int8
 from quantplug.weight import QuantWeight, concat_rows, split_gate_up
 
 Experts = Sequence[Weight]
-# Takes a projection's input and its result, `[tokens, slots, out]`, and gives the result with biases or adapters added.
+# Takes a projection's input and its result, `[tokens, slots, out]`, and gives the result with an adapter's added.
 Addition = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -27,13 +27,18 @@ class Stack(Part):
     projection: str = ""  # gate, up, down or gate_up
     experts: tuple[int, ...] = ()  # if it has only some; its last tensor then gives each expert's place, or -1
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the fused op can take it."""
+        return bool(self.spec) and not (self.experts or self.int8_input)
+
     def multiply(self, host: nn.Module, x: Tensor, expert_ids: Tensor) -> Tensor:
         """`[tokens, slots, out]`, with zeros for the experts that it lacks."""
         tensors = self.tensors(host)
         if self.experts:
             places = tensors.pop()  # with a last entry of -1, for the ids that name no expert
             expert_ids = places[expert_ids.clamp(-1, len(places) - 1)]
-        return stack_matmul(x, expert_ids, tensors, self.spec)
+        return stack_matmul(rounded_to_int8(x) if self.int8_input else x, expert_ids, tensors, self.spec)
 
     def restore_expert(self, host: nn.Module, expert: int) -> Weight:
         tensors = self.tensors(host)
@@ -67,7 +72,8 @@ def prepare_stacks(
             prefix = f"{projection}_{number}" if number else projection
             names = register_tensors(host, {f"{prefix}_{name}": tensor for name, tensor in tensors.items()})
             own = tuple(experts) if len(kinds) > 1 else ()
-            stacks.append(Stack(weights[0].shape[0], names, spec, description, projection, own))
+            rows, int8_input = weights[0].shape[0], has_int8_input(weights[experts[0]])
+            stacks.append(Stack(rows, names, spec, description, projection, own, int8_input=int8_input))
     return tuple(stacks)
 
 
@@ -78,22 +84,24 @@ def apply_stacks(
     expert_ids: Tensor,
     weights: Tensor | None,
     activation: str | Callable[[Tensor], Tensor],
+    biases: Sequence[Tensor] = (),
     additions: tuple[Addition, Addition] | None = None,
 ) -> Tensor:
     """`x` is `[..., hidden]`; `expert_ids` and `weights` are `[..., slots]`.
 
-    `activation` names a gate's, or takes the results of gate and up, side by side. `additions` follow those and `down`.
+    `activation` names a gate's, or takes the results of gate and up, side by side. `biases` and `additions`
+    follow those and `down`.
     """
     tokens, ids = x.reshape(-1, x.shape[-1]), expert_ids.reshape(-1, expert_ids.shape[-1])
     weights = None if weights is None else weights.reshape(-1, weights.shape[-1])
-    if isinstance(activation, str) and not additions and all(stack.spec and not stack.experts for stack in stacks):
+    if isinstance(activation, str) and not additions and all(stack.is_whole for stack in stacks):
         tensors, specs = [t for stack in stacks for t in stack.tensors(host)], [stack.spec or "" for stack in stacks]
-        return kernels.experts(tokens, ids, weights, tensors, specs, activation).view(x.shape)
+        return kernels.experts(tokens, ids, weights, tensors, specs, activation, biases).view(x.shape)
 
     first, second = additions or (None, None)
     gate_up = partial(_project, host, stacks, ("gate", "up", "gate_up"), first)
     down = partial(_project, host, stacks, ("down",), second)
-    return compose(gate_up, down, activation, tokens, ids, weights).view(x.shape)
+    return compose(gate_up, down, activation, tokens, ids, weights, biases).view(x.shape)
 
 
 def restore_expert(host: nn.Module, stacks: Sequence[Stack], expert: int) -> tuple[Weight, ...]:

@@ -21,7 +21,7 @@ from quantplug.checkpoint.reader import DTYPES, Checkpoint, shard_paths
 from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError
 from quantplug.layers.parts import Weight
-from quantplug.logs import warn_once
+from quantplug.logs import log_once, warn_once
 from quantplug.methods.options import Options
 from quantplug.methods.summary import Summary
 from quantplug.quantizers import Recipe, quantize
@@ -54,6 +54,7 @@ class CheckpointQuantConfig(QuantizationConfig):
         self.weight_bits, self.group_size = default.scheme.bits, default.scheme.group_size or -1
         self.desc_act = bool(default.act_order and default.scheme.group_size)
         self.is_sym, self.lm_head_quantized = default.declares_symmetry, config.quantized_head
+        self.kv_cache_scheme = {"strategy": "tensor"} if config.fp8_cache else None  # vLLM's attention asks for it
 
     def check_dense_model(self, model_name: str) -> None:
         """Raises if this method cannot quantize a model as it loads."""
@@ -107,6 +108,8 @@ class CheckpointQuantConfig(QuantizationConfig):
             return
         self._read_config(stored_config)
         self.recipe = None
+        for note in self.format.config.notes:
+            log_once(logger, logging.INFO, note)
         if Path(model_name).is_dir() and not any(Path(model_name).glob("*.safetensors")):
             return  # dummy or streamed weights need none. vLLM's own loader reports that there are none
         self.index.read(_tensor_dtypes(model_name, revision), self.format)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from quantplug import formats
@@ -20,6 +21,7 @@ from quantplug.methods.fusion import set_fusion
 from quantplug.methods.linear import QuantplugLinearMethod, TiedHeadMethod
 from quantplug.methods.model_loading import intercept_loading
 from quantplug.methods.options import Options
+from quantplug.methods.stock import stock_refusal
 from quantplug.methods.unsupported import unsupported_in_experts
 from quantplug.module_names import ROUTERS
 from quantplug.quantizers import random_weight
@@ -74,7 +76,9 @@ class QuantplugConfig(CheckpointQuantConfig):
         fmt = formats.recognized_format(config)
         has_own_name = any(fmt is each.own_format for each in QuantplugConfig.__subclasses__())
         is_own = fmt is cls.own_format or (cls is QuantplugConfig and not has_own_name)
-        return fmt.stock_vllm_fault if fmt and is_own and flag in cls.stock_flags else None
+        if not (fmt and is_own and flag in cls.stock_flags):
+            return None
+        return fmt.stock_vllm_fault or stock_refusal(config, hf_config)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -128,8 +132,11 @@ class QuantplugConfig(CheckpointQuantConfig):
             return self.linear_method()
         if isinstance(layer, VocabParallelEmbedding):
             return self._vocabulary_method(layer, prefix or self.unnamed_layer(layer))
-        if any(kind.__name__ == "RoutedExperts" for kind in type(layer).__mro__):
+        kinds = {kind.__name__ for kind in type(layer).__mro__}
+        if "RoutedExperts" in kinds:
             return self._moe_method(layer, prefix)
+        if kinds & {"Attention", "MLAAttention"} and (self.index.has_cache_scales or self.kv_cache_scheme):
+            return BaseKVCacheMethod(self)
         return None
 
     @property

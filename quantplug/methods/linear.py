@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -84,8 +85,9 @@ class QuantplugLinearMethod(LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if layer.quantplug_parts is None:
             self._prepare(layer, x.device)
-        parts = layer.quantplug_parts
-        return apply_parts(layer, parts[-1:] if layer.quantplug_loader.is_head_too else parts, x, bias)
+        parts, loader = layer.quantplug_parts, layer.quantplug_loader
+        join = tensor_model_parallel_all_gather if loader.columns < loader.whole_columns else None
+        return apply_parts(layer, parts[-1:] if loader.is_head_too else parts, x, bias, join)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         if layer.quantplug_parts is None:

@@ -159,7 +159,8 @@ def start_loading(
     layer.quantplug_loader, layer.quantplug_parts = loader, None
     loader.config.summary.expect(loader.prefix)
     fmt, dense = loader.config.format, StoredTensor("weight", loader.dtype, 0)
-    by_name = {each.name: each for each in (*fmt.stored_tensors(), dense)}  # some formats' codes are `weight` too
+    # Some formats' codes are `weight` too. No parameter can have a dot in its name, so those arrive only joined.
+    by_name = {each.name: each for each in (*fmt.stored_tensors(), dense) if "." not in each.name}
     for prefix, stored in product(prefixes, by_name.values()):
         data, named = torch.empty(0, dtype=stored.usual_dtype), replace(stored, name=prefix + stored.name)
         register_placeholder(layer, named, data, weight_loader_for(layer, stored.name), fmt)

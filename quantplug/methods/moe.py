@@ -1,6 +1,6 @@
 """The mixture-of-experts method of every format. loading.py tells the steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
@@ -10,13 +10,18 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
+from quantplug.checkpoint.stored_layer import StoredLayer
 from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError, blaming
+from quantplug.formats.base import require, require_present, require_shape
+from quantplug.kernels.base import CLAMPED_GATE
 from quantplug.layers.parts import Weight, register_tensors
 from quantplug.layers.stacks import Addition, apply_stacks, prepare_stacks
 from quantplug.methods.base_config import CheckpointQuantConfig
 from quantplug.methods.loading import LayerLoader, Receiver, install_prepared, placeholders, start_loading
 from quantplug.methods.moe_activations import activation_of
+from quantplug.module_names import EXPERT_BIASES
+from quantplug.scheme import FLOAT_DTYPES
 from quantplug.weight import QuantWeight
 
 Projection = tuple[int, str]  # an expert's number among all ranks', and one of these:
@@ -58,6 +63,8 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
             with blaming(loader.prefix):
                 stacks = prepare_stacks(staged, gate, up, down, loader.dtype)
             del gate, up, down
+            if loader.alternates and self.moe.has_bias:
+                layer.w13_bias.data = _in_halves(layer.w13_bias.data, 1)
             if self.moe.is_lora_enabled:
                 self._offer_to_adapters(layer, staged)
             install_prepared(layer, staged, stacks)
@@ -87,10 +94,10 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
         ids = ids if ids.dtype in (torch.int32, torch.int64) else ids.int()
         if layer.expert_map is not None:
             ids = torch.where(ids < 0, -1, layer.expert_map[ids])  # -1 for other ranks' experts too
-        if self.moe.has_bias:
-            first, second = additions or (None, None)
-            additions = partial(_add_bias, layer.w13_bias, ids, first), partial(_add_bias, layer.w2_bias, ids, second)
-        return apply_stacks(layer, layer.quantplug_parts, x, ids, weights, self._activation, additions)
+        biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else ()
+        if additions and layer.quantplug_loader.alternates:
+            additions = partial(_add_alternating, additions[0]), additions[1]
+        return apply_stacks(layer, layer.quantplug_parts, x, ids, weights, self._activation, biases, additions)
 
     def _offer_to_adapters(self, layer: Any, staged: nn.Module) -> None:
         from quantplug.methods.moe_lora import adaptable_kernel
@@ -111,6 +118,7 @@ class ExpertLoader(LayerLoader[Projection]):
         self.projections = (GATE, UP, DOWN) if self._moe.is_act_and_mul else (GATE, DOWN)  # vLLM's names
         self._slices: dict[Projection, Weight] = {}
         self._was_loaded = False
+        self.alternates = self._moe.activation.value == CLAMPED_GATE  # vLLM then has gate and up in alternate rows
         super().__init__(config, layer.layer_name, dtype, len(self.projections) * len(self._own))
 
     def own_tensors(
@@ -131,15 +139,29 @@ class ExpertLoader(LayerLoader[Projection]):
 
     def receive_sliced(self, projections: tuple[str, ...], device: torch.device, experts: Tensor) -> None:
         """Dense, and already cut to this rank. Groups then start at the cut."""
-        if self._was_loaded:
-            raise CheckpointError(
-                f"{self.prefix}: vLLM's class for this model cannot reload experts; restart the engine"
-            )
-        self.has_received = True
+        self._start_receiving_all()
         for expert, matrices in zip(self._own, experts, strict=True):
+            matrices = _in_halves(matrices, 0) if self.alternates and len(projections) == 2 else matrices
             for shard, matrix in zip(product([expert], projections), matrices.chunk(len(projections)), strict=True):
                 name = self._module_name(shard)
                 self._slices[shard] = self.config.as_asked(matrix.to(device), name, Role.LINEAR, self.dtype, device)
+
+    def receive_fused(self, layer: Any, tensors: Mapping[str, Tensor]) -> None:
+        """All of the layer's tensors, as the checkpoint has them, with the biases."""
+        self._start_receiving_all()
+        fmt, device, experts = self.config.format, layer.w2_bias.device, self._moe.num_experts
+        inner, hidden = self._shape((0, GATE))
+        for name, shape in zip(EXPERT_BIASES, ((experts, 2 * inner), (experts, hidden)), strict=True):
+            require_shape(name, require(tensors, name, FLOAT_DTYPES), shape, "the model's config")
+        if any(require_present(tensors, name).shape[:1] != (experts,) for name in fmt.fused_names):
+            raise CheckpointError(f"the file does not hold the {experts} experts of the model's config")
+        for expert in self._own:
+            one = {name: tensors[name][expert : expert + 1].to(device) for name in fmt.fused_names}
+            for projection, weight in zip(self.projections, StoredLayer.unfuse(fmt, one), strict=True):
+                self._keep_slice(layer, weight, (expert, projection), device)
+        gate_up, down = (tensors[name][self._own] for name in EXPERT_BIASES)
+        layer.w13_bias.data.copy_(gate_up.chunk(self._moe.tp_size, 1)[self._moe.tp_rank])
+        layer.w2_bias.data.copy_(down * (self._moe.tp_rank == 0))  # the ranks' results are summed
 
     def collect_slices(self, layer: Any, device: torch.device) -> list[list[Weight]]:
         """This rank's gate, up and down projections. The first is empty for experts with no gate."""
@@ -157,6 +179,13 @@ class ExpertLoader(LayerLoader[Projection]):
     def clear(self) -> None:
         super().clear()
         self._slices, self._was_loaded = {}, True
+
+    def _start_receiving_all(self) -> None:
+        if self._was_loaded:
+            raise CheckpointError(
+                f"{self.prefix}: vLLM's class for this model cannot reload experts; restart the engine"
+            )
+        self.has_received = True
 
     def _module_name(self, shard: Projection) -> str:
         return f"{self.prefix}.{shard[0]}.{self._names[shard[1]]}"
@@ -184,10 +213,12 @@ class ExpertLoader(LayerLoader[Projection]):
         self._slices[shard] = own.to(device, copy=True)  # a view would keep all ranks' rows
 
 
-def _add_bias(biases: Tensor, ids: Tensor, adapter: Addition | None, x: Tensor, y: Tensor) -> Tensor:
-    ids = ids.reshape(y.shape[:2])
-    y = y + biases[ids] * (ids >= 0)[..., None]
-    return y if adapter is None else adapter(x, y)
+def _in_halves(alternating: Tensor, axis: int) -> Tensor:
+    return alternating.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+
+
+def _add_alternating(adapter: Addition, x: Tensor, y: Tensor) -> Tensor:
+    return _in_halves(adapter(x, torch.stack(y.chunk(2, 2), 3).flatten(2)), 2)
 
 
 def _weight_loader_for(layer: nn.Module, name: str) -> Callable[..., bool]:

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from quantplug.kernels import ACTIVATIONS
-
-_OPENAI_LIMIT, _OPENAI_ALPHA = 7.0, 1.702
+from quantplug.kernels import ACTIVATIONS, GATES
+from quantplug.kernels.base import CLAMP_LIMIT, clamped_swiglu
 
 
 def activation_of(layer: Any) -> str | Callable[[Tensor], Tensor] | None:
@@ -18,17 +16,15 @@ def activation_of(layer: Any) -> str | Callable[[Tensor], Tensor] | None:
     limit, alpha, beta = (getattr(layer, f"swiglu_{each}", None) for each in ("limit", "alpha", "beta"))
     if name.endswith("_no_mul"):
         return (ACTIVATIONS | {"relu2": _relu_squared}).get(name.removesuffix("_no_mul"))
-    if name == "swigluoai":
-        return _interleaved
     if name == "swigluoai_uninterleave" and limit is not None:
         return partial(_clamped, limit=limit, alpha=1.0 if alpha is None else alpha, beta=beta or 0.0)
     if name == "silu" and limit is not None:
         return partial(_clamped, limit=limit, alpha=1.0, beta=0.0)
     if name == "swiglustep":
-        return partial(_clamped_after, limit=_OPENAI_LIMIT if limit is None else limit)
+        return partial(_clamped_after, limit=CLAMP_LIMIT if limit is None else limit)
     if name == "situ":
         return partial(_soft_clamped, gate_limit=moe.activation_situ_beta, up_limit=moe.activation_situ_linear_beta)
-    return name if name in ACTIVATIONS else None
+    return name if name in GATES else None
 
 
 def _relu_squared(x: Tensor) -> Tensor:
@@ -37,12 +33,7 @@ def _relu_squared(x: Tensor) -> Tensor:
 
 def _clamped(both: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
     gate, up = both.chunk(2, -1)
-    gate = gate.clamp(max=limit)
-    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
-
-
-def _interleaved(both: Tensor) -> Tensor:
-    return _clamped(torch.cat([both[..., ::2], both[..., 1::2]], -1), _OPENAI_LIMIT, _OPENAI_ALPHA, 1.0)
+    return clamped_swiglu(gate, up, limit, alpha, beta)
 
 
 def _clamped_after(both: Tensor, limit: float) -> Tensor:

@@ -71,12 +71,14 @@ def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dty
             check_dense(checkpoint.dtypes)
         elif not layers and not report.faults:
             report.notes.append(NONE_QUANTIZED)
+        report.notes += fmt.config.notes if fmt else ()
         for layer in layers:
             with report.collecting():
                 outlines |= _report_layer(report, checkpoint, fmt, layer, device, dtype)
     for key, entry in checkpoint.entries.items():
         name, _, leaf = key.rpartition(".")
-        if len(entry.shape) > 1 and entry.dtype in FLOAT_DTYPES and leaf in ("weight", *FUSED_WEIGHTS):
+        is_matrix = len(entry.shape) > 1 and leaf in ("weight", *FUSED_WEIGHTS)
+        if is_matrix and entry.dtype in FLOAT_DTYPES and name not in outlines:
             name = name if leaf == "weight" else key
             report.layers.append(LayerReport(name, entry.shape, str(entry.dtype).removeprefix("torch."), entry.nbytes))
     if not report.faults:  # or each would be reported again, as tensors that the model misses

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from quantplug.hf.replace import choose_modules, warn_of_dense
 from quantplug.hf.source import harmless, is_known_to_transformers, load_configs, skeleton_of
 from quantplug.hf.validate import check_folder
 from quantplug.layers.parts import Weight
-from quantplug.module_names import FUSED_WEIGHTS
+from quantplug.module_names import CACHE_SCALES, FUSED_WEIGHTS, fused_name
 from quantplug.quantizers import Recipe, quantize_alike, random_weight
 from quantplug.weight import QuantWeight
 
@@ -43,6 +43,7 @@ class Written:
     schemes: dict[str, str]  # by module
     source_bytes: int
     bytes: int
+    readers: list[str] = field(default_factory=list)  # that open it, besides quantplug
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,18 @@ def quantize_checkpoint(
             with blaming("the result would not load"):
                 check_folder(draft, Checkpoint.in_folder(draft))
     source_bytes = sum(entry.nbytes for entry in source.entries.values())
-    return Written(format, {name: o.description for name, o in outlines.items()}, source_bytes, writer.total_bytes)
+    schemes = {name: outline.description for name, outline in outlines.items()}
+    kinds = {(fused_name(name), schemes.get(name)) for name in (*schemes, *dense_modules(kept))}
+    readers = target.other_readers(outlines.values(), fuses=len(kinds) == len(dict(kinds)))
+    return Written(format, schemes, source_bytes, writer.total_bytes, readers)
 
 
 def _plan_converting(
     source: Checkpoint, fmt: formats.Format, format: str, device: torch.device | str, track: Track
 ) -> list[_Job]:
+    if scale := next((key for key in source.entries if key.endswith(CACHE_SCALES)), None):
+        raise CheckpointError(f"converting would lose the KV-cache scales, such as {scale}")
+
     def decode(layer: StoredLayer) -> list[Weight]:
         return [w.with_plainest_zeros() if isinstance(w, QuantWeight) else w for w in layer.decode(source, fmt, device)]
 

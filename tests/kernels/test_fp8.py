@@ -73,7 +73,7 @@ def test_fused_experts_decode():
         ({"weight": torch.zeros(4, 4)}, "beside a scale"),
         ({"weight_scale": torch.ones(3, 1)}, "contradicts"),
         ({"weight_scale": torch.full((4, 1), torch.inf)}, "NaN or infinite"),
-        ({"weight": torch.full((4, 4), torch.nan).to(FP8)}, "NaN values"),
+        ({"weight": torch.full((4, 4), torch.nan).to(FP8)}, "NaN or infinite values"),
         ({"activation_scale_ub": 0}, "positive number"),
         ({"activation_scale_ub": "high"}, "positive number"),
         ({"modules_to_not_convert": "lm_head"}, "list of names"),

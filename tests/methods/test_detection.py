@@ -97,7 +97,8 @@ def test_act_order_goes_by_the_installed_version():
         *((GPTQ, name, name) for name in ("bitblas", "gptq_bitblas", "gptq_torch")),
         (HQQ, None, "hqq"),
         (HQQ, "bitblas", "bitblas"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "bitblas", None),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "bitblas", "bitblas"),
+        ({"quant_method": "quark"}, "bitblas", None),
     ],
 )
 def test_other_formats_and_flags(config, flag, claimant):

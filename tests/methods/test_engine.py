@@ -20,14 +20,21 @@ from tests.checkpoints import (
     write_lora,
     write_quantized_twin,
 )
-from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of, needs_recent_vllm, run_data_parallel
+from tests.engines import (
+    KERNEL_LINE,
+    LOGPROB_TOLERANCE,
+    largest_gap,
+    logits_of,
+    needs_recent_vllm,
+    run_data_parallel,
+    several_ranks,
+)
 from tests.support import DATA, SMOLLM, tiny_llama, tiny_model
 
 pytestmark = pytest.mark.engine
 
 QWEN_MOE = "gptq_qwen3_moe_b4_g32_asym_actorder"
 IDS = list(range(3, 200, 7))
-several_ranks = pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 3, reason="needs three GPUs, or none")
 
 
 def assert_serves(served, model):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from vllm.model_executor.layers import activation as vllm_forms
 
+from quantplug.kernels.base import gated
 from quantplug.layers.stacks import apply_stacks, prepare_stacks
 from quantplug.methods.moe_activations import activation_of
 from tests.engines import needs_recent_vllm
@@ -24,7 +25,6 @@ def ours(name, **swiglu):
 @pytest.mark.parametrize(
     ("name", "swiglu", "form", "attributes"),
     [
-        ("swigluoai", {}, "SwigluOAIAndMul", {"limit": 7.0, "alpha": 1.702}),
         ("silu", {"limit": 3.0}, "SiluAndMulWithClamp", {"swiglu_limit": 3.0, "alpha": 1.0, "beta": 0.0}),
         (
             "swigluoai_uninterleave",
@@ -40,6 +40,12 @@ def test_clamped_activations(name, swiglu, form, attributes):
     x = 8 * torch.randn(50, 64)
     expected = getattr(vllm_forms, form).forward_native(SimpleNamespace(**attributes), x)
     torch.testing.assert_close(ours(name, **swiglu)(x), expected)
+
+
+def test_the_clamped_gate_of_gpt_oss():
+    x = 8 * torch.randn(50, 64)
+    expected = vllm_forms.SwigluOAIAndMul.forward_native(SimpleNamespace(limit=7.0, alpha=1.702), x)
+    torch.testing.assert_close(gated(x[:, ::2], x[:, 1::2], ours("swigluoai")), expected)
 
 
 def test_plain_gates_keep_the_fused_op_and_unknown_ones_have_no_form():

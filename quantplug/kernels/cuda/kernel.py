@@ -112,16 +112,23 @@ class CudaKernel(Kernel):
         return routing.combine(gemm(x, prepared, routing), None, 1).view(*expert_ids.shape, -1)
 
     def fused_experts(
-        self, x: Tensor, stacks: Sequence[Prepared], expert_ids: Tensor, weights: Tensor | None, activation: str
+        self,
+        x: Tensor,
+        stacks: Sequence[Prepared],
+        expert_ids: Tensor,
+        weights: Tensor | None,
+        activation: str,
+        biases: Sequence[Tensor] = (),
     ) -> Tensor | None:
         pairs = expert_ids.numel()
         gemms = [self.grouped_gemm_for(stack, pairs) for stack in stacks]
         if len({stack.spec.quantizes(pairs) for stack in stacks} | {gemm.shape.encoding.fp8_x for gemm in gemms}) > 1:
             return None
         routing = gemms[-1].route(expert_ids)
-        results = [gemm(x, stack, routing) for gemm, stack in zip(gemms[:-1], stacks, strict=False)]
+        own = [*biases[0].chunk(len(stacks) - 1, 1), biases[1]] if biases else [None] * len(stacks)
+        results = [gemm(x, stack, routing, bias) for gemm, stack, bias in zip(gemms[:-1], stacks, own, strict=False)]
         gate, up = results if len(results) == 2 else results[0].chunk(2, 1)
-        outputs = gemms[-1](gate, stacks[-1], routing, Gate(up, activation))
+        outputs = gemms[-1](gate, stacks[-1], routing, own[-1], Gate(up, activation))
         return routing.combine(outputs, weights, expert_ids.shape[1])
 
     def gemm_for(self, prepared: Prepared, tokens: int) -> Gemm:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import ACTIVATIONS, Gate, Prepared
+from quantplug.kernels.base import GATES, Gate, Prepared
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
@@ -57,7 +57,7 @@ class Routing:
 
     def gate(self, gate: Tensor, step: Gate) -> Tensor:
         out, width = gate.new_empty(gate.shape), gate.shape[1] // 8
-        numbers = gate.stride(0) // 8, width, self._pairs * width, list(ACTIVATIONS).index(step.activation)
+        numbers = gate.stride(0) // 8, width, self._pairs * width, GATES.index(step.activation)
         self._launch("gate", (ceil_div(self._pairs * width, _THREADS), 1), _THREADS, (gate, step.up, out), numbers)
         return out
 
@@ -90,8 +90,10 @@ class GroupedGemm:
         block_tokens = stack_block_tokens(expert_ids.numel(), self.experts, list(self.kernels))
         return Routing(expert_ids, self.experts, block_tokens, self.shape.encoding.activation_dtype, self.gpu)
 
-    def __call__(self, x: Tensor, stack: Prepared, routing: Routing, gate: Gate | None = None) -> Tensor:
-        """The result is sorted. With a `gate`, so is `x`."""
+    def __call__(
+        self, x: Tensor, stack: Prepared, routing: Routing, bias: Tensor | None = None, gate: Gate | None = None
+    ) -> Tensor:
+        """The result is sorted. With a `gate`, so is `x`. `bias` is `[experts, out]`."""
         sources, is_sorted, token_scales = stack.tensors.get("gather"), gate is not None, None
         if gate and not (self._quantizing and sources is None):
             x, gate = routing.gate(x, gate), None
@@ -99,7 +101,10 @@ class GroupedGemm:
         y = x.new_empty(len(x), self.shape.rows)
         if self._quantizing:
             x, token_scales = run_prologue(x, gate, None, self._quantizing, self.gpu)
-        problem = problem_of(self.shape, x, stack.tensors, y, token_scales=token_scales, blocks=routing.blocks)
+        bias = None if bias is None else bias.contiguous()
+        problem = problem_of(
+            self.shape, x, stack.tensors, y, bias=bias, token_scales=token_scales, blocks=routing.blocks
+        )
         self.kernels[routing.block_tokens](problem, len(routing.blocks) * routing.block_tokens)
         return y
 

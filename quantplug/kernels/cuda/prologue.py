@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import ACTIVATIONS, Gate, Norm, Prologue
+from quantplug.kernels.base import GATES, Gate, Norm, Prologue
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.layout import CUDA_TYPES
@@ -90,7 +90,7 @@ def build_prologue(form: Form, few_tokens: bool, gpu: Gpu) -> bytes:
     defines: dict[str, int | str] = {
         "ACTIVATION_TYPE": CUDA_TYPES[form.dtype],
         "NORMS": int(form.norms),
-        "GATE": list(ACTIVATIONS).index(form.gate) if form.gate else -1,
+        "GATE": GATES.index(form.gate) if form.gate else -1,
         "GATHERS": int(form.gathers),
         "QUANTIZES": int(form.quantizes),
         "THREADS": threads,

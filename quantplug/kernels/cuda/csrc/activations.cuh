@@ -1,8 +1,10 @@
-// The activations of a gated MLP, in the order of ACTIVATIONS in kernels/base.py.
+// The activations of a gated MLP, in the order of GATES in kernels/base.py.
 #pragma once
 
-inline float activated(float x, int activation) {
-  if (activation == 0) return __fdividef(x, 1 + __expf(-x));
-  if (activation == 1) return x / 2 * (1 + erff(x * 0.70710678f));
-  return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+inline float gated(float x, float up, int activation) {
+  if (activation == 0) return __fdividef(x, 1 + __expf(-x)) * up;
+  if (activation == 1) return x / 2 * (1 + erff(x * 0.70710678f)) * up;
+  if (activation == 2) return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x))) * up;
+  x = x > 7 ? 7 : x, up = up > 7 ? 7 : up < -7 ? -7 : up;  // unlike fminf, these keep a NaN
+  return __fdividef(x, 1 + __expf(-1.702f * x)) * (up + 1);
 }

@@ -54,7 +54,7 @@ struct Problem {
   const CodeTile* codes;    // [steps, stored_tiles]
   const GroupTile* groups;  // [steps, group_stride]
   const Activation* x;      // rows start on 16 bytes
-  const Activation* bias;   // may be null
+  const Activation* bias;   // may be null; a stack has a row for each expert
   Activation* y;
   const u16* sources;       // for a kernel that gathers x itself; see gather.cuh
   const TokenBlock* blocks;  // if STACKED; complete before the kernel starts

@@ -296,7 +296,7 @@ mma_gemm(const __grid_constant__ Problem p) {
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < WARPS; w++) sum += warps[w].sums[token][i % ROWS];
-    if (p.bias) sum += to_float(p.bias[row]);
+    if (p.bias) sum += to_float(p.bias[block.expert * p.rows + row]);
     p.y[i64(first_token + token) * p.rows + row].bits = u16(splat_x2(sum));
   }
 }

@@ -94,7 +94,7 @@ extern "C" __global__ void gate(const __grid_constant__ Gating g) {
   if (index >= g.vectors) return;
   const i64 from = i64(index / g.width) * g.stride + index % g.width;
   const Octet gate = g.gate[from], up = g.up[from];
-  g.out[index] = Octet::of([&](int i) { return activated(gate[i], g.activation) * up[i]; });
+  g.out[index] = Octet::of([&](int i) { return gated(gate[i], up[i], g.activation); });
 }
 
 struct Combining {

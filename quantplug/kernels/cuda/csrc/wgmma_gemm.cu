@@ -342,6 +342,7 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
     wait_for_previous_kernel();
     schedule.for_each_patch([&](Patch patch) {
       const Activation* bias = schedule.way == 0 ? p.bias : nullptr;
+      if (STACKED && bias) bias += (patch.stored_tile - patch.first_tile) / p.row_tiles * p.rows;
       consumer.start_from(SCALES_SUMS ? nullptr : bias, patch);
       consumer.multiply(schedule.end_step - schedule.first_step);
       if (SCALES_SUMS) consumer.scale_and_add(bias, patch);

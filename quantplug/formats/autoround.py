@@ -1,0 +1,91 @@
+"""auto-round's own files. Their layers are GPTQ's or AWQ's, under a config of another kind."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Self
+
+from torch import Tensor
+
+from quantplug.formats.awq import decode_awq, outline_awq
+from quantplug.formats.base import Format, Outline, StoredTensor
+from quantplug.formats.config import Keys, Rule, unused_activations
+from quantplug.formats.gptq import GPTQFormat
+from quantplug.formats.gptq_config import GPTQConfig, GPTQSettings, layer_settings
+from quantplug.formats.patterns import Pattern
+from quantplug.scheme import Scheme
+from quantplug.weight import QuantWeight
+
+_AWQ = "awq"
+# Each packing, and the GPTQ layout that means the same.
+_LAYOUTS = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:auto_awq": _AWQ,
+}
+_DENSE_BITS = 16
+_OVERRIDES, _BLOCKS = "extra_config", "block_name_to_quantize"
+
+
+class AutoRoundFormat(Format):
+    config: GPTQConfig
+    name = transformers_name = "auto-round"
+    side_files = ("quantization_config.json",)
+    needs_calibration = True
+    stock_vllm_fault = None
+
+    @classmethod
+    def from_config(cls, config: Keys) -> Self:
+        if (layout := _LAYOUTS.get(config.text("packing_format") or "")) is None:
+            raise config.invalid("packing_format", config.text("packing_format"), f"one of {', '.join(_LAYOUTS)}")
+        for key in ("rotation_config", "hadamard_config", "transform_config"):
+            if config.first(key):
+                raise config.unsupported(key, "quantplug runs no such transform with the model")
+        if config.whole("bits") is None:
+            raise config.invalid("bits", None, "1 to 8")
+        default = _settings(config, GPTQSettings(Scheme(8)), layout)
+        overrides = config.sections(_OVERRIDES)
+        rules = [
+            Rule(
+                Pattern(f"{re.escape(name)}$" if _is_name(name) else f".*?(?:{name})", _OVERRIDES),
+                None
+                if (overrides[name].whole("bits") or 0) >= _DENSE_BITS
+                else _settings(overrides[name], default, layout),
+            )
+            for name in sorted(overrides, key=_is_name, reverse=True)
+        ]
+        if blocks := re.findall(r"[\w.]+", config.text(_BLOCKS) or ""):  # a list, or names between commas
+            rules.append(Rule(Pattern(f"(?i)(?!{'|'.join(map(re.escape, blocks))})", _BLOCKS), None))
+        bits = config.whole("act_bits") or _DENSE_BITS
+        notes = (unused_activations(f"{bits}-bit"),) * (bits < _DENSE_BITS)
+        return cls(
+            GPTQConfig(cls.name, layout, default, tuple(rules), quantized_head="lm_head" in overrides, notes=notes)
+        )
+
+    def stored_tensors(self) -> tuple[StoredTensor, ...]:
+        return GPTQFormat(self.config).stored_tensors()
+
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        if self.config.layout == _AWQ:
+            return outline_awq(tensors, self.config.candidates_for(module)[0].scheme)
+        return GPTQFormat(self.config).outline(tensors, module)
+
+    def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
+        if self.config.layout == _AWQ:
+            return decode_awq(tensors, self.config.candidates_for(module)[0].scheme)
+        return GPTQFormat(self.config).decode(tensors, module)
+
+
+def _is_name(key: str) -> bool:
+    """And not a regex."""
+    return bool(re.fullmatch(r"[\w.]+", key))
+
+
+def _settings(keys: Keys, base: GPTQSettings, layout: str) -> GPTQSettings:
+    if not (keys.text("data_type") or "int").startswith("int") or keys.first("super_group_size"):
+        raise keys.unsupported("data_type", "of auto-round's own files, quantplug reads only plain integers")
+    settings = replace(layer_settings(keys, base), act_order=False)
+    if layout == _AWQ and settings.bits != 4:
+        raise keys.invalid("bits", settings.bits, "4, the only width that AWQ packs")
+    return settings

@@ -1,0 +1,77 @@
+"""AWQ files in the `gemm` packing: 4-bit codes and zero-points, both packed along the outputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from quantplug.formats.base import Format, Outline, StoredTensor, require, require_shape
+from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule
+from quantplug.formats.gptq_config import GPTQSettings, layer_settings, method_and_layout
+from quantplug.formats.patterns import wildcard_pattern
+from quantplug.packing import as_bytes, deinterleave, transpose, unpack
+from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
+
+_BITS = 4
+_SKIPPED = "modules_to_not_convert"
+
+
+class AWQFormat(Format):
+    name = transformers_name = "awq"
+    side_files = ("quant_config.json",)
+    needs_calibration = True
+    stock_vllm_fault = None
+
+    @classmethod
+    def layout_of(cls, config: Keys) -> str | None:
+        method, layout = method_and_layout(config)
+        return cls.name if method == cls.name and layout != "bitblas" else None
+
+    @classmethod
+    def from_config(cls, config: Keys) -> Self:
+        for key in ("version", "format", "checkpoint_format"):
+            if config.text(key) not in (None, "gemm"):
+                raise config.unsupported(key, "of AWQ's packings, quantplug reads only gemm")
+        if config.text("backend") in ("llm-awq", "llm_awq"):
+            raise config.unsupported("backend", "of AWQ's packings, quantplug reads only AutoAWQ's gemm")
+        settings = layer_settings(config, GPTQSettings(Scheme(_BITS), group_size=128, symmetric=False))
+        if settings.bits != _BITS:
+            raise config.invalid("bits", settings.bits, "4, the only width that AWQ packs")
+        rules = tuple(Rule(wildcard_pattern(entry, _SKIPPED), None) for entry in config.names(_SKIPPED) or ())
+        return cls(CheckpointConfig(cls.name, cls.name, LayerSettings(settings.scheme), rules))
+
+    def stored_tensors(self) -> tuple[StoredTensor, ...]:
+        return (
+            StoredTensor("qweight", torch.int32, output_axis=1, packed_axis=1),
+            StoredTensor("qzeros", torch.int32, output_axis=1, packed_axis=1),
+            StoredTensor("scales", torch.float16, output_axis=1),
+        )
+
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        return outline_awq(tensors, self.config.default.scheme)
+
+    def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
+        return decode_awq(tensors, self.config.default.scheme)
+
+
+def outline_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> Outline:
+    columns, words = require(tensors, "qweight", [torch.int32]).shape
+    rows, groups = words * 32 // scheme.bits, scheme.group_count(columns)
+    cause = f"{rows} x {columns} weights in {scheme}"
+    require_shape("scales", require(tensors, "scales", FLOAT_DTYPES), (groups, rows), cause)
+    require_shape("qzeros", require(tensors, "qzeros", [torch.int32]), (groups, words), cause)
+    return Outline(scheme, (rows, columns))
+
+
+def decode_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantWeight:
+    """A word holds the outputs 0 2 4 6 1 3 5 7. Zero-points are stored even if the config says that there are none."""
+    rows, columns = outline_awq(tensors, scheme).shape
+    codes, zeros = (deinterleave(as_bytes(tensors[name]), _BITS) for name in ("qweight", "qzeros"))
+    stored = replace(scheme, zero_point=ZeroPoint.INTEGER)
+    weight = QuantWeight(
+        stored, columns, transpose(codes, _BITS, rows), tensors["scales"].T, unpack(zeros, _BITS, rows).T
+    )
+    return weight.with_plainest_zeros() if scheme.symmetric else weight

@@ -1,0 +1,233 @@
+"""compressed-tensors files, as llm-compressor writes them: integers of any width, FP8, NVFP4 and MXFP4."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from quantplug.errors import CheckpointError
+from quantplug.formats.base import (
+    Format,
+    Outline,
+    StoredTensor,
+    require,
+    require_group_index,
+    require_shape,
+    require_whole_groups,
+)
+from quantplug.formats.compressed_tensors_config import METHOD, CompressedTensorsConfig, describe_config, parse_config
+from quantplug.formats.config import Keys, LayerSettings
+from quantplug.formats.floats import by_row, decode_fp4, decode_fp8, scalar
+from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
+from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, MXFP4, NVFP4, Code, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight, unless_consecutive
+
+Result = TypeVar("Result")
+
+_PACKED, _SCALE, _ZEROS, _ORDER = "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"
+_SHAPE, _GLOBAL_SCALE = "weight_shape", "weight_global_scale"
+_FP4_SCALES = {NVFP4: FP8, MXFP4: E8M0}
+
+
+class CompressedTensorsFormat(Format):
+    config: CompressedTensorsConfig
+    name = transformers_name = METHOD
+    marker_name = _SCALE
+    unused_names = (
+        *(f"{side}_{leaf}" for side in ("input", "output") for leaf in ("scale", "zero_point", "global_scale")),
+        *(f"{side}_zero_point" for side in "qkv"),
+    )
+    header_names = (_SHAPE,)
+    widths = tuple(range(2, 9))
+    default_recipe = "int4-g64"
+    needs_calibration = True
+    stock_vllm_fault = None
+
+    @classmethod
+    def layout_of(cls, config: Keys) -> str | None:
+        """vLLM calls one model's files mxfp4."""
+        method = (config.text("quant_method", "method") or "").replace("_", "-")
+        return cls.name if method == cls.name or (method == "mxfp4" and config.first("config_groups")) else None
+
+    @classmethod
+    def from_config(cls, config: Keys) -> Self:
+        return cls(parse_config(config))
+
+    def stored_tensors(self) -> tuple[StoredTensor, ...]:
+        names = "weight", _PACKED, _SCALE, _ZEROS, _ORDER, _SHAPE, _GLOBAL_SCALE
+        return tuple(StoredTensor(name, torch.int32, output_axis=None) for name in names)
+
+    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+        return self._by_any_group(_outline, tensors, module)
+
+    def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
+        return _decode(tensors, self._by_any_group(_fitting, tensors, module))
+
+    def _by_any_group(
+        self,
+        read: Callable[[Mapping[str, Tensor], LayerSettings], Result],
+        tensors: Mapping[str, Tensor],
+        module: str | None,
+    ) -> Result:
+        """The layer's own group first. A config has transformers' names for modules, which a file may not."""
+        own = self.config.settings_for(module) if module else None
+        errors = []
+        for settings in dict.fromkeys(filter(None, (own, *self.config.groups))):
+            try:
+                return read(tensors, settings)
+            except CheckpointError as error:
+                errors.append(error)
+        raise next(iter(errors), CheckpointError("the layer is quantized, but no config group has 'weights'"))
+
+    @classmethod
+    def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
+        if scheme.code is Code.INTEGER:
+            return scheme.zero_point is not ZeroPoint.FLOAT and scheme.bits > 1 and not scheme.int8_input
+        return scheme.fp8 or replace(scheme, activations=None) in _FP4_SCALES
+
+    @classmethod
+    def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
+        for scheme in {weight.scheme for weight in weights.values()}:
+            if not cls.holds(scheme, is_embedding=False):
+                raise CheckpointError(f"a compressed-tensors file cannot hold {scheme}")
+        return describe_config(weights, dense)
+
+    @classmethod
+    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
+        """Neither takes act-order any longer, nor a short last group."""
+        grouped = [weight for weight in weights if weight.scheme.group_size and weight.scheme.block_rows == 1]
+        if any(w.column_group is not None or w.in_features % (w.scheme.group_size or 1) for w in grouped):
+            return []
+        is_usual = all(
+            w.scheme.code is Code.E2M1 or (not w.scheme.fp8 and w.scheme.group_size in (32, 64, 128)) for w in grouped
+        )
+        return [*["stock vLLM"] * (fuses and is_usual), "transformers with compressed-tensors"]
+
+    def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
+        weight, scheme = weight.with_scales_by_row(), weight.scheme
+        if not self.holds(scheme, is_embedding=False) or (
+            weight.column_group is not None and scheme.code is not Code.INTEGER
+        ):
+            raise CheckpointError(f"a compressed-tensors file cannot hold {weight}")
+        require_whole_groups(weight, METHOD)
+        if scheme.code is Code.E2M1:
+            return _encode_fp4(weight)
+        scales = weight.scales[:: scheme.block_rows].contiguous()
+        if not torch.equal(by_row(_SCALE, scales, scheme, *weight.shape), weight.scales):
+            raise CheckpointError("this weight has blocks that were cut short, which a file cannot hold")
+        if scheme.fp8:
+            return {"weight": weight.codes.contiguous().view(FP8), _SCALE: scales}
+        tensors = {_PACKED: as_words(weight.codes, torch.int32), _SCALE: scales}
+        tensors[_SHAPE] = torch.tensor(weight.shape, device="cpu")
+        if weight.zeros is not None:
+            tensors[_ZEROS] = as_words(pack(weight.zeros.T, scheme.bits), torch.int32).T.contiguous()
+        return tensors if weight.column_group is None else tensors | {_ORDER: weight.column_group.clone()}
+
+
+def _fitting(tensors: Mapping[str, Tensor], settings: LayerSettings) -> LayerSettings:
+    _outline({name: tensor if name == _SHAPE else tensor.to("meta") for name, tensor in tensors.items()}, settings)
+    return settings
+
+
+def _outline(tensors: Mapping[str, Tensor], settings: LayerSettings) -> Outline:
+    scheme = settings.scheme
+    if scheme.code is not Code.INTEGER:
+        return Outline(scheme, _decode(tensors, settings).shape)
+    if _PACKED in tensors or _SHAPE in tensors:
+        rows, columns = _stated_shape(tensors)
+        words = _words(columns, scheme.bits, _is_padded(tensors, scheme.bits))
+        require_shape(
+            _PACKED, require(tensors, _PACKED, [torch.int32]), (rows, words), f"{rows} x {columns} in {scheme}"
+        )
+    else:
+        rows, columns = require(tensors, "weight", [torch.int8]).shape
+    groups = by_row(_SCALE, require(tensors, _SCALE, FLOAT_DTYPES, None), scheme, rows, columns).shape[1]
+    if not scheme.symmetric or _ZEROS in tensors:
+        require(tensors, _ZEROS, (torch.int32, torch.int8), None)
+    if settings.act_order and groups > 1:
+        require_shape(_ORDER, require_group_index(tensors, _ORDER, groups), (columns,), f"{columns} columns")
+    return Outline(scheme, (rows, columns), act_order=bool(settings.act_order) and groups > 1)
+
+
+def _decode(tensors: Mapping[str, Tensor], settings: LayerSettings) -> QuantWeight:
+    scheme, zeros = settings.scheme, tensors.get(_ZEROS)
+    if scheme.code is Code.INTEGER:
+        return _decode_integers(tensors, scheme)
+    if _ORDER in tensors or (zeros is not None and not zeros.is_meta and zeros.float().any()):
+        raise CheckpointError(f"the layer has act-order or zero-points, which quantplug does not read beside {scheme}")
+    if scheme.fp8:
+        return decode_fp8(tensors, _SCALE, scheme)
+    is_nvfp4 = scheme.group_size == NVFP4.group_size
+    return decode_fp4(
+        tensors, _PACKED, _SCALE, scheme, scalar(tensors, _GLOBAL_SCALE, divides=True) if is_nvfp4 else None
+    )
+
+
+def _decode_integers(tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantWeight:
+    """Packed fields are the signed values plus `2**(bits - 1)`, as our codes are."""
+    bits, is_padded = scheme.bits, _PACKED in tensors and _is_padded(tensors, scheme.bits)
+    stored = tensors[_PACKED if _PACKED in tensors else "weight"]
+    rows, columns = _stated_shape(tensors) if _PACKED in tensors else stored.shape
+    if _PACKED in tensors and not is_padded:
+        codes = as_bytes(stored)[:, : ceil_div(columns * bits, 8)]
+    else:
+        chunks = (stored[chunk] for chunk in row_chunks(rows, columns))
+        codes = torch.cat([pack(_fields(chunk, bits, columns, is_padded), bits) for chunk in chunks])
+    scales = by_row(_SCALE, require(tensors, _SCALE, FLOAT_DTYPES, None), scheme, rows, columns)
+    zeros, order = tensors.get(_ZEROS), None
+    if zeros is not None and zeros.dtype == torch.int32:
+        require_shape(_ZEROS, zeros, (_words(rows, bits, is_padded), scales.shape[1]), f"{rows} rows in {scheme}")
+        zeros = _fields(zeros.T, bits, rows, is_padded).T
+    elif zeros is not None:
+        zeros = by_row(_ZEROS, _fields(zeros, bits, rows, is_padded), scheme, rows, columns)
+    if _ORDER in tensors and (tensors[_ORDER] != -1).any():  # the first writers stored -1s for no act-order
+        require_shape(_ORDER, tensors[_ORDER], (columns,), f"{columns} columns")
+        order = unless_consecutive(require_group_index(tensors, _ORDER, scales.shape[1]), scheme)
+    found = scheme if zeros is None else replace(scheme, zero_point=ZeroPoint.INTEGER)
+    weight = QuantWeight(found, columns, codes, scales, zeros, column_group=order)
+    return weight.with_plainest_zeros() if scheme.symmetric else weight
+
+
+def _fields(stored: Tensor, bits: int, count: int, is_padded: bool) -> Tensor:
+    """The first `count` unsigned fields of each row of int32 words, or all of signed bytes."""
+    if stored.dtype == torch.int8:
+        fields = stored.view(torch.uint8) + (1 << (bits - 1))
+        if int(fields.max()) >> bits:
+            raise CheckpointError(f"the layer holds values that are no {bits}-bit integers")
+        return fields
+    if is_padded:
+        return unpack(as_bytes(stored).unflatten(1, (-1, 4)), bits, 32 // bits).flatten(1)[:, :count]
+    return unpack(as_bytes(stored), bits, count)
+
+
+def _stated_shape(tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+    stated = require(tensors, _SHAPE, (torch.int64, torch.int32), axes=1)
+    require_shape(_SHAPE, stated, (2,), "a matrix")
+    rows, columns = stated.tolist()
+    return rows, columns
+
+
+def _words(count: int, bits: int, is_padded: bool) -> int:
+    return ceil_div(count, 32 // bits) if is_padded else ceil_div(count * bits, 32)
+
+
+def _is_padded(tensors: Mapping[str, Tensor], bits: int) -> bool:
+    """Older writers let no code straddle two words."""
+    return require(tensors, _PACKED, [torch.int32]).shape[1] > _words(_stated_shape(tensors)[1], bits, is_padded=False)
+
+
+def _encode_fp4(weight: QuantWeight) -> dict[str, Tensor]:
+    dtype = _FP4_SCALES[replace(weight.scheme, activations=None)]
+    if weight.scales.dtype != dtype or (weight.row_scale is None) != (dtype == E8M0) or weight.in_features % 2:
+        raise CheckpointError(f"a compressed-tensors file cannot hold {weight} with scales in {weight.scales.dtype}")
+    tensors = {_PACKED: weight.codes.contiguous(), _SCALE: weight.scales.contiguous()}
+    if weight.row_scale is None:
+        return tensors | {_SCALE: tensors[_SCALE].view(torch.uint8)}
+    divisor = weight.row_scale[:1].reciprocal()
+    if (divisor.reciprocal() != weight.row_scale).any():
+        raise CheckpointError(
+            "a compressed-tensors file divides by one global scale a layer, and cannot hold this layer's exactly"
+        )
+    return tensors | {_GLOBAL_SCALE: divisor}

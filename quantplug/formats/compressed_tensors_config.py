@@ -1,0 +1,184 @@
+"""The `quantization_config` of compressed-tensors files: groups of layers, each with its own scheme."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from quantplug.errors import CheckpointError
+from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule, unused_activations
+from quantplug.formats.floats import fp8_scheme
+from quantplug.formats.patterns import Pattern
+from quantplug.module_names import EMBEDDING, HEAD
+from quantplug.scheme import MXFP4, NVFP4, ActivationQuant, Code, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
+
+METHOD = "compressed-tensors"
+
+_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+_STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+_FOLDED_TRANSFORMS = ("weight_input", "weight_output")
+_REGEX, _CLASS = "re:", re.compile(r"[A-Z]\w*")
+# By group, the FP8 activations that other readers would refuse or that the format cannot say, with their limit.
+_OWN_KEY = "quantplug_fp8_activations"
+_W4A8 = Scheme(4, 128, ZeroPoint.SYMMETRIC)  # the only integers with which stock vLLM takes FP8 activations
+
+
+@dataclass(frozen=True)
+class CompressedTensorsConfig(CheckpointConfig):
+    by_name: Mapping[str, LayerSettings] = field(default_factory=dict)
+    by_class: LayerSettings | None = None
+    groups: tuple[LayerSettings, ...] = ()
+
+    def settings_for(self, module: str) -> LayerSettings | None:
+        """An entry of `ignore` outranks a name, which outranks a regex, and that a class."""
+        if super().settings_for(module) is None:
+            return None
+        by_class = None if HEAD.search(module) and not self.quantized_head else self.by_class
+        return self.by_name.get(module) or next((rule.settings for rule in self.rules_for(module)), by_class)
+
+
+def parse_config(keys: Keys) -> CompressedTensorsConfig:
+    _refuse_unsupported(keys)
+    by_name: dict[str, LayerSettings] = {}
+    ignored, by_class, groups, notes = keys.names("ignore") or (), None, [], set()
+    rules = [Rule(Pattern(entry.removeprefix(_REGEX), "ignore"), None) for entry in ignored if entry.startswith(_REGEX)]
+    own = keys.sections(_OWN_KEY)
+    for name, group in keys.sections("config_groups").items():
+        if not group.first("weights"):  # of attention, or of activations alone
+            continue
+        (group if group.first("format") else keys).choice("format", _FORMATS)
+        settings, inputs = _weight_settings(group.section("weights")), group.section("input_activations")
+        kind = f"{'FP' if inputs.text('type') == 'float' else 'int'}{inputs.whole('num_bits') or 8}"
+        if name in own or kind == "FP8":
+            allowed = ActivationQuant(own[name].limit("limit") if name in own else None)
+            settings = replace(settings, scheme=replace(settings.scheme, activations=allowed))
+        elif group.first("input_activations"):
+            notes.add(unused_activations(kind))
+        groups.append(settings)
+        for target in group.names("targets") or ():
+            if target.startswith(_REGEX):
+                rules.append(Rule(Pattern(target.removeprefix(_REGEX), "targets"), settings))
+            elif not _CLASS.fullmatch(target):
+                by_name[target] = settings
+            elif target == "Linear" or by_class is None:
+                by_class = settings
+    cache = keys.section("kv_cache_scheme")
+    if keys.first("kv_cache_scheme") and (cache.text("type"), cache.whole("num_bits")) != ("float", 8):
+        raise keys.unsupported("kv_cache_scheme", "quantplug takes scales for a KV cache in FP8 only")
+    return CompressedTensorsConfig(
+        METHOD,
+        METHOD,
+        by_class or next(iter(groups), LayerSettings(Scheme(8))),
+        tuple(rules),
+        tuple(entry for entry in ignored if not entry.startswith(_REGEX)),
+        quantized_head=any(map(HEAD.search, by_name)),
+        notes=tuple(sorted(notes)),
+        fp8_cache=bool(keys.first("kv_cache_scheme")),
+        by_name=by_name,
+        by_class=by_class,
+        groups=tuple(dict.fromkeys(groups)),
+    )
+
+
+def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
+    """Unlike layers are all named, since readers differ on whether a name outranks a class."""
+    modules: defaultdict[LayerSettings, list[str]] = defaultdict(list)
+    for module, weight in weights.items():
+        modules[LayerSettings(weight.scheme, act_order=weight.column_group is not None)].append(module)
+    groups, own = {}, {}
+    # transformers takes the first group for the experts'.
+    for number, settings in enumerate(sorted(modules, key=lambda each: ".experts." not in "".join(modules[each]))):
+        scheme, ends = settings.scheme, [m for m in modules[settings] if HEAD.search(m) or EMBEDDING.search(m)]
+        is_by_class = len(modules) == 1 and len(ends) < len(weights)  # to vLLM, the ends are of other classes
+        is_standard = scheme.fp8 or replace(scheme, activations=None) == _W4A8
+        groups[name := f"group_{number}"] = {
+            "targets": ["Linear", *ends] if is_by_class else modules[settings],
+            "format": _format_of(scheme),
+            "weights": _weight_arguments(settings),
+            "input_activations": _input_arguments(scheme) if scheme.activations and is_standard else None,
+        }
+        if scheme.activations and (scheme.activation_limit or not is_standard):
+            own[name] = {"limit": scheme.activation_limit}
+    formats = {_format_of(settings.scheme) for settings in modules}
+    return {
+        "quant_method": METHOD,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [*dense, *(() if any(map(HEAD.search, weights)) else ("lm_head",))],
+        **({_OWN_KEY: own} if own else {}),
+    }
+
+
+def _refuse_unsupported(keys: Keys) -> None:
+    keys.choice("quantization_status", ("compressed", "frozen"))  # the first writers said frozen of packed files
+    if keys.first("sparsity_config") and keys.section("sparsity_config").text("format") != "dense":
+        raise keys.unsupported("sparsity_config", "quantplug reads no sparse layout")
+    for name, group in keys.section("transform_config").sections("config_groups").items():
+        steps = group.first("apply")
+        for step in steps if isinstance(steps, list) else [steps]:
+            if (location := Keys(step, f"'apply' of {group.where}").text("location")) not in _FOLDED_TRANSFORMS:
+                raise CheckpointError(
+                    f"'transform_config' applies {name!r:.80} at {location!r:.80}, as the model runs; "
+                    "quantplug takes only transforms that are folded into the weights"
+                )
+
+
+def _weight_settings(keys: Keys) -> LayerSettings:
+    bits, group_size, block = keys.whole("num_bits") or 8, keys.whole("group_size"), keys.sizes("block_structure")
+    strategy = keys.choice("strategy", _STRATEGIES) or ("group" if (group_size or 0) > 0 else "channel")
+    if strategy.endswith("group") and (group_size or 0) < 1:
+        raise keys.invalid("group_size", group_size, "positive")
+    if strategy == "block" and not block:
+        raise keys.invalid("block_structure", block, "two positive whole numbers")
+    if keys.text("dynamic") not in (None, "false"):
+        raise keys.unsupported("dynamic", "quantplug reads only weights that are stored quantized")
+    block = block if strategy == "block" else (1, group_size or 1) if strategy.endswith("group") else None
+    is_symmetric = keys.flag("symmetric") is not False
+    if keys.choice("type", ("int", "float")) == "float":
+        known = {(4, "tensor_group", 16): NVFP4, (4, "group", 32): MXFP4}.get((bits, strategy, group_size or 0))
+        scheme = fp8_scheme(block, activations=False) if bits == 8 and strategy != "tensor_group" else known
+    else:
+        kind, (rows, columns) = ZeroPoint.SYMMETRIC if is_symmetric else ZeroPoint.INTEGER, block or (1, None)
+        is_known = bits in range(1, 9) and strategy != "tensor_group" and rows == 1
+        scheme = Scheme(bits, columns, kind) if is_known else None
+    if scheme is None or scheme.symmetric != is_symmetric:
+        stated = {key: keys.first(key) for key in ("type", "num_bits", "strategy", "group_size", "symmetric")}
+        raise CheckpointError(
+            f"{keys.where} is {stated!r:.200}; quantplug reads 1- to 8-bit integers, FP8, NVFP4 and MXFP4"
+        )
+    order = keys.choice("actorder", ("group", "dynamic", "true", "weight", "static", "false"))
+    return LayerSettings(scheme, act_order=order in ("group", "dynamic", "true"))
+
+
+def _format_of(scheme: Scheme) -> str:
+    if scheme.code is Code.E2M1:
+        return f"{replace(scheme, activations=None)}-pack-quantized"
+    return "float-quantized" if scheme.fp8 else "pack-quantized"
+
+
+def _weight_arguments(settings: LayerSettings) -> dict[str, Any]:
+    scheme = settings.scheme
+    grouping: dict[str, Any] = {"strategy": "group", "group_size": scheme.group_size}
+    if scheme.block_rows > 1:
+        grouping = {"strategy": "block", "block_structure": [scheme.block_rows, scheme.group_size]}
+    elif not scheme.group_size:
+        grouping = {"strategy": "channel"}
+    elif scheme.code is Code.E2M1 and scheme.group_size == NVFP4.group_size:
+        grouping |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    elif scheme.code is Code.E2M1:
+        grouping |= {"scale_dtype": "torch.uint8"}
+    kind = "int" if scheme.code is Code.INTEGER else "float"
+    order = {"actorder": "group"} if settings.act_order else {}
+    return {"num_bits": scheme.bits, "type": kind, "symmetric": scheme.symmetric, "dynamic": False, **grouping, **order}
+
+
+def _input_arguments(scheme: Scheme) -> dict[str, Any]:
+    by_group = scheme.fp8 and scheme.group_size
+    grouping = {"strategy": "group", "group_size": scheme.group_size} if by_group else {"strategy": "token"}
+    return {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, **grouping}
