@@ -51,6 +51,7 @@ SUITES = {
     "models": [Case(model, 4, BATCHES[:6]) for model in OTHER_MODELS],
     "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096), thorough=True)],
     "invariance": [Case(MAIN_MODEL, "4 bits in any batch", (1, 16, 64, 256, 1024, 4096))],
+    "floats": [Case(MAIN_MODEL, "float codes", BATCHES)],
     "w4a8": [Case(MAIN_MODEL, "W4A8", (1, 32, 48, 56, 64, 100, 128, 256, 500, 1024, 4096))],
 }
 
@@ -69,6 +70,10 @@ def entrants(case, dense):
         field |= {"quantplug, always quantizing": contenders.ours_always_quantizing, "cuBLAS bf16": contenders.cublas}
         weight = quantize(dense, "fp8")
         return {name: (contender, weight) for name, contender in field.items()}
+    if case.bits == "float codes":
+        recipes = "int4-g64", "nvfp4", "mxfp4", "nf4", "fp8-block"
+        field = {recipe: (contenders.ours, quantize(dense, recipe)) for recipe in recipes}
+        return field | {"cuBLAS bf16": (contenders.cublas, field["int4-g64"][1])}
     if isinstance(case.bits, str):
         field = {"quantplug": contenders.ours, "batch-invariant": contenders.ours_batch_invariant}
         if case.bits == "W4A8":

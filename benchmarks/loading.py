@@ -1,4 +1,4 @@
-"""The time and the peak of device memory that vLLM's loader takes on Llama-3.1-8B's shape, at several depths.
+"""The time and the peak of device memory that vLLM's loader takes on Llama-3.1-8B's shape, in each format.
 
     python benchmarks/loading.py
 
@@ -20,8 +20,20 @@ SOURCES = {  # recipe, format and --quantization
     "GPTQ file": ("int4-g128-sym", "gptq", "gptq_torch"),
     "HQQ file": ("int4-g64-hqq", "hqq", None),
     "Dense file, quantized to `int4-g64-hqq`": (None, None, "hqq"),
+    **{
+        f"{format}, `{recipe}`": (recipe, format, "quantplug")
+        for format, recipes in {
+            "awq": ["int4-g128"],
+            "compressed-tensors": ["int4-g128", "fp8", "nvfp4", "mxfp4"],
+            "auto-round": ["int4-g128-sym"],
+            "fp8": ["fp8-block"],
+            "modelopt": ["nvfp4"],
+            "bitsandbytes": ["nf4"],
+            "bitnet": ["ternary"],
+        }.items()
+        for recipe in recipes
+    },
 }
-DEPTHS = (LLAMA.layers // 4, LLAMA.layers // 2, LLAMA.layers)
 
 
 def first_layers(whole, depth):
@@ -66,10 +78,11 @@ def main():
     for source, (recipe, format, flag) in SOURCES.items():
         with tempfile.TemporaryDirectory() as temporary:
             write_checkpoint(Path(temporary), LLAMA, (recipe,) if recipe else (), format)
-            _, *results = [load(first_layers(Path(temporary), depth), flag) for depth in (1, *DEPTHS)]
-        rows.append([source, *(seconds for seconds, *_ in results), *results[-1][1:]])
+            *_, result = [load(first_layers(Path(temporary), depth), flag) for depth in (1, LLAMA.layers)]
+            size = sum(file.stat().st_size for file in Path(temporary).glob("*.safetensors"))
+        rows.append([source, f"{size / 2**30:.2f}", *result])
         print(rows[-1], flush=True)
-    header = ["", *(f"{depth} layers, s" for depth in DEPTHS), "Packed, GiB", "Peak allocated", "Peak reserved"]
+    header = ["", "File, GiB", "Seconds", "Packed", "Peak allocated", "Peak reserved"]
     print(f"\n{torch.cuda.get_device_name()}\n\n{markdown(header, rows)}")
 
 

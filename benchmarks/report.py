@@ -35,7 +35,7 @@ def gemm_tables(results):
     """A full table for each case that ran beside cuBLAS, and one row for each other case."""
     sections, brief = [f"{results['gpu']}, torch {results['torch']}. Microseconds a layer."], {}
     for (model, bits, chained), times in layer_times(results).items():
-        batches, ratios = list(times["quantplug"]), speedups(times)
+        batches, ratios = list(next(iter(times.values()))), speedups(times)
         if "cuBLAS bf16" not in times:
             cells = {
                 m: f"{us:.1f}" + (f" (**{ratios[m]:.2f}**)" if ratios else "") for m, us in times["quantplug"].items()

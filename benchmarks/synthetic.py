@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import quantplug
+from quantplug.packing import as_words, interleave, pack, transpose
 
 HEAD_WIDTH = 128
 
@@ -63,6 +64,34 @@ def normal(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda") * 0.02
 
 
+def encode(dense, recipe, format):
+    """A layer's tensors and the config, also for the formats that no recipe leads to."""
+    if format == "bitnet":
+        codes = torch.randint(256, (len(dense) // 4, dense.shape[1]), dtype=torch.uint8, device=dense.device) & 0x55
+        return {"weight": codes, "weight_scale": dense.new_full((1,), 50)}, {"quant_method": format}
+    weight, config = quantplug.quantize(dense, recipe), {"quant_method": format}
+    if format == "awq":
+        codes, zeros = transpose(weight.codes, 4, weight.in_features), pack(weight.zeros.T, 4)
+        words = (as_words(interleave(each, 4), torch.int32) for each in (codes, zeros))
+        tensors = dict(zip(("qweight", "qzeros"), words, strict=True)) | {"scales": weight.scales.T.contiguous()}
+        return tensors, config | {
+            "bits": 4,
+            "group_size": weight.scheme.group_size,
+            "zero_point": True,
+            "version": "gemm",
+        }
+    if format == "auto-round":
+        tensors, stated = quantplug.encode(weight, "gptq")
+        return tensors, stated | config | {"packing_format": "auto_round:auto_gptq"}
+    if format == "fp8":
+        codes, scales = quantplug.encode(weight, "compressed-tensors")[0].values()
+        return {"weight": codes, "weight_scale_inv": scales}, config | {"weight_block_size": [128, 128]}
+    if format == "modelopt":
+        tensors = {"weight": weight.codes, "weight_scale": weight.scales, "weight_scale_2": weight.row_scale[0].clone()}
+        return tensors, config | {"quant_algo": "NVFP4"}
+    return quantplug.encode(weight, format)
+
+
 def write_checkpoint(folder, model, recipes=(), format=None, counts=False):
     """The weights go through each of the recipes in turn. Layer `i` is in the file `i.safetensors`.
 
@@ -79,7 +108,7 @@ def write_checkpoint(folder, model, recipes=(), format=None, counts=False):
             for recipe in recipes[:-1]:
                 dense = quantplug.quantize(dense, recipe).dequantize(dense.dtype)
             if recipes:
-                stored, config["quantization_config"] = quantplug.encode(quantplug.quantize(dense, recipes[-1]), format)
+                stored, config["quantization_config"] = encode(dense, recipes[-1], format)
             tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in stored.items()}
         tensors = {f"model.layers.{index}.{key}": tensor for key, tensor in tensors.items()}
         save_file(tensors, folder / f"{index}.safetensors")

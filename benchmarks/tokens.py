@@ -22,7 +22,8 @@ from report import markdown
 from synthetic import HEAD_WIDTH, MODELS, write_checkpoint
 
 INT4, FP8 = ("int4-g128-sym",), ("int4-g128-sym", "fp8")  # the FP8 file holds the same model, rounded once more
-FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8"}
+AWQ = ("int4-g128",)
+FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ SIDES = {
     "fp8": Side(FP8, {"allow_deprecated_quantization": True}),
 }
 ON_REQUEST = {
+    "quantplug-awq": ours(AWQ),
+    "awq": Side(AWQ),
     "quantplug-unfused": ours(INT4, fuse=False),
     "quantplug-ngram": ours(INT4, {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}),
 }
@@ -200,11 +203,11 @@ def main():
     model = replace(model, layers=options.layers or model.layers)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
 
-    columns, gaps, first_logprobs = {}, {}, None
+    columns, gaps, first_logprobs = {}, {}, {}
     with tempfile.TemporaryDirectory() as work:
         for name, (figures, logprobs) in run_sides(sides, model, Path(work), options.logs or Path(work)):
-            first_logprobs = first_logprobs or logprobs
-            gaps[name] = (torch.tensor(logprobs) - torch.tensor(first_logprobs)).abs().max().item()
+            first = first_logprobs.setdefault(sides[name].recipes[0], logprobs)  # that serves the same model
+            gaps[name] = (torch.tensor(logprobs) - torch.tensor(first)).abs().max().item()
             columns[name] = figures | {"Largest logprob gap to the first side": f"{gaps[name]:.3f}"}
             print(name, columns[name], flush=True)
     labels = max(columns.values(), key=len, default=())

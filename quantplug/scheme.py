@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cache
 from types import EllipsisType
 from typing import Any
 
@@ -29,7 +30,7 @@ class Code(StrEnum):
     def values(self, fields: Tensor, dtype: torch.dtype) -> Tensor:
         """The number that each uint8 field stands for."""
         if self in _FOUR_BIT_VALUES:
-            return torch.tensor(_FOUR_BIT_VALUES[self], dtype=dtype, device=fields.device)[fields.int()]
+            return _four_bit_values(self, dtype, fields.device)[fields.int()]
         return (fields.view(FP8) if self is Code.E4M3 else fields).to(dtype)
 
     def nearest(self, values: Tensor) -> Tensor:
@@ -55,6 +56,12 @@ _FOUR_BIT_VALUES = {
     ),
 }
 _FLOAT_BITS = {Code.E4M3: 8, Code.E2M1: 4, Code.NF4: 4}
+
+
+@cache
+def _four_bit_values(code: Code, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, since nothing may be copied to a GPU while a graph is captured."""
+    return torch.tensor(_FOUR_BIT_VALUES[code], dtype=dtype, device=device)
 
 
 class ZeroPoint(StrEnum):

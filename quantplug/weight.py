@@ -69,7 +69,7 @@ class QuantWeight:
 
     def __getstate__(self) -> dict[str, Any]:
         """A plain pickle of an 8-bit float tensor does not load."""
-        return vars(self) | {"scales": _as_movable(self.scales), "scale_dtype": self.scales.dtype}
+        return vars(self) | {"scales": as_movable(self.scales), "scale_dtype": self.scales.dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         dtype = state.pop("scale_dtype", state["scales"].dtype)  # pickles of 0.1 have none
@@ -215,7 +215,7 @@ class QuantWeight:
 
     def _with_tables(self, change: Callable[[Tensor], Tensor], **others: Any) -> "QuantWeight":
         """`change` only moves values."""
-        scales = change(_as_movable(self.scales))
+        scales = change(as_movable(self.scales))
         zeros = None if self.zeros is None else change(self.zeros)
         return replace(self, scales=scales.view(self.scales.dtype), zeros=zeros, **others)
 
@@ -272,7 +272,7 @@ def unless_consecutive(groups: Tensor, scheme: Scheme) -> Tensor | None:
     return None if torch.equal(groups, scheme.consecutive_groups(len(groups), groups.device)) else groups
 
 
-def _as_movable(table: Tensor) -> Tensor:
+def as_movable(table: Tensor) -> Tensor:
     """Few of torch's ops take 8-bit floats, so they go as bytes."""
     return table.view(torch.uint8) if table.element_size() == 1 else table
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.layers import PackedModule
-from quantplug.quantizers import random_weight
+from quantplug.quantizers import quantize, random_weight
 from quantplug.scheme import Scheme, ZeroPoint
 
 DATA = Path(__file__).parent / "data"
@@ -48,6 +48,15 @@ def make_weight(rows, columns, bits=4, group=128, zero="integer", *, dtype=torch
     if shuffled:
         weight = replace(weight, column_group=weight.column_groups()[torch.randperm(columns, device=device)])
     return weight
+
+
+def float_weight(recipe, rows, columns, device=DEVICE):
+    """Its groups differ in scale, and for NVFP4 its rows in their global scale."""
+    sizes = torch.rand(rows, -(-columns // 16), device=device).repeat_interleave(16, 1)[:, :columns] + 0.2
+    weight = quantize(torch.randn(rows, columns, device=device) * sizes / columns**0.5, recipe)
+    if weight.row_scale is None:
+        return weight
+    return replace(weight, row_scale=weight.row_scale * (0.5 + torch.rand(rows, device=device)))
 
 
 def grouped_down_columns(rows, columns, bits=4, period=3, zero="float", **options):

@@ -103,7 +103,11 @@ class CompressedTensorsFormat(Format):
         is_usual = all(
             w.scheme.code is Code.E2M1 or (not w.scheme.fp8 and w.scheme.group_size in (32, 64, 128)) for w in grouped
         )
-        return [*["stock vLLM"] * (fuses and is_usual), "transformers with compressed-tensors"]
+        readers, schemes = ["stock vLLM"] * (fuses and is_usual), {weight.scheme for weight in weights}
+        if all(scheme.symmetric for scheme in schemes):
+            return [*readers, "transformers with compressed-tensors"]
+        # It reads zero-points only as it unpacks the model, and then takes all layers to be alike.
+        return [*readers, *["transformers with CompressedTensorsConfig(dequantize=True)"] * (len(schemes) == 1)]
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight, scheme = weight.with_scales_by_row(), weight.scheme

@@ -55,6 +55,8 @@ def _round_to_floats(dense: Tensor, scheme: Scheme) -> QuantWeight:
         scales = (scales / row_scale[:, None]).to(FP8)
     elif replace(scheme, activations=None) == MXFP4:  # a peak of up to 7 is nearer to 6 than to the next scale's 8
         scales = ((scales * 6 / 7).log2().ceil() + 127).clamp(0, 254).byte().view(E8M0)
+    elif scheme.block_rows > 1 and dense.dtype == torch.bfloat16:  # transformers keeps them in the model's dtype
+        scales = scales.to(dense.dtype).float()
     divisors = scales.float() if row_scale is None else scales.float() * row_scale[:, None]
     divisors = divisors.masked_fill(divisors == 0, 1)
     codes = dense.new_empty(len(dense), ceil_div(columns * scheme.bits, 8), dtype=torch.uint8)

@@ -16,7 +16,7 @@ from torch import Tensor
 from quantplug import kernels
 from quantplug.kernels.base import FP8_TOLERANCE, TOLERANCE, Kernel, Prepared
 from quantplug.quantizers import random_weight
-from quantplug.scheme import ActivationQuant, Scheme, ZeroPoint
+from quantplug.scheme import FLOAT_SCHEMES, MXFP4, ActivationQuant, Scheme, ZeroPoint
 from quantplug.version import __version__
 from quantplug.weight import QuantWeight
 
@@ -28,6 +28,8 @@ _SAMPLES = {  # the scheme, the number of experts, and act-order
     "int3 act-order": (Scheme(3, 64, ZeroPoint.FLOAT), 1, True),
     "fp8": (Scheme.of_fp8(), 1, False),
     "int4-a8": (Scheme(4, 128, activations=ActivationQuant()), 1, False),
+    **{name: (scheme, 1, False) for name, scheme in FLOAT_SCHEMES.items()},
+    "mxfp4 experts": (MXFP4, 4, False),
     "int4 experts": (Scheme(4, 128), 4, False),
 }
 _BATCHES = (1, 7, 40, 300)  # each kernel's paths for small and large batches

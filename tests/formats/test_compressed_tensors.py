@@ -8,7 +8,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import quantplug
 from quantplug import CheckpointError, decode, encode, quantize
@@ -17,7 +17,7 @@ from quantplug.packing import as_words, pack
 from quantplug.weight import concat_rows
 from tests.commands import command
 from tests.engines import logits_of
-from tests.support import make_weight, tiny_llama, tiny_moe
+from tests.support import make_weight, relative_error, tiny_llama, tiny_moe
 
 FORMAT = "compressed-tensors"
 RECIPES = [
@@ -43,14 +43,18 @@ def test_the_package_reads_our_layers_and_we_read_its(recipe):
         assert again.scheme == weight.scheme and torch.equal(again.dequantize(), weight.dequantize())
 
 
-@pytest.mark.parametrize("recipe", ["int4-g64", "int4-g32-a8", "nvfp4"])
-def test_transformers_opens_a_model_of_mixed_schemes(recipe, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "second"), [("int4-g64", None), ("int4-g32-sym-a8", "int8-g32-sym"), ("nvfp4", "mxfp4")]
+)
+def test_transformers_opens_our_models(recipe, second, tmp_path):
     model, ids = tiny_llama().bfloat16(), list(range(3, 60, 3))
     quantplug.quantize_model(model, recipe, skip=["lm_head", "o_proj", "layers.1.mlp"])
-    quantplug.quantize_model(model, "int8-g32-sym", skip=["lm_head", "layers.1.mlp"])
+    quantplug.quantize_model(model, second or recipe, skip=["lm_head", "layers.1.mlp"])
     quantplug.save_model(model, tmp_path / "model", FORMAT)
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    assert torch.equal(logits_of(theirs, ids), logits_of(quantplug.dequantize_model(model), ids))
+    options = {} if second else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "model", **options)
+    expected = logits_of(quantplug.dequantize_model(model), ids)
+    assert relative_error(logits_of(theirs, ids), expected) <= 0.02  # it rounds twice. The dense model is 0.2 away
 
 
 @given(
@@ -128,7 +132,7 @@ def test_nvfp4_layers_share_a_global_scale_unless_it_would_spoil_them(caplog):
         (["--recipe", "int4-g64-sym"], "gptq", "quantplug; stock vLLM; GPTQModel."),
         (["--recipe", "int4-g64-sym", "--skip", "k_proj"], "gptq", "quantplug; GPTQModel."),
         (["--recipe", "int4-g64"], "gptq", "quantplug; GPTQModel."),
-        (["--format", FORMAT], FORMAT, "quantplug; stock vLLM; transformers with compressed-tensors."),
+        (["--format", FORMAT], FORMAT, "quantplug; stock vLLM; transformers with CompressedTensorsConfig(deq"),
         (["--recipe", "int4-g48-a8"], FORMAT, "quantplug alone."),
         *((["--recipe", recipe], FORMAT, "quantplug; stock vLLM") for recipe in ("nvfp4", "mxfp4", "fp8-block")),
         (["--recipe", "nf4"], "bitsandbytes", "quantplug; transformers with bitsandbytes."),

@@ -28,6 +28,7 @@ from quantplug.kernels.cuda.tiles import (
     valid_tiles,
 )
 from quantplug.kernels.cuda.unpacking import build_unpack_rows, defines_for
+from quantplug.scheme import E8M0, FP8
 from tests.support import GPUS, H100, make_weight, weights
 
 CUDA = KERNELS["cuda"]
@@ -41,6 +42,13 @@ ENCODINGS = st.builds(
     st.sampled_from([torch.float16, torch.bfloat16]),
     fp8_x=st.booleans(),
 )
+FLOAT_ENCODINGS = [
+    Encoding(4, 16, FP8, None, torch.bfloat16, Code.E2M1),
+    Encoding(4, 32, E8M0, None, torch.bfloat16, Code.E2M1),
+    Encoding(4, 64, torch.float32, None, torch.bfloat16, Code.NF4),
+    Encoding(8, 128, torch.float32, None, torch.bfloat16, Code.E4M3, fp8_groups=True),
+]
+ENCODINGS |= st.sampled_from(FLOAT_ENCODINGS)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -190,6 +198,10 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         ]
     fp8 = Encoding(8, 128, torch.float32, None, torch.bfloat16, Code.E4M3)
     jobs += [(choose_tile(Shape(fp8, 6144, 32), tokens, gpu), fp8, gpu) for tokens in (1, 64, 4096)]
+    for (index, each), tokens in product(enumerate(FLOAT_ENCODINGS), (1, 32, 4096)):
+        each = replace(each, activation_dtype=(torch.float16, torch.bfloat16)[(index + tokens) % 2])
+        each = replace(each, fp8_x=gpu.has_fp8 and tokens == 4096 and not each.fp8_groups)
+        jobs.append((choose_tile(Shape(each, 6144, 32), tokens, gpu), each, gpu))
     for stacked, tokens in product(
         (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu, encoding)[::2]
     ):

@@ -9,12 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantplug import CheckpointError, QuantExperts, QuantLinear, kernels, quantize
+from quantplug.kernels.base import gated
+from quantplug.layers.stacks import apply_stacks
 from quantplug.weight import concat_rows
 from tests.support import (
     DEVICE,
     MAIN_KERNELS,
     TOLERANCE,
     assert_right,
+    float_weight,
     grouped_down_columns,
     make_weight,
     relative_error,
@@ -29,6 +32,10 @@ KINDS = {
     "act-order": lambda n, k, **options: make_weight(n, k, 4, 32, shuffled=True, **options),
     "act-order shard": lambda n, k, **options: make_weight(n, 4 * k, shuffled=True, **options).slice_columns(k, 2 * k),
     "fp8": lambda n, k, dtype, device: quantize(torch.randn(n, k, device=device) / k**0.5, "fp8-weight-only"),
+    **{
+        recipe: lambda n, k, dtype, device, recipe=recipe: float_weight(recipe, n, k, device)
+        for recipe in ("nvfp4", "mxfp4", "nf4", "fp8-block-weight-only")
+    },
 }
 
 
@@ -45,12 +52,13 @@ def inputs(tokens, hidden, count, slots=2, dtype=torch.bfloat16):
     return x, ids.masked_fill(ids == count + 1, -1), torch.rand(tokens, slots, device=DEVICE)
 
 
-def reference(projections, x, ids, weights, activation="silu"):
+def reference(projections, x, ids, weights, activation="silu", biases=None):
     y = 0
     for expert, own in enumerate(zip(*projections, strict=True)):
         gate, up, down = ((w if torch.is_tensor(w) else w.dequantize(torch.float32)).double() for w in own)
-        hidden = kernels.ACTIVATIONS[activation](x.double() @ gate.T) * (x.double() @ up.T)
-        y = y + hidden @ down.T * (weights * (ids == expert)).sum(1, keepdim=True)
+        of_gate, of_up, of_down = (*biases[0][expert].chunk(2), biases[1][expert]) if biases else (0, 0, 0)
+        hidden = gated(x.double() @ gate.T + of_gate, x.double() @ up.T + of_up, activation)
+        y = y + (hidden @ down.T + of_down) * (weights * (ids == expert)).sum(1, keepdim=True)
     return y
 
 
@@ -73,7 +81,7 @@ def test_odd_shapes_of_every_kind(kernel, kind):
 
 
 @on_each_kernel
-@pytest.mark.parametrize("activation", kernels.ACTIVATIONS)
+@pytest.mark.parametrize("activation", kernels.GATES)
 def test_many_experts_and_each_activation(kernel, activation):
     projections = make_experts("symmetric", 70, 256, 128)
     fused = [concat_rows(pair) for pair in zip(*projections[:2], strict=True)]
@@ -86,6 +94,18 @@ def test_many_experts_and_each_activation(kernel, activation):
         )
     assert not layer(x, torch.full_like(ids, -1), weights).any()
     assert layer(x[:0], ids[:0], weights[:0]).shape == (0, 256)
+
+
+@on_each_kernel
+@pytest.mark.parametrize("kind", ["mxfp4", "act-order"])
+def test_odd_shapes_with_biases_and_the_clamped_gate(kernel, kind):
+    projections = make_experts(kind)
+    layer = QuantExperts(*projections, torch.bfloat16, kernel)
+    biases = [4 * torch.randn(6, width, dtype=torch.bfloat16, device=DEVICE) for width in (2 * 136, 264)]
+    for tokens in (1, 20, 110, 700):
+        arguments = inputs(tokens, 264, 6)
+        y = apply_stacks(layer, layer.stacks, *arguments, "swigluoai", biases)
+        assert relative_error(y, reference(projections, *arguments, "swigluoai", biases)) <= 8e-3
 
 
 @on_each_kernel

@@ -8,7 +8,6 @@ import torch
 from quantplug.errors import KernelError
 from quantplug.kernels.cuda.layout import CUDA_TYPES, PTX_TYPES, reach_of_codes
 from quantplug.packing import round_up
-from quantplug.scheme import FP8_MAX, Code
 from quantplug.weight import QuantWeight
 
 _SHARED_BYTES_OF_SYSTEM = 1024  # in every block
@@ -71,7 +70,7 @@ def rejects_numbers(weight: QuantWeight, dtype: torch.dtype) -> str | None:
     for table in (weight.scales, weight.zeros):
         if table is not None and table.dtype not in CUDA_TYPES:
             return f"it cannot read scales or zero-points of {table.dtype}"
-    reach = reach_of_codes(weight) if weight.scheme.code is Code.INTEGER else FP8_MAX
-    if (reach * weight.scales.float().abs()).max() > torch.finfo(dtype).max:
+    global_scale = 1 if weight.row_scale is None else weight.row_scale.abs().max()
+    if (reach_of_codes(weight) * weight.scales.float().abs()).max() * global_scale > torch.finfo(dtype).max:
         return f"its weights may be too large for {dtype}"
     return None

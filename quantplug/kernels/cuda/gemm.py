@@ -93,6 +93,7 @@ class Gemm:
     def _multiply_by_library_in_fp8(self, x: Tensor, token_scales: Tensor, tensors: Tensors) -> Tensor:
         shape, width = self.shape, self.shape.steps * STEP_COLUMNS
         scales = tensors.get("row_scales", tensors["scales"]).view(torch.float32)[None]
+        scales = scales * tensors["global_scales"] if shape.encoding.has_global_scales else scales
 
         def multiply(weight: Tensor, scales: Tensor) -> Tensor:
             dtype = shape.encoding.activation_dtype
@@ -119,3 +120,5 @@ class Gemm:
         problem.codes += tiles * encoding.code_tile_bytes * (self.shape.steps if encoding.is_row_major else 1)
         problem.groups += tiles * encoding.group_tile_bytes
         problem.row_scales += tiles * TILE_ROWS * 4
+        if encoding.has_global_scales:
+            problem.global_scales += tiles * TILE_ROWS * 4

@@ -14,12 +14,12 @@ from quantplug.kernels.base import FP8_TOLERANCE, Gate, Kernel, Prepared, Prolog
 from quantplug.kernels.cuda.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device, rejects_numbers
 from quantplug.kernels.cuda.gemm import Gemm
-from quantplug.kernels.cuda.layout import Shape, fp8_row_scales, pack_weights, shape_of, unpack_weight
+from quantplug.kernels.cuda.layout import Shape, fp8_row_scales, is_fp8_by_row, pack_weights, shape_of, unpack_weight
 from quantplug.kernels.cuda.moe import GroupedGemm
 from quantplug.kernels.cuda.tiles import smallest_fp8_batch, widest_gather
 from quantplug.logs import warn_once
 from quantplug.packing import round_up
-from quantplug.scheme import Code
+from quantplug.scheme import E8M0, FP8, FP8_MAX, Code
 from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 _MAX_PADDING = 3  # as a multiple of the real columns
 _MAX_EXPERTS = 1024  # the sort gives each a thread
 _MAX_FP8_ZERO_POINT = 1024
+_MAX_FP8_GROUP_SCALE = 128
+_MIN_FP4_SCALE_IN_FLOAT16 = 2**-10  # of the largest; scales up to 64 times smaller then stay exact
 _FP8_TOKENS_AN_EXPERT = 96  # on average; from there, quantizing them is faster
 _ANY_BATCH = 1 << 40
 _CHECKED_ROWS = 64
@@ -182,30 +184,43 @@ def rejects_weight(weight: QuantWeight, dtype: torch.dtype, gpu: Gpu) -> str | N
 def _rejects_values(weight: QuantWeight, dtype: torch.dtype) -> str | None:
     if reason := rejects_numbers(weight, dtype):
         return reason
-    if weight.scheme.code not in (Code.INTEGER, Code.E4M3):
-        return f"it cannot unpack {weight.scheme.code} codes"
-    if weight.scheme.code is Code.E4M3 and (weight.scales.shape[1], weight.scales.dtype) != (1, torch.float32):
-        return "it takes FP8 with one float32 scale a row"
+    if weight.scheme.code is Code.E2M1:
+        return _rejects_fp4_scales(weight, dtype)
+    if is_fp8_by_row(weight.scheme) and (weight.scales.shape[1], weight.scales.dtype) != (1, torch.float32):
+        return "it takes FP8 with one float32 scale a row, or in groups"
+    if weight.scheme.fp8 and weight.scheme.group_size and weight.scales.abs().max().item() > _MAX_FP8_GROUP_SCALE:
+        return f"it takes FP8 in groups under scales of up to {_MAX_FP8_GROUP_SCALE}"
     if weight.zeros is not None and weight.zeros.abs().max().item() > torch.finfo(dtype).max / 2:
         return f"its zero-points are too large for {dtype}"
     return None
 
 
+def _rejects_fp4_scales(weight: QuantWeight, dtype: torch.dtype) -> str | None:
+    """Unpacking multiplies them by a power of two, in `dtype`."""
+    if weight.scales.dtype != (E8M0 if weight.row_scale is None else FP8):
+        return "it takes FP4 with the scales of NVFP4 or MXFP4"
+    scales = weight.scales.float()
+    if scales.signbit().any() or scales.max() > FP8_MAX:
+        return f"it takes FP4 under scales from 0 to {FP8_MAX:g}"
+    is_tiny = dtype == torch.float16 and 0 < scales.max() < _MIN_FP4_SCALE_IN_FLOAT16
+    return f"its weights are too small for {dtype}" if is_tiny else None
+
+
 def _has_fp8_gemm(weights: Sequence[QuantWeight], gpu: Gpu) -> bool:
     """Rounding to E4M3 would cost integers of more than 4 bits their precision. They are unpacked through float16."""
     scheme = weights[0].scheme
-    if not (scheme.activations and gpu.has_fp8 and (scheme.code is Code.E4M3 or scheme.bits <= 4)):
+    if not (scheme.activations and gpu.has_fp8 and (is_fp8_by_row(scheme) or scheme.bits <= 4)):
         return False
     return all(weight.zeros is None or weight.zeros.abs().max().item() <= _MAX_FP8_ZERO_POINT for weight in weights)
 
 
 def _has_row_scales(spec: Spec) -> bool:
-    return spec.scheme.code is Code.E4M3 or "row_scales" in spec.tensor_names
+    return is_fp8_by_row(spec.scheme) or "row_scales" in spec.tensor_names
 
 
 def _pack(weights: Sequence[QuantWeight], quantizes_from: int | None) -> tuple[dict[str, Tensor], int]:
     tensors, granule = pack_weights(weights)
-    if quantizes_from and weights[0].scheme.code is Code.INTEGER:
+    if quantizes_from and not weights[0].scheme.fp8:
         tensors["row_scales"] = fp8_row_scales(weights)
     return tensors, granule
 

@@ -17,7 +17,7 @@ UNPACK_WARPS = 4
 
 # Mirrors `Problem` in csrc/layout.cuh.
 _Problem = driver.structure(
-    "codes groups x bias y sources blocks row_scales token_scales",
+    "codes groups x bias y sources blocks row_scales token_scales global_scales",
     "x_stride",
     "tokens rows columns steps row_tiles stored_tiles group_stride",
 )
@@ -51,11 +51,14 @@ class Launcher:
 
     def shortcut(self, sample: ctypes.Structure, out_shape: tuple[int, ...]) -> Shortcut:
         """For problems that differ from `sample` in their addresses alone, with no gather and no FP8 activations."""
+        has_global_scales = bool(sample.global_scales)
 
         def run(x: Tensor, tensors: list[Tensor], bias: Tensor | None) -> Tensor:
             y, p = x.new_empty(out_shape), _Problem.from_buffer_copy(sample)
             p.codes, p.x, p.y = tensors[0].data_ptr(), x.data_ptr(), y.data_ptr()
             p.groups = p.row_scales = tensors[1].data_ptr()
+            if has_global_scales:
+                p.global_scales = tensors[3].data_ptr()
             if bias is not None:
                 p.bias = bias.data_ptr()
             self(p, p.tokens)
@@ -70,11 +73,11 @@ def problem_of(shape: Shape, x: Tensor, tensors: Tensors, y: Tensor, **optional:
     stored_tiles = codes.numel() // (shape.steps * shape.encoding.code_tile_bytes)
     group_stride = 0 if groups.numel() == stored_tiles * shape.encoding.group_tile_bytes else stored_tiles
     problem = _Problem(
-        *(codes.data_ptr(), groups.data_ptr(), x.data_ptr(), 0, y.data_ptr(), 0, 0, 0, 0, x.stride(0)),
+        *(codes.data_ptr(), groups.data_ptr(), x.data_ptr(), 0, y.data_ptr(), 0, 0, 0, 0, 0, x.stride(0)),
         *(tokens, shape.rows, columns, shape.steps, shape.row_tiles, stored_tiles, group_stride),
     )
     problem.row_scales = tensors["row_scales"].data_ptr() if "row_scales" in tensors else problem.groups  # FP8's own
-    for name, tensor in optional.items():
+    for name, tensor in (optional | {"global_scales": tensors.get("global_scales")}).items():
         if tensor is not None:
             setattr(problem, name, tensor.data_ptr())
     return problem

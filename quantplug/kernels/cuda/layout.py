@@ -17,17 +17,21 @@ the high halves, so one shift and one mask bring out a register's two codes. No 
 Scales are stored in the same tile order. Each granule has a record of 16 scales, then 16 zero-points if there
 are any, with rows `g` and `g + 8` side by side.
 
-FP8 differs, because large batches go to a library GEMM. Its codes stay in rows, padded to whole tiles, and its scales
-are a plain vector. Only each 16 columns are reordered, so that a lane's four codes are one word: 0 1 8 9 2 3 10 11...
+E2M1 and NF4 codes then have the bits of each word rearranged, for the fewest instructions in csrc/float_codes.cuh.
 
-For FP8 activations, integer weights are rounded to E4M3 as they are unpacked, under one more scale a row.
+FP8 differs, because large batches go to a library GEMM. Its codes stay in rows, padded to whole tiles, and scales by
+row are a plain vector. Only each 16 columns are reordered, so that a lane's four codes are one word: 0 1 8 9 2 3 10...
+
+For FP8 activations, other weights are rounded to E4M3 as they are unpacked, under one more scale a row.
 
 A stack of experts is stored as one tall matrix.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -43,13 +47,20 @@ from quantplug.kernels.cuda.columns import (
     plan_columns,
 )
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, round_up, row_chunks, unpack
-from quantplug.scheme import FP8_MAX, Code, ZeroPoint
-from quantplug.weight import QuantWeight, concat_rows, unless_consecutive
+from quantplug.scheme import E8M0, FP8, FP8_MAX, Code, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight, as_movable, concat_rows, unless_consecutive
 
 TILE_ROWS = 16
-_ROW_MAJOR_CODES = (Code.E4M3,)
+
+# Where bit `16 * parity + 4 * register + bit` of a word goes.
+_BITS_OF_WORD = list(product(range(2), range(4), range(4)))
+_WORD_ORDERS = {
+    Code.E2M1: [16 * p + ((15, 12, 14, 13)[r] if b == 3 else (6, 3, 0, 9)[r] + b) for p, r, b in _BITS_OF_WORD],
+    Code.NF4: [8 * r + 4 * p + b for p, r, b in _BITS_OF_WORD],
+}
 
 CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "Bfloat", torch.float32: "float", torch.uint8: "u8"}
+CUDA_TYPES |= {FP8: "E4M3", E8M0: "E8M0"}
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
@@ -65,10 +76,19 @@ class Encoding:
     code: Code = Code.INTEGER
     stacked: bool = False
     fp8_x: bool = False  # the activations are quantized, and the FP8 tensor cores multiply
+    fp8_groups: bool = False  # FP8 codes have scales by group, and not by row
 
     @property
     def is_row_major(self) -> bool:
-        return self.code in _ROW_MAJOR_CODES
+        return self.code is Code.E4M3
+
+    @property
+    def is_fp8_by_row(self) -> bool:
+        return self.code is Code.E4M3 and not self.fp8_groups
+
+    @property
+    def has_global_scales(self) -> bool:
+        return self.scale_dtype == FP8
 
     @property
     def step_granules(self) -> int:
@@ -90,7 +110,12 @@ class Encoding:
     def defines(self) -> dict[str, int | str]:
         return {
             "BITS": self.bits,
+            "INTEGERS": int(self.code is Code.INTEGER),
             "FP8": int(self.code is Code.E4M3),
+            "E2M1": int(self.code is Code.E2M1),
+            **({"VALUE_BYTES": self._value_bytes()} if self.code is Code.NF4 else {}),
+            "FP8_BY_ROW": int(self.is_fp8_by_row),
+            "GLOBAL_SCALES": int(self.has_global_scales),
             "FP8_X": int(self.fp8_x),
             "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
@@ -101,6 +126,11 @@ class Encoding:
             "ACTIVATION_TYPE": CUDA_TYPES[self.activation_dtype],
             "ACTIVATION_PTX": f'"{PTX_TYPES[self.activation_dtype]}"',
         }
+
+    def _value_bytes(self) -> str:
+        dtype = torch.float16 if self.fp8_x else self.activation_dtype
+        planes = as_bytes(self.code.values(torch.arange(16, device="cpu"), dtype)[:, None]).T
+        return ",".join(f"{word}u" for word in as_words(planes, torch.uint32).flatten().tolist())
 
 
 @dataclass(frozen=True)
@@ -137,6 +167,8 @@ def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int
         "scales": _side_by_side([_pack_groups(*piece) for piece in pieces]),
         "granule_group": torch.stack([each.granule_group for each in plans]).to(first.device, torch.int32),
     }
+    if row_scales := [weight.row_scale for weight in weights if weight.row_scale is not None]:
+        tensors["global_scales"] = torch.cat([pad(each, (0, -len(each) % TILE_ROWS)) for each in row_scales])
     if any(each.needs_gather for _, each in pieces):
         sources = torch.stack([each.sources for each in plans])
         past_x = round_up(first.in_features, 8)
@@ -145,18 +177,22 @@ def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int
 
 
 def fp8_row_scales(weights: Sequence[QuantWeight]) -> Tensor:
-    """Those under which integer weights fill the range of E4M3. A row's largest group is rounded with no error."""
+    """Those under which other weights fill the range of E4M3. Of integers or FP4, a row's largest group stays exact."""
     scales = []
     for weight in (weight.with_scales_by_row() for weight in weights):
         steps = weight.scales.float().abs()
         largest = steps.amax(1).clamp(min=1e-30)
         room = FP8_MAX / (reach_of_codes(weight) * steps / largest[:, None]).amax(1).clamp(min=1)
+        if weight.scheme.code is Code.E2M1:  # its unpacking takes the rest of float16's range
+            room = room.clamp(max=2)
         scales.append(pad(largest / room.log2().floor().exp2(), (0, -weight.out_features % TILE_ROWS), value=1))
     return torch.cat(scales)
 
 
 def reach_of_codes(weight: QuantWeight) -> Tensor:
-    """The farthest that an integer code can be from its zero-point, by group."""
+    """The farthest that a code's value can be from its zero-point, by group."""
+    if weight.scheme.code is not Code.INTEGER:
+        return torch.tensor(weight.scheme.code.largest, device=weight.device)
     zeros = torch.tensor(weight.scheme.middle_code) if weight.zeros is None else weight.zeros.float()
     return torch.maximum(zeros, weight.scheme.largest_code - zeros).to(weight.device)
 
@@ -172,23 +208,30 @@ def unpack_weight(prepared: Prepared, expert: int = 0) -> QuantWeight:
     column_granule = plan.position_granule()[_positions_of_columns(plan.sources)]
     used, column_group = plan.granule_group[column_granule].unique(return_inverse=True)
     first_granule = (plan.granule_group == used[:, None]).byte().argmax(1)
+    global_scales = prepared.tensors.get("global_scales")
     return QuantWeight(
         spec.scheme,
         spec.in_features,
         _unpack_codes(codes, encoding, shape.rows, plan.sources),
-        scales[:, first_granule],
+        scales[:, first_granule].view(spec.scale_dtype),
         None if zeros is None else zeros[:, first_granule],
         column_group=unless_consecutive(column_group, spec.scheme),
+        row_scale=None if global_scales is None else global_scales.view(tiles[0], -1)[expert, : shape.rows],
     )
 
 
 def shape_of(spec: Spec, code_bytes: int, fp8_x: bool = False) -> Shape:
     assert spec.granule is not None
     dtypes = spec.scale_dtype, spec.zero_dtype, spec.activation_dtype
-    encoding = Encoding(spec.scheme.bits, spec.granule, *dtypes, spec.scheme.code, spec.experts is not None, fp8_x)
+    scheme, fp8_groups = spec.scheme, spec.scheme.fp8 and not is_fp8_by_row(spec.scheme)
+    encoding = Encoding(scheme.bits, spec.granule, *dtypes, scheme.code, spec.experts is not None, fp8_x, fp8_groups)
     stored_tiles = (spec.experts or 1) * ceil_div(spec.out_features, TILE_ROWS)
     steps = code_bytes // encoding.code_tile_bytes // stored_tiles
     return Shape(encoding, spec.out_features, steps, "gather" in spec.tensor_names)
+
+
+def is_fp8_by_row(scheme: Scheme) -> bool:
+    return scheme.fp8 and scheme.group_size is None
 
 
 def _side_by_side(packed: list[Tensor]) -> Tensor:
@@ -213,11 +256,11 @@ def _vector_words(bits: int) -> int:
 
 def _pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     """uint8 `[steps, row tiles, 256 * bits]`, or for FP8 `[1, row tiles, bytes]`."""
-    if weight.scheme.code in _ROW_MAJOR_CODES:
-        padded = pad(weight.codes, (0, len(plan.sources) - weight.in_features, 0, -weight.out_features % TILE_ROWS))
-        return padded.reshape(-1, 2, 4, 2).transpose(1, 2).reshape(1, len(padded) // TILE_ROWS, -1)
     bits, steps = weight.scheme.bits, len(plan.sources) // STEP_COLUMNS
     sources = plan.sources.clamp(min=0).to(weight.device)  # x is 0 at the padding, so any code will do
+    if weight.scheme.fp8:
+        codes = weight.codes.index_select(1, sources.view(-1, 2, 4, 2).transpose(1, 2).flatten())
+        return pad(codes, (0, 0, 0, -len(codes) % TILE_ROWS)).view(1, -1, TILE_ROWS * len(sources))
     packed = weight.codes.new_empty(steps, ceil_div(weight.out_features, TILE_ROWS), 256 * bits)
     for rows in row_chunks(weight.out_features, len(sources), multiple=TILE_ROWS):
         codes = weight.unpack_codes(rows).index_select(1, sources)
@@ -227,7 +270,7 @@ def _pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
         # step, tile, lane, column parity, vector, word, byte
         halves = pack(strings, bits).unflatten(-1, (-1, _vector_words(bits), 2))
         tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
-        packed[:, tiles] = halves.permute(0, 1, 4, 2, 5, 3, 6).flatten(2)
+        packed[:, tiles] = _move_bits(halves.permute(0, 1, 4, 2, 5, 3, 6).flatten(2), weight.scheme.code)
     return packed
 
 
@@ -235,14 +278,28 @@ def _unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor
     """The inverse of `_pack_codes`: the `codes` of a `QuantWeight`."""
     bits, positions = encoding.bits, _positions_of_columns(sources).to(packed.device)
     if encoding.is_row_major:
-        return packed.reshape(-1, 4, 2, 2).transpose(1, 2).reshape(-1, len(sources))[:rows, : len(positions)]
+        return packed.reshape(-1, 4, 2, 2).transpose(1, 2).reshape(-1, len(sources))[:rows].index_select(1, positions)
     chunks = []
     for tiles in row_chunks(packed.shape[1], TILE_ROWS * len(sources)):
-        halves = packed[:, tiles].unflatten(-1, (-1, 32, _vector_words(bits), 2, 2)).permute(0, 1, 3, 5, 2, 4, 6)
+        words = _move_bits(packed[:, tiles], encoding.code, back=True)
+        halves = words.unflatten(-1, (-1, 32, _vector_words(bits), 2, 2)).permute(0, 1, 3, 5, 2, 4, 6)
         strings = unpack(halves.flatten(4), bits, 32).reshape(len(packed), -1, 8, 4, 2, 16, 2)
         codes = strings.permute(1, 6, 2, 0, 5, 3, 4).reshape(-1, len(sources))
         chunks.append(pack(codes.index_select(1, positions), bits))
     return torch.cat(chunks)[:rows]
+
+
+def _move_bits(packed: Tensor, code: Code, back: bool = False) -> Tensor:
+    if code not in _WORD_ORDERS:
+        return packed
+    masks: defaultdict[int, int] = defaultdict(int)  # of the bits that move by each distance
+    for source, target in ((end, start) if back else (start, end) for start, end in enumerate(_WORD_ORDERS[code])):
+        masks[target - source] |= 1 << source
+    words = as_words(packed, torch.int32).long()
+    moved = (
+        (words & mask) << distance if distance > 0 else (words & mask) >> -distance for distance, mask in masks.items()
+    )
+    return as_bytes(reduce(torch.bitwise_or, moved).int())
 
 
 def _positions_of_columns(sources: Tensor) -> Tensor:
@@ -252,12 +309,12 @@ def _positions_of_columns(sources: Tensor) -> Tensor:
 
 def _pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     """uint8 `[steps, row tiles, bytes]`. With one scale a row, a single step serves them all."""
-    if weight.scheme.code in _ROW_MAJOR_CODES:
+    if is_fp8_by_row(weight.scheme):
         return as_bytes(pad(weight.scales, (0, 0, 0, -weight.out_features % TILE_ROWS)).reshape(1, -1, TILE_ROWS))
     per_step = len(GRANULE_WIDTHS[plan.granule])
     groups = plan.granule_group[:per_step] if weight.scales.shape[1] == 1 else plan.granule_group
     records = []
-    for table in (weight.scales, weight.zeros):
+    for table in (as_movable(weight.scales), weight.zeros):
         if table is not None:
             values = pad(table[:, groups.to(table.device)], (0, 0, 0, -len(table) % TILE_ROWS))
             # tile, row half, g, step, granule
@@ -267,14 +324,20 @@ def _pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
 
 
 def _unpack_groups(packed: Tensor, encoding: Encoding, rows: int) -> tuple[Tensor, Tensor | None]:
-    """The inverse of `_pack_groups`: scales and zero-points, as `[rows, granules]`."""
-    if encoding.is_row_major:
+    """The inverse of `_pack_groups`: scales and zero-points, as `[rows, granules]`. Scales of 8 bits stay bytes."""
+    if encoding.is_fp8_by_row:
         return as_words(packed, torch.float32).view(-1, 1)[:rows], None
     records = packed.unflatten(-1, (encoding.step_granules, -1))
     scale_bytes = TILE_ROWS * encoding.scale_dtype.itemsize
 
     def table(stored: Tensor, dtype: torch.dtype) -> Tensor:
-        return as_words(stored, dtype).unflatten(-1, (8, 2)).permute(1, 4, 3, 0, 2).flatten(3).flatten(0, 2)[:rows]
+        return (
+            as_movable(as_words(stored, dtype))
+            .unflatten(-1, (8, 2))
+            .permute(1, 4, 3, 0, 2)
+            .flatten(3)
+            .flatten(0, 2)[:rows]
+        )
 
     zeros = table(records[..., scale_bytes:], encoding.zero_dtype) if encoding.zero_dtype else None
     return table(records[..., :scale_bytes], encoding.scale_dtype), zeros

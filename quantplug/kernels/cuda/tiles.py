@@ -61,7 +61,8 @@ class MmaTile:
         stage = self.tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2
         sums = self.tokens * (self.tiles * TILE_ROWS + 4) * 4
         staged_token = self.gathered_steps and self.gathered_steps * STEP_COLUMNS * 2 + 16
-        return self.warps * round_up(max(stage, sums) + 16, 128) + staged_token
+        global_scales = self.tiles * TILE_ROWS * 4 * encoding.has_global_scales
+        return self.warps * round_up(max(stage, sums) + 16, 128) + staged_token + global_scales
 
     def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
         return self.shared_bytes(encoding) <= gpu.shared_bytes_of_block()
@@ -228,7 +229,7 @@ def _resident_warps(tokens: int) -> int:
 def _mma_heights(shape: Shape, tokens: int, registers: int = 49) -> range:
     """The numbers of row tiles whose codes and scales fit in that many registers of a lane."""
     encoding = shape.encoding
-    scale_registers = encoding.scale_dtype.itemsize // 2 + (encoding.zero_dtype is not None)
+    scale_registers = ceil_div(encoding.scale_dtype.itemsize, 2) + (encoding.zero_dtype is not None)
     tile_registers = 2 * encoding.bits + encoding.step_granules * scale_registers
     return range(1, min(max(registers // tile_registers, 1), 7 if tokens <= 8 else 4, shape.row_tiles) + 1)
 

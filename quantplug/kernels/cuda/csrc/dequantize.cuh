@@ -1,15 +1,45 @@
-// Turns a lane's codes of one group into 16-bit weights: (code - whole) * scale + rest, where `whole` is the
-// zero-point rounded. Within the range of the codes the difference is exact, so a weight near zero stays near zero.
+// Turns a lane's codes of one group into 16-bit weights.
 #pragma once
 #include "layout.cuh"
 
-#if FP8
+#if FP8_BY_ROW
 // With one scale a row, the sums are scaled instead, and the weights stay exact.
 struct Dequantizer {
   void set(const LaneGroup&) {}
   u32 weights_x2(const LaneCodes& codes, int index) const { return codes_x2(codes, index); }
 };
+#elif !INTEGERS
+// The weights over SUM_SCALE. For FP4 they are exact.
+struct Dequantizer {
+  u32 scales;  // the upper row's in the low half
+
+  void set(const LaneGroup& group) { set_scales(group.scales); }
+
+  // The weights themselves, times a factor a row, which brings them into the range of E4M3.
+  void set(const LaneGroup& group, const float (&factors)[2]) {
+    auto scale = [&](int row) { return group.scale(row) * (factors[row] * power_of_two(RAW_EXPONENT)); };
+    scales = Unpacked::x2(scale(0), scale(1));
+  }
+
+  u32 weights_x2(const LaneCodes& codes, int index) const {
+    return Unpacked::fma_x2(raw_x2(codes, index), splat_half(scales, index % 2), SIGN_X2);
+  }
+
+  template <typename Scale>
+  void set_scales(RowPair<Scale> pair) {
+    constexpr float FACTOR = power_of_two(SCALE_EXPONENT);
+    scales = Unpacked::x2(to_float(pair.row[0]) * FACTOR, to_float(pair.row[1]) * FACTOR);
+  }
+
+  // NVFP4 has a scale for every fragment, so both rows go at once.
+  void set_scales(RowPair<E4M3> pair) {
+    const u32 raw = permute_bytes(*(const u16*)&pair, 0, 0x4140) << (Unpacked::MANTISSA - 3);
+    scales = times_power_of_two_x2(times_power_of_two_x2(raw, Unpacked::EXPONENT_BIAS - 7), SCALE_EXPONENT);
+  }
+};
 #else
+// (code - whole) * scale + rest, where `whole` is the zero-point rounded. Within the range of the codes the difference
+// is exact, so a weight near zero stays near zero.
 // Each member holds the upper row's value in its low half, and the lower row's in its high half.
 struct Dequantizer {
   u32 centerings, scales, rests;

@@ -1,43 +1,7 @@
-// Integer codes and their scales: how a tile holds them, and how they are unpacked. A part of layout.cuh.
+// How integer codes are unpacked. A part of layout.cuh.
 #pragma once
 
-// 16 x 128 codes, interleaved by lane in the widest vector that divides a lane's share.
-struct alignas(16) CodeTile {
-  static constexpr int WIDTH = BITS % 2 ? 2 : 4, VECTORS = 2 * BITS / WIDTH;
-  struct alignas(4 * WIDTH) Vector {
-    u32 words[WIDTH];
-  } vectors[VECTORS][32];
-
-  LaneCodes of_lane(int lane) const {
-    LaneCodes codes;
-#pragma unroll
-    for (int v = 0; v < VECTORS; v++) {
-      const Vector vector = vectors[v][lane];
-#pragma unroll
-      for (int i = 0; i < WIDTH; i++) codes.words[v * WIDTH + i] = vector.words[i];
-    }
-    return codes;
-  }
-};
-
-template <bool STORES_ZEROS>
-struct Record {
-  RowPair<SCALE_TYPE> scales[8];
-  RowPair<ZERO_TYPE> zeros[8];
-
-  LaneGroup of_lane(int lane) const { return {scales[lane / 4], zeros[lane / 4]}; }
-};
-
-template <>
-struct Record<false> {
-  RowPair<SCALE_TYPE> scales[8];
-
-  LaneGroup of_lane(int lane) const { return {scales[lane / 4], {{MIDDLE_CODE, MIDDLE_CODE}}}; }
-};
-
-using GroupRecord = Record<ZERO_POINT != SYMMETRIC>;
-
-// Unpacking. A code masked into the mantissa of a power of two reads as the float `code + bias`, so one
+// A code masked into the mantissa of a power of two reads as the float `code + bias`, so one
 // instruction turns two codes into two floats. Where the mantissa has room, the lower row's code stays just
 // above the upper row's, under a smaller power of two, and the two rows share one shift.
 constexpr bool FITS_MANTISSA = BITS <= Unpacked::MANTISSA;

@@ -1,11 +1,13 @@
 // The weight as layout.py packs it. Shared by every kernel.
-// Compile-time: BITS, FP8, FP8_X, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
+// Compile-time: BITS; INTEGERS, FP8 or E2M1 for the code, or none of them for NF4; FP8_BY_ROW, GLOBAL_SCALES, FP8_X,
+// STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
 #pragma once
 #include "numbers.cuh"
 
 constexpr int TILE_ROWS = 16, STEP_COLUMNS = 128;
 constexpr int STEP_FRAGMENTS = STEP_COLUMNS / 16;
 constexpr int MIDDLE_CODE = 1 << (BITS - 1), LARGEST_CODE = (1 << BITS) - 1;
+constexpr int SYMMETRIC_ZERO = INTEGERS ? MIDDLE_CODE : 0;
 enum ZeroPoint { SYMMETRIC, INTEGER, FLOAT };
 
 // A step's columns form STEP_GROUPS groups, and bit b of GROUP_STARTS is set if one starts at column 8b.
@@ -33,10 +35,11 @@ struct LaneGroup {
   float zero(int row) const { return to_float(zeros.row[row]); }
 };
 
-#if FP8
-#include "fp8_codes.cuh"
-#else
+#include "tile.cuh"
+#if INTEGERS
 #include "integer_codes.cuh"
+#else
+#include "float_codes.cuh"
 #endif
 
 struct alignas(16) GroupTile {
@@ -49,7 +52,7 @@ struct alignas(16) TokenBlock {
   int blocks;  // in all; only the first entry has it
 };
 
-// y[tokens, rows] = x[tokens, columns] @ weight.T + bias. gemm.py mirrors this struct.
+// y[tokens, rows] = x[tokens, columns] @ weight.T + bias. launcher.py mirrors this struct.
 struct Problem {
   const CodeTile* codes;    // [steps, stored_tiles]
   const GroupTile* groups;  // [steps, group_stride]
@@ -58,8 +61,9 @@ struct Problem {
   Activation* y;
   const u16* sources;       // for a kernel that gathers x itself; see gather.cuh
   const TokenBlock* blocks;  // if STACKED; complete before the kernel starts
-  const float* row_scales;   // with FP8 or FP8_X; by stored row
+  const float* row_scales;   // with FP8_BY_ROW or FP8_X; by stored row
   const float* token_scales;  // with FP8_X
+  const float* global_scales;  // with GLOBAL_SCALES; by stored row
   i64 x_stride;
   int tokens, rows;
   int columns;  // a multiple of 8

@@ -5,17 +5,17 @@
 // More stages are slower: x then queues behind the weights.
 //
 // The weights are the A operand of `mma`, so 8 tokens cost the arithmetic of one. Scales apply to each group's
-// fp32 sum, not to the weights.
+// fp32 sum, not to the weights. Only FP4's apply to the weights, which stay exact.
 //
 // With GATHERED_STEPS, the one token is gathered here: a stage receives the sources in place of x.
+#include "dequantize.cuh"
 #include "gather.cuh"
-#include "layout.cuh"
 
 constexpr int ROWS = TILES * TILE_ROWS, TOKEN_TILES = (TOKENS + 7) / 8;
 // A code's bias comes off either each weight, or each sum by way of the group's sum of x. The latter is
 // cheaper, but float16's bias is so large that the sums would lose bits.
 constexpr bool CENTER = Activation::MANTISSA > 7;
-constexpr bool NEEDS_X_SUMS = !FP8 && (!CENTER || ZERO_POINT == FLOAT);
+constexpr bool NEEDS_X_SUMS = INTEGERS && (!CENTER || ZERO_POINT == FLOAT);
 
 struct Stage {
   // Vector v of a token sits at v ^ token % 8, against bank conflicts. Padding the rows instead would put them
@@ -33,7 +33,8 @@ struct alignas(128) WarpMemory {
   Barrier filled;
 };
 static_assert(!GATHERED_STEPS || TOKENS == 1);
-static_assert(WARPS * sizeof(WarpMemory) + (GATHERED_STEPS ? 256 * GATHERED_STEPS + 16 : 0) <= SHARED_BYTES,
+static_assert(WARPS * sizeof(WarpMemory) + (GATHERED_STEPS ? 256 * GATHERED_STEPS + 16 : 0) +
+                  GLOBAL_SCALES * ROWS * sizeof(float) <= SHARED_BYTES,
               "tiles.py reserves too little shared memory");
 
 inline void mma(float (&d)[4], const u32 (&a)[4], const u32* b) {
@@ -178,10 +179,26 @@ inline u8 whole_zero(Float) {
   return MIDDLE_CODE;
 }
 
+#if E2M1
+inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& codes, const LaneGroup& scaling,
+                             const XFragments& x, int group) {
+  Dequantizer dequantizer;
+  dequantizer.set(scaling);
+#pragma unroll
+  for (int f = 0; f < STEP_FRAGMENTS; f++) {
+    if (!fragment_meets_group(f, group)) continue;
+    u32 a[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) a[i] = group_of(f * 4 + i) == group ? dequantizer.weights_x2(codes, f * 4 + i) : 0;
+#pragma unroll
+    for (int m = 0; m < TOKEN_TILES; m++) mma(total[m], a, &x.b[m][2 * f]);
+  }
+}
+#else
 inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& codes, const LaneGroup& scaling,
                              const XFragments& x, int group) {
   float excess[2] = {};  // of the A operand over `code - zero`
-#if !FP8
+#if INTEGERS
   u32 centering[2];
 #pragma unroll
   for (int row = 0; row < 2; row++) {
@@ -196,7 +213,7 @@ inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& co
     u32 a[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-#if FP8
+#if !INTEGERS
       a[i] = codes_x2(codes, f * 4 + i);
 #else
       a[i] = biased_x2(codes, f * 4 + i);
@@ -215,6 +232,7 @@ inline void accumulate_group(float (&total)[TOKEN_TILES][4], const LaneCodes& co
       total[m][i] += scaling.scale(i / 2) * sum[m][i];
     }
 }
+#endif
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
 #if FP8 && BULK
@@ -235,6 +253,11 @@ mma_gemm(const __grid_constant__ Problem p) {
   const int stored_tile = block.expert * p.row_tiles + first_tile;
   Fetcher fetcher(p, fp8_codes, warps[warp], lane, warp, stored_tile, first_token, tokens);
   if (warp < p.steps) fetcher.next_weights();
+#if GLOBAL_SCALES
+  const float* global_scales = (const float*)((const u8*)warps + SHARED_BYTES) - ROWS;
+  for (int row = threadIdx.x; row < ROWS; row += WARPS * 32)
+    copy_4(shared_address(global_scales + row), p.global_scales + stored_tile * TILE_ROWS + row);
+#endif
   if (!GATHERED_STEPS) wait_for_previous_kernel();
   if (warp < p.steps) fetcher.next_x();
   uint4* staged_token = (uint4*)(warps + WARPS);
@@ -288,6 +311,7 @@ mma_gemm(const __grid_constant__ Problem p) {
         const int token = m * 8 + lane % 4 * 2 + i % 2;
         if (token < TOKENS) warps[warp].sums[token][tile * TILE_ROWS + i / 2 * 8 + lane / 4] = total[tile][m][i];
       }
+  if (GLOBAL_SCALES) wait_for_copies();
   __syncthreads();
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < tokens * ROWS; i += WARPS * 32) {
@@ -296,6 +320,12 @@ mma_gemm(const __grid_constant__ Problem p) {
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < WARPS; w++) sum += warps[w].sums[token][i % ROWS];
+#if E2M1
+    sum *= SUM_SCALE;
+#endif
+#if GLOBAL_SCALES
+    sum *= global_scales[i % ROWS];
+#endif
     if (p.bias) sum += to_float(p.bias[block.expert * p.rows + row]);
     p.y[i64(first_token + token) * p.rows + row].bits = u16(splat_x2(sum));
   }

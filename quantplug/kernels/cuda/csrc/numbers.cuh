@@ -44,9 +44,19 @@ struct Bfloat {
   }
 };
 
+// The scales of FP4. Neither is ever negative.
+struct E4M3 {
+  u8 bits;
+};
+struct E8M0 {
+  u8 bits;
+};
+
 inline float to_float(float value) { return value; }
 inline float to_float(Bfloat value) { return __uint_as_float(u32(value.bits) << 16); }
 inline float to_float(Half value) { return Half::half_of(value.bits, false); }
+inline float to_float(E4M3 value) { return __uint_as_float(u32(value.bits) << 20) * 0x1p120f; }
+inline float to_float(E8M0 value) { return __uint_as_float(max(u32(value.bits) << 23, 1u << 22)); }
 // Through the mantissa of 2^23: the conversion instruction runs at a quarter of the rate.
 inline float to_float(u8 value) { return __uint_as_float(0x4b000000 | value) - 8388608.0f; }
 

@@ -17,7 +17,7 @@ constexpr int BOX_COLUMNS = 64;  // of 16 bits: the span of the 128-byte swizzle
 constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
 constexpr int BATCH = FP8_X ? 1 : 2;  // fragments unpacked while the last ones multiply
 constexpr int STEP_BOXES = FP8_X ? 1 : 2, FRAGMENTS = 4 * STEP_BOXES;
-constexpr bool SCALES_SUMS = FP8 || FP8_X;
+constexpr bool HAS_ROW_SCALES = FP8_BY_ROW || FP8_X || GLOBAL_SCALES, SCALES_SUMS = HAS_ROW_SCALES || E2M1;
 
 // Outputs leave in pieces: one warp's rows by 16 tokens.
 constexpr int WARP_PIECES = TOKENS / 16, PIECES = WARPS * WARP_PIECES, RANK_PIECES = (PIECES + SPLIT - 1) / SPLIT;
@@ -74,15 +74,13 @@ inline void produce(const Problem& p, const TensorMap& x, const TensorMap& fp8_c
     const int tiles = min(BLOCK_TILES, p.row_tiles - patch.first_tile);
     auto fetch_weights = [&](int slot, int step) {
       Barrier& filled = shared.filled[slot];
-      if (FP8) {
-        filled.arrive_expecting(sizeof(Ring::codes[0]) + x_bytes);
-        fp8_codes.copy(shared.ring.codes[slot], step * BOX_COLUMNS, patch.stored_tile * TILE_ROWS, filled, policy);
-        return;
-      }
-      filled.arrive_expecting(tiles * (sizeof(CodeTile) + sizeof(GroupTile)) + x_bytes);
-      copy_bulk(shared.ring.codes[slot], p.tile_at(step, patch.stored_tile), tiles * sizeof(CodeTile), filled, policy);
-      copy_bulk(shared.ring.groups[slot], p.groups + i64(step) * p.group_stride + patch.stored_tile,
-                tiles * sizeof(GroupTile), filled, policy);
+      const u32 code_bytes = (FP8 ? BLOCK_TILES : tiles) * sizeof(CodeTile);
+      const u32 group_bytes = FP8_BY_ROW ? 0 : tiles * sizeof(GroupTile);
+      filled.arrive_expecting(code_bytes + group_bytes + x_bytes);
+      if (FP8) fp8_codes.copy(shared.ring.codes[slot], step * BOX_COLUMNS, patch.stored_tile * TILE_ROWS, filled, policy);
+      else copy_bulk(shared.ring.codes[slot], p.tile_at(step, patch.stored_tile), code_bytes, filled, policy);
+      const GroupTile* groups = p.groups + i64(step) * p.group_stride + patch.stored_tile;
+      if (!FP8_BY_ROW) copy_bulk(shared.ring.groups[slot], groups, group_bytes, filled, policy);
     };
     int prefetched_end = schedule.first_step;
     if (!started) {
@@ -113,7 +111,7 @@ struct Consumer {
   const int lane, team, warp;  // the warp counts within its team
   RingCursor at;
   float total[TILES][TOKENS / 2];
-  float row_scales[TILES][2];  // while integers are rounded to E4M3, their reciprocals
+  float row_scales[TILES][2];  // while weights are rounded to E4M3, their reciprocals
 
   void pin_totals() {
 #pragma unroll
@@ -130,6 +128,8 @@ struct Consumer {
     return (patch.first_tile + warp * TILES + tile) * TILE_ROWS + half * 8 + lane / 4;
   }
 
+  static int first_row_of_expert(Patch patch) { return (patch.stored_tile - patch.first_tile) * TILE_ROWS; }
+
   void start_from(const Activation* bias, Patch patch) {
 #if FP8_X
 #pragma unroll
@@ -137,14 +137,14 @@ struct Consumer {
       copy_4(shared_address(&shared.token_scales[team * WARPS + warp][token]),
              p.token_scales + min(patch.first_token + token, p.tokens - 1));
 #endif
-    const float* scales = p.row_scales + (patch.stored_tile - patch.first_tile) * TILE_ROWS;
+    const float* scales = (GLOBAL_SCALES && !FP8_X ? p.global_scales : p.row_scales) + first_row_of_expert(patch);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int row = row_of(patch, tile, half);
         const float start = bias && row < p.rows ? to_float(bias[row]) : 0;
-        if (SCALES_SUMS) row_scales[tile][half] = row < p.rows ? scales[row] : 1;
+        if (HAS_ROW_SCALES) row_scales[tile][half] = row < p.rows ? scales[row] : 1;
         if (FP8_X && !FP8) row_scales[tile][half] = __fdividef(1, row_scales[tile][half]);
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) total[tile][i / 2 * 4 + half * 2 + i % 2] = start;
@@ -168,7 +168,12 @@ struct Consumer {
       for (int half = 0; half < 2; half++) {
         const int row = row_of(patch, tile, half);
         const float addend = bias && row < p.rows ? to_float(bias[row]) : 0;
-        const float scale = FP8 ? row_scales[tile][half] : __fdividef(1, row_scales[tile][half]);
+        float scale = HAS_ROW_SCALES ? row_scales[tile][half] : 1;
+        if (FP8_X && !FP8) scale = __fdividef(1, scale);
+        if (FP8_X && GLOBAL_SCALES && row < p.rows) scale *= p.global_scales[first_row_of_expert(patch) + row];
+#if E2M1 && !FP8_X
+        scale *= SUM_SCALE;
+#endif
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) {
           float& sum = total[tile][i / 2 * 4 + half * 2 + i % 2];
