@@ -24,7 +24,8 @@ def layer_times(results):
 
 def speedups(times):
     peers = [times[name] for name in PEER_NAMES if name in times]
-    return {tokens: min(peer[tokens] for peer in peers) / us for tokens, us in times["quantplug"].items() if peers}
+    own = times["quantplug"] if peers else {}
+    return {tokens: min(peer[tokens] for peer in peers) / us for tokens, us in own.items()}
 
 
 def markdown(header, rows):
