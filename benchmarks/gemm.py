@@ -21,6 +21,7 @@ from report import gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
 from quantplug.kernels import base
+from quantplug.packing import pack
 from quantplug.tools.timing import Replay, cold_copy_count
 
 MODELS = {  # rows and columns of qkv, o, gate_up and down
@@ -63,6 +64,16 @@ def symmetric_weight(dense, bits) -> QuantWeight:
     )
 
 
+def along_axis_0(dense, bits=4, group=64) -> QuantWeight:
+    """As HQQ groups it: the rows that share a scale lie `rows / group` apart."""
+    period, columns = len(dense) // group, dense.shape[1]
+    groups = quantize(dense.view(group, -1).T, f"int{bits}-hqq")
+    codes = pack(groups.unpack_codes().T.reshape(dense.shape), bits)
+    tables = (table.view(period, columns) for table in (groups.scales, groups.zeros))
+    row_group = torch.arange(len(dense), dtype=torch.int32, device=dense.device) % period
+    return QuantWeight(Scheme(bits, 1, ZeroPoint.FLOAT), columns, codes, *tables, row_group)
+
+
 def entrants(case, dense):
     """Name -> contender, and the weight that it gets."""
     if case.bits == "FP8":
@@ -73,6 +84,7 @@ def entrants(case, dense):
     if case.bits == "float codes":
         recipes = "int4-g64", "nvfp4", "mxfp4", "nf4", "fp8-block"
         field = {recipe: (contenders.ours, quantize(dense, recipe)) for recipe in recipes}
+        field["HQQ's axis 0, group 64"] = contenders.ours, along_axis_0(dense)
         return field | {"cuBLAS bf16": (contenders.cublas, field["int4-g64"][1])}
     if isinstance(case.bits, str):
         field = {"quantplug": contenders.ours, "batch-invariant": contenders.ours_batch_invariant}
@@ -90,15 +102,11 @@ def entrants(case, dense):
         fractions = (whole.zeros + torch.rand_like(weight.scales) - 0.5).to(DTYPE)
         fractional = replace(whole, scheme=replace(whole.scheme, zero_point=ZeroPoint.FLOAT), zeros=fractions)
         shuffled = replace(weight, column_group=weight.column_groups()[torch.randperm(weight.in_features)])
-        period = weight.out_features // 64
-        tables = (table[:period].repeat_interleave(128, 1) for table in (weight.scales, fractions))
-        row_group = torch.arange(weight.out_features, dtype=torch.int32, device="cuda") % period
-        axis_0 = QuantWeight(Scheme(case.bits, 1, ZeroPoint.FLOAT), weight.in_features, whole.codes, *tables, row_group)
         field |= {
             "integer zero-points": (contenders.ours, whole),
             "float zero-points": (contenders.ours, fractional),
             "act-order": (contenders.ours, shuffled),
-            "HQQ's axis 0, group 64": (contenders.ours, axis_0),
+            "HQQ's axis 0, group 64": (contenders.ours, along_axis_0(dense, case.bits)),
             "path of other GPUs": (partial(contenders.ours, kernel="cuda"), weight),
             "cuBLAS bf16": (contenders.cublas, weight),
         }
@@ -131,6 +139,7 @@ def measure(case, shape):
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
             limit = FP8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEERS else 1))
             limit *= 1.5 if name in W4A8_PEERS else 1
+            limit = FP8_TOLERANCES["FP8"] if name == "fp8-block" else limit
             if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
         for chained in (False, True) if case.thorough and tokens <= 256 else (False,):

@@ -27,9 +27,10 @@ class TorchKernel(Kernel):
         return self._prepared(weight, dtype, {"qweight": tensors.pop("codes").view(-1), **tensors})
 
     def restore(self, prepared: Prepared) -> QuantWeight:
-        spec, tensors = prepared.spec, dict(prepared.tensors)
-        codes = tensors.pop("qweight").view(spec.out_features, -1)
-        return QuantWeight(spec.scheme, spec.in_features, codes, **tensors)
+        """A subclass may keep more tensors than the weight's own."""
+        spec, codes = prepared.spec, prepared.tensors["qweight"].view(prepared.spec.out_features, -1)
+        own = {name: tensor for name, tensor in prepared.tensors.items() if name in QuantWeight.__dataclass_fields__}
+        return QuantWeight(spec.scheme, spec.in_features, codes, **own)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         weight, wide_x = (
@@ -73,10 +74,6 @@ class DenseKernel(TorchKernel):
         if not dense.isfinite().all():
             raise KernelError(f"its weights are too large for {dtype}")
         return self._prepared(weight, dtype, {**super().prepare(weight, dtype).tensors, "unpacked": dense})
-
-    def restore(self, prepared: Prepared) -> QuantWeight:
-        packed = {name: tensor for name, tensor in prepared.tensors.items() if name != "unpacked"}
-        return super().restore(replace(prepared, tensors=packed))
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         if prepared.spec.quantizes(len(x)):

@@ -16,6 +16,7 @@ from torch import Tensor
 from quantplug import kernels
 from quantplug.kernels.base import FP8_TOLERANCE, TOLERANCE, Kernel, Prepared
 from quantplug.quantizers import random_weight
+from quantplug.quantizers.recipes import parse_recipe
 from quantplug.scheme import FLOAT_SCHEMES, MXFP4, ActivationQuant, Scheme, ZeroPoint
 from quantplug.version import __version__
 from quantplug.weight import QuantWeight
@@ -23,14 +24,15 @@ from quantplug.weight import QuantWeight
 _PACKAGES = ("torch", "cuda-bindings", "safetensors", "transformers", "vllm", "bitblas")
 _PROBE_SECONDS = 300
 _ROWS, _COLUMNS = 512, 1024
-_SAMPLES = {  # the scheme, the number of experts, and act-order
-    "int4": (Scheme(4, 128), 1, False),
-    "int3 act-order": (Scheme(3, 64, ZeroPoint.FLOAT), 1, True),
-    "fp8": (Scheme.of_fp8(), 1, False),
-    "int4-a8": (Scheme(4, 128, activations=ActivationQuant()), 1, False),
-    **{name: (scheme, 1, False) for name, scheme in FLOAT_SCHEMES.items()},
-    "mxfp4 experts": (MXFP4, 4, False),
-    "int4 experts": (Scheme(4, 128), 4, False),
+_SAMPLES: dict[str, tuple[Scheme, int, dict[str, bool]]] = {  # the scheme, the number of experts, and the grouping
+    "int4": (Scheme(4, 128), 1, {}),
+    "int3 act-order": (Scheme(3, 64, ZeroPoint.FLOAT), 1, {"act_order": True}),
+    "int4 axis 0": (Scheme(4, 64, ZeroPoint.FLOAT), 1, {"down_columns": True}),
+    "fp8": (Scheme.of_fp8(), 1, {}),
+    "int4-a8": (Scheme(4, 128, activations=ActivationQuant()), 1, {}),
+    **{recipe: (parse_recipe(recipe), 1, {}) for recipe in FLOAT_SCHEMES},
+    "int4 experts": (Scheme(4, 128), 4, {}),
+    "mxfp4 experts": (MXFP4, 4, {}),
 }
 _BATCHES = (1, 7, 40, 300)  # each kernel's paths for small and large batches
 _CPU_KERNEL_TOLERANCE = 1e-2  # it rounds each group's offset too
@@ -75,9 +77,9 @@ def plugin_state() -> tuple[bool, str]:
 
 
 def run_trials(kernel: str, device: torch.device, dtype: torch.dtype) -> Iterator[Trial]:
-    for sample, (scheme, count, act_order) in _SAMPLES.items():
+    for sample, (scheme, count, form) in _SAMPLES.items():
         try:
-            weights = [random_weight(scheme, _ROWS, _COLUMNS, dtype, device, act_order=act_order) for _ in range(count)]
+            weights = [random_weight(scheme, _ROWS, _COLUMNS, dtype, device, **form) for _ in range(count)]
             yield _trial(kernels.KERNELS[kernel], sample, weights, dtype)
         except Exception as error:  # the report matters most where things break
             yield Trial(kernel, sample, "crashed", reason=f"{type(error).__name__}: {' '.join(str(error).split())}")

@@ -118,10 +118,11 @@ def test_odd_shapes_and_groupings_on_the_unpacking_kernel(bits, dtype):
     options = {"dtype": dtype, "device": "cuda"}
     for weight in (
         grouped_down_columns(264, 640, bits, **options),
+        grouped_down_columns(77, 4128, bits, zero="integer" if bits % 2 else "symmetric", **options),
         grouped_down_columns(33, 1101, bits, zero="integer", **options),
         make_weight(7, 203, bits, 2, "symmetric", shuffled=True, **options),
     ):
-        assert check(weight, None, (1, 300), biased=True).kernels == ["cuda_unpack"]
+        assert check(weight, None, (1, 13, 300), biased=True).kernels == ["cuda_unpack"]
         table, ids = kernels.prepare(weight, dtype, for_lookups=True), torch.tensor([6, 0, 6, 3], device="cuda")
         rows = kernels.lookup(ids, list(table.tensors.values()), table.spec.serialize())
         assert torch.equal(rows, weight.dequantize(dtype)[ids])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from quantplug import Code
 from quantplug.kernels import KERNELS, Spec
+from quantplug.kernels.cuda import column_scales
 from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
 from quantplug.kernels.cuda.kernel import rejects_weight
 from quantplug.kernels.cuda.launcher import build_gemm
@@ -29,7 +30,7 @@ from quantplug.kernels.cuda.tiles import (
 )
 from quantplug.kernels.cuda.unpacking import build_unpack_rows, defines_for
 from quantplug.scheme import E8M0, FP8
-from tests.support import GPUS, H100, make_weight, weights
+from tests.support import GPUS, H100, grouped_down_columns, make_weight, weights
 
 CUDA = KERNELS["cuda"]
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
@@ -101,6 +102,16 @@ def test_codes_take_only_their_own_bits(bits):
 def test_plan_avoids_the_gather_where_it_can(columns, granule, gathers):
     plan = plan_columns(make_weight(1, 1024).slice_columns(*columns))
     assert (plan.granule, plan.needs_gather) == (granule, gathers)
+
+
+@given(st.integers(1, 300), st.integers(1, 9))
+def test_each_block_of_rows_has_one_row_group(rows, period):
+    weight = grouped_down_columns(rows, 64, period=period)
+    if (blocks := column_scales.plan_blocks(weight)) is None:
+        assert rows < 8 * period
+        return
+    assert sorted(blocks[blocks >= 0].tolist()) == list(range(rows))
+    assert all(block[0] >= 0 and len(weight.row_group[block[block >= 0]].unique()) == 1 for block in blocks)
 
 
 @pytest.mark.parametrize("zero", ["symmetric", "integer"])
@@ -200,7 +211,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     jobs += [(choose_tile(Shape(fp8, 6144, 32), tokens, gpu), fp8, gpu) for tokens in (1, 64, 4096)]
     for (index, each), tokens in product(enumerate(FLOAT_ENCODINGS), (1, 32, 4096)):
         each = replace(each, activation_dtype=(torch.float16, torch.bfloat16)[(index + tokens) % 2])
-        each = replace(each, fp8_x=gpu.has_fp8 and tokens == 4096 and not each.fp8_groups)
+        each = replace(each, fp8_x=gpu.has_fp8 and tokens == 4096 and (gpu.uses_hopper or not each.fp8_groups))
         jobs.append((choose_tile(Shape(each, 6144, 32), tokens, gpu), each, gpu))
     for stacked, tokens in product(
         (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu, encoding)[::2]
@@ -211,6 +222,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         Form(dtype, 1792, False, "gelu", False, False),
     )
     others = [build_routing(torch.float16, gpu), *(build_prologue(form, form.norms, gpu) for form in forms)]
+    others += [column_scales.build(bits, (dtype, zero, dtype), gpu) for bits, zero in ((3, torch.uint8), (4, dtype))]
     for quantizing in (
         replace(each, fp8_x=True)
         for each in (Encoding(3, 32, dtype, dtype, dtype), fp8)[: gpu.has_fp8 + gpu.uses_hopper]

@@ -149,14 +149,16 @@ def test_same_bits_on_every_repeat_and_for_each_layers_own_weights(kernel, recip
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", RECIPES[:3])
+@each_recipe
 def test_odd_shapes_with_fp8_activations(kernel, recipe, monkeypatch):  # noqa: F811
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
     weight = float_weight(recipe, 264, 1100)
+    if weight.scheme.fp8:  # its blocks would all have about the same scale
+        weight = replace(weight, scales=weight.scales * torch.randn_like(weight.scales))
     layer = QuantLinear.from_weight(weight, dtype=torch.bfloat16, kernel=kernel, activations="fp8")
     for x in (activations(13, 1100), activations(300, 1100)):
         error = relative_error(layer(x), on_the_fp8_grid(x, None) @ weight.dequantize(torch.float32).double().T)
-        assert error <= (0.004 if recipe == "mxfp4" else 0.03)  # its scales are powers of two, so nothing is rounded
+        assert error <= (0.03 if recipe in ("nvfp4", "nf4") else 0.004)  # the others' weights are not rounded
     projections = [[each.with_activations("fp8") for each in experts] for experts in make_experts(recipe)]
     arguments = inputs(300, 264, 6)
     y = QuantExperts(*projections, torch.bfloat16, kernel)(*arguments)

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _MAX_PADDING = 3  # as a multiple of the real columns
 _MAX_EXPERTS = 1024  # the sort gives each a thread
 _MAX_FP8_ZERO_POINT = 1024
-_MAX_FP8_GROUP_SCALE = 128
+_MIN_FP8_GROUP_SCALE, _MAX_FP8_GROUP_SCALE = 1e-20, 128
 _MIN_FP4_SCALE_IN_FLOAT16 = 2**-10  # of the largest; scales up to 64 times smaller then stay exact
 _FP8_TOKENS_AN_EXPERT = 96  # on average; from there, quantizing them is faster
 _ANY_BATCH = 1 << 40
@@ -209,9 +209,17 @@ def _rejects_fp4_scales(weight: QuantWeight, dtype: torch.dtype) -> str | None:
 def _has_fp8_gemm(weights: Sequence[QuantWeight], gpu: Gpu) -> bool:
     """Rounding to E4M3 would cost integers of more than 4 bits their precision. They are unpacked through float16."""
     scheme = weights[0].scheme
-    if not (scheme.activations and gpu.has_fp8 and (is_fp8_by_row(scheme) or scheme.bits <= 4)):
+    if not (scheme.activations and gpu.has_fp8 and (scheme.fp8 or scheme.bits <= 4)):
         return False
+    if scheme.fp8 and not is_fp8_by_row(scheme):
+        return gpu.uses_hopper and all(map(_can_rescale, weights))
     return all(weight.zeros is None or weight.zeros.abs().max().item() <= _MAX_FP8_ZERO_POINT for weight in weights)
+
+
+def _can_rescale(weight: QuantWeight) -> bool:
+    """Whether `wgmma` can carry its sums from one block of FP8 to the next, by the ratio of their scales."""
+    is_regular = weight.column_group is None and (weight.scheme.group_size or 1) % STEP_COLUMNS == 0
+    return is_regular and weight.out_features % 8 == 0 and weight.scales.abs().min().item() >= _MIN_FP8_GROUP_SCALE
 
 
 def _has_row_scales(spec: Spec) -> bool:
@@ -220,7 +228,7 @@ def _has_row_scales(spec: Spec) -> bool:
 
 def _pack(weights: Sequence[QuantWeight], quantizes_from: int | None) -> tuple[dict[str, Tensor], int]:
     tensors, granule = pack_weights(weights)
-    if quantizes_from and not weights[0].scheme.fp8:
+    if quantizes_from and not is_fp8_by_row(weights[0].scheme):
         tensors["row_scales"] = fp8_row_scales(weights)
     return tensors, granule
 

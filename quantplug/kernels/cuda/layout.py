@@ -178,6 +178,10 @@ def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int
 
 def fp8_row_scales(weights: Sequence[QuantWeight]) -> Tensor:
     """Those under which other weights fill the range of E4M3. Of integers or FP4, a row's largest group stays exact."""
+    if weights[0].scheme.fp8:  # in blocks; the kernel's sums start from this scale
+        return torch.ones(
+            len(weights) * round_up(weights[0].out_features, TILE_ROWS), device=weights[0].device, dtype=torch.float32
+        )
     scales = []
     for weight in (weight.with_scales_by_row() for weight in weights):
         steps = weight.scales.float().abs()

@@ -161,7 +161,7 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
         in_order = (tile for tile in _wgmma_tiles(shape, tokens, gpu) if tile.ways == 1)
         return next(in_order, None) or _sized_mma_tile(shape, 32, gpu, _mma_heights(shape, 32)[-1], 4, 2)
     if shape.encoding.fp8_x:
-        is_slower = shape.encoding.code is Code.E4M3 and tokens > _LARGEST_FP8_WEIGHT_BATCH
+        is_slower = shape.encoding.is_fp8_by_row and tokens > _LARGEST_FP8_WEIGHT_BATCH
         return None if is_slower else next(iter(_wgmma_tiles(shape, tokens, gpu)), None)
     if tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA and (tiles := _wgmma_tiles(shape, tokens, gpu)):
         return tiles[0]
@@ -208,7 +208,7 @@ def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
     """All that a tuning file may name. It must only ever grow, or stored files would lose entries."""
     tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)]
     if shape.encoding.fp8_x:
-        return list(dict.fromkeys([*tiles, None]))
+        return list(dict.fromkeys(tiles if shape.encoding.fp8_groups else [*tiles, None]))
     if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
         for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
             blocks_per_sm = _resident_warps(tokens) // warps

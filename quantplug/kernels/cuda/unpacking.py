@@ -1,7 +1,7 @@
-"""Unpacking for cuBLAS, and the kernel that does only that: for embeddings, and groupings that the others refuse."""
+"""Unpacking for cuBLAS, and the kernel that keeps the plain layout, for embeddings and irregular groupings."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantplug import settings
 from quantplug.kernels.base import Prepared
-from quantplug.kernels.cuda import driver, jit
+from quantplug.kernels.cuda import column_scales, driver, jit
 from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device, rejects_numbers
 from quantplug.kernels.cuda.layout import CUDA_TYPES, TILE_ROWS
 from quantplug.kernels.reference import TorchKernel
@@ -32,7 +32,10 @@ _Rows = driver.structure(
 
 
 class UnpackingKernel(TorchKernel):
-    """Keeps the weight in the torch kernel's layout. One launch unpacks it, and cuBLAS multiplies."""
+    """Keeps the weight in the torch kernel's layout. One launch unpacks it, and cuBLAS multiplies.
+
+    Small batches of a weight whose groups run down the columns take one fused launch instead.
+    """
 
     name = "cuda_unpack"
     device_type = "cuda"
@@ -45,10 +48,23 @@ class UnpackingKernel(TorchKernel):
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         load_unpack_rows(defines_for(weight, dtype), gpu_of(weight.device), weight.device.index)
         row_group, column_group = (None if i is None else i.int() for i in (weight.row_group, weight.column_group))
-        return super().prepare(replace(weight, row_group=row_group, column_group=column_group), dtype)
+        prepared = super().prepare(replace(weight, row_group=row_group, column_group=column_group), dtype)
+        if settings.is_batch_invariant() or (block_rows := column_scales.plan_blocks(weight)) is None:
+            return prepared
+        column_scales.load(weight, dtype)
+        torch.cuda.current_stream(weight.device).synchronize()  # it reads weights before it waits for earlier work
+        return self._prepared(weight, dtype, {**prepared.tensors, "block_rows": block_rows})
+
+    def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
+        stack = super().prepare_stack(experts, dtype)
+        torch.cuda.current_stream(experts[0].device).synchronize()
+        return stack
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        weight, y = self.restore(prepared), x.new_empty(len(x), prepared.spec.out_features)
+        weight = self.restore(prepared)
+        if "block_rows" in prepared.tensors and len(x) <= column_scales.LARGEST_BATCH:
+            return column_scales.multiply(x, weight, prepared.tensors["block_rows"], bias)
+        y = x.new_empty(len(x), weight.out_features)
         multiply_unpacked(x, bias, y, round_up(weight.in_features, 8), partial(unpack_rows, weight))
         return y
 

@@ -10,6 +10,7 @@
 // With GATHERED_STEPS, the one token is gathered here: a stage receives the sources in place of x.
 #include "dequantize.cuh"
 #include "gather.cuh"
+#include "mma.cuh"
 
 constexpr int ROWS = TILES * TILE_ROWS, TOKEN_TILES = (TOKENS + 7) / 8;
 // A code's bias comes off either each weight, or each sum by way of the group's sum of x. The latter is
@@ -36,13 +37,6 @@ static_assert(!GATHERED_STEPS || TOKENS == 1);
 static_assert(WARPS * sizeof(WarpMemory) + (GATHERED_STEPS ? 256 * GATHERED_STEPS + 16 : 0) +
                   GLOBAL_SCALES * ROWS * sizeof(float) <= SHARED_BYTES,
               "tiles.py reserves too little shared memory");
-
-inline void mma(float (&d)[4], const u32 (&a)[4], const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ACTIVATION_PTX "." ACTIVATION_PTX ".f32 "
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
 
 template <int BYTES>
 inline void copy_by_warp(void* to, const void* from, int lane) {

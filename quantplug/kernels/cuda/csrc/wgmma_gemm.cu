@@ -4,7 +4,8 @@
 // and of x into the team's ring of DEPTH stages. The consumers unpack the weights in registers, TILES row tiles a
 // warp, and feed them to `wgmma` as A; B is x, read from shared memory.
 //
-// With FP8_X, x is E4M3 under a scale a token, and each weight is rounded to E4M3 under a scale a row.
+// With FP8_X, x is E4M3 under a scale a token, and each weight is rounded to E4M3 under a scale a row. FP8 weights
+// in blocks stay exact instead: between steps, the sums are rescaled to the next block's scale.
 //
 // Teams that share a patch of the output (see schedule.cuh) add their sums through shared memory.
 #include "dequantize.cuh"
@@ -182,12 +183,31 @@ struct Consumer {
       }
   }
 
+  // `row_scales` holds the unit of the sums.
+  void rescale_to(const GroupTile* groups) {
+    float ratios[TILES][2];
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; i++) {
+      const float scale = groups[i / 2].groups[0].of_lane(lane).scale(i % 2);
+      ratios[i / 2][i % 2] = __fdividef(row_scales[i / 2][i % 2], scale);
+      row_scales[i / 2][i % 2] = scale;
+    }
+    wgmma_wait<0>();
+    pin_totals();
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+      for (int i = 0; i < TOKENS / 2; i++) total[tile][i] *= ratios[tile][i / 2 % 2];
+    pin_totals();
+  }
+
   void multiply(int steps) {
     int previous_slot = -1;
 #pragma unroll 1
     for (int step = 0; step < steps; step++, at.advance()) {
       const int slot = team * DEPTH + at.slot;
       shared.filled[slot].wait(at.parity);
+      if (FP8 && FP8_X && !FP8_BY_ROW) rescale_to(&shared.ring.groups[slot][warp * TILES]);
 #if !(FP8 && FP8_X)
       LaneCodes codes[TILES];
       Dequantizer dequantizers[TILES];
