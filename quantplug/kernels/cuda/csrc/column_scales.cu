@@ -44,7 +44,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) column_scales(const __g
   const int* own_rows = p.block_rows + blockIdx.x * ROWS;
   const CodeRun* rows[2 * TILES];
 #pragma unroll
-  for (int i = 0; i < 2 * TILES; i++) rows[i] = (const CodeRun*)p.codes + i64(max(own_rows[i * 8 + lane / 4], 0)) * runs;
+  for (int i = 0; i < 2 * TILES; i++)
+    rows[i] = (const CodeRun*)p.codes + i64(max(own_rows[i * 8 + lane / 4], 0)) * runs;
   const i64 table = i64(p.row_group[own_rows[0]]) * runs;
   const Activation* token = p.x + min(first_token + lane / 4, p.tokens - 1) * p.x_stride;
 
@@ -72,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) column_scales(const __g
       for (int side = 0; side < 2; side++) {
         const int pair = 2 * f + side;
         auto scale = [&](int i) { return to_float(scales.values[2 * pair + i]); };
-        auto rest = [&](int i) { return p.zeros ? (MIDDLE_CODE - to_float(zeros.values[2 * pair + i])) * scale(i) : 0; };
+        auto zero = [&](int i) { return p.zeros ? to_float(zeros.values[2 * pair + i]) : MIDDLE_CODE; };
+        auto rest = [&](int i) { return (MIDDLE_CODE - zero(i)) * scale(i); };
         const u32 factors = Activation::x2(scale(0), scale(1)), rests = Activation::x2(rest(0), rest(1));
 #pragma unroll
         for (int i = 0; i < 2 * TILES; i++)

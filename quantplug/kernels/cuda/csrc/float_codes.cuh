@@ -9,8 +9,9 @@ constexpr float power_of_two(int exponent) { return exponent ? 2 * power_of_two(
 // Byte n of the result is the byte of `low` and `high` that field n of `fields` names. A field's top bit asks for
 // that byte's sign instead.
 inline u32 permute_bytes(u32 low, u32 high, u32 fields) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(fields));
-  return low;
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(fields));
+  return bytes;
 }
 
 inline u32 times_power_of_two_x2(u32 pair, int exponent) {
@@ -49,7 +50,8 @@ inline u32 raw_x2(const LaneCodes& codes, int index) {
   const u32 fields = (word & 0x77777777) >> 16 * half;
   const u32 is_upper = permute_bytes(word << 4, word, half ? 0xfbea : 0xd9c8);  // each code's top bit, as a byte
   auto look_up = [&](u32 a, u32 b, u32 c, u32 d) {
-    return permute_bytes(a, b, fields) & ~is_upper | permute_bytes(c, d, fields) & is_upper;
+    const u32 zero = threadIdx.y;  // keeps a and c in registers; constants would be copied there before every use
+    return permute_bytes(a + zero, b, fields) & ~is_upper | permute_bytes(c + zero, d, fields) & is_upper;
   };
   const u32 low = look_up(TABLE[0], TABLE[1], TABLE[2], TABLE[3]);
   return permute_bytes(low, look_up(TABLE[4], TABLE[5], TABLE[6], TABLE[7]), index % 2 ? 0x7362 : 0x5140);

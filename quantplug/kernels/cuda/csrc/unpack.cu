@@ -38,7 +38,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(const __grid_con
     if (starts_group(index)) scaling = groups.groups[group_of(index)].of_lane(lane);
     const int row = index % 2;
     const u32 pair = codes_x2(codes, index);
-    const float scale = scaling.scale(row) * (GLOBAL_SCALES ? p.global_scales[tile * TILE_ROWS + row * 8 + lane / 4] : 1);
+    float scale = scaling.scale(row);
+    if (GLOBAL_SCALES) scale *= p.global_scales[tile * TILE_ROWS + row * 8 + lane / 4];
     auto weight = [&](u16 code) { return (to_float(Activation{code}) - scaling.zero(row)) * scale; };
     staging[warp][row * 8 + lane / 4][index / 2 * 4 + lane % 4] = Activation::x2(weight(pair), weight(pair >> 16));
   }

@@ -78,8 +78,9 @@ inline void produce(const Problem& p, const TensorMap& x, const TensorMap& fp8_c
       const u32 code_bytes = (FP8 ? BLOCK_TILES : tiles) * sizeof(CodeTile);
       const u32 group_bytes = FP8_BY_ROW ? 0 : tiles * sizeof(GroupTile);
       filled.arrive_expecting(code_bytes + group_bytes + x_bytes);
-      if (FP8) fp8_codes.copy(shared.ring.codes[slot], step * BOX_COLUMNS, patch.stored_tile * TILE_ROWS, filled, policy);
-      else copy_bulk(shared.ring.codes[slot], p.tile_at(step, patch.stored_tile), code_bytes, filled, policy);
+      CodeTile* codes = shared.ring.codes[slot];
+      if (FP8) fp8_codes.copy(codes, step * BOX_COLUMNS, patch.stored_tile * TILE_ROWS, filled, policy);
+      else copy_bulk(codes, p.tile_at(step, patch.stored_tile), code_bytes, filled, policy);
       const GroupTile* groups = p.groups + i64(step) * p.group_stride + patch.stored_tile;
       if (!FP8_BY_ROW) copy_bulk(shared.ring.groups[slot], groups, group_bytes, filled, policy);
     };
