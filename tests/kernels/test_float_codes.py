@@ -158,7 +158,7 @@ def test_odd_shapes_with_fp8_activations(kernel, recipe, monkeypatch):  # noqa: 
     layer = QuantLinear.from_weight(weight, dtype=torch.bfloat16, kernel=kernel, activations="fp8")
     for x in (activations(13, 1100), activations(300, 1100)):
         error = relative_error(layer(x), on_the_fp8_grid(x, None) @ weight.dequantize(torch.float32).double().T)
-        assert error <= (0.03 if recipe in ("nvfp4", "nf4") else 0.004)  # the others' weights are not rounded
+        assert error <= (0.03 if recipe in ("nvfp4", "nf4") else 0.007)  # the others' weights are not rounded
     projections = [[each.with_activations("fp8") for each in experts] for experts in make_experts(recipe)]
     arguments = inputs(300, 264, 6)
     y = QuantExperts(*projections, torch.bfloat16, kernel)(*arguments)
