@@ -1,5 +1,6 @@
 """Writes a draft and then renames it, so that readers need no lock and a crash leaves nothing half written."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,3 +22,9 @@ def draft_of(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with draft_of(path) as draft:
         draft.write_bytes(content)
+
+
+def resume_folder(folder: Path) -> Path:
+    """Where the work toward a new folder outlives a kill: beside it, or inside if it is there, as a mount point is."""
+    folder = Path(os.path.realpath(folder))
+    return (folder if folder.is_dir() else folder.parent) / f".{folder.name}.resume"

@@ -13,7 +13,7 @@ import quantplug
 ROOT = Path(quantplug.__file__).parent
 FILES = {str(path.relative_to(ROOT)): ast.parse(path.read_text()) for path in sorted(ROOT.rglob("*.py"))}
 LEVELS = [
-    {"errors", "logs", "module_names", "atomic", "version"},
+    {"errors", "logs", "module_names", "atomic", "version", "progress"},
     {"settings", "packing"},
     {"scheme"},
     {"weight"},

@@ -8,8 +8,9 @@ import typer
 
 from quantplug import settings
 from quantplug.cli.options import Device, Json, torch_device
-from quantplug.cli.output import print_table, size_text, to_json, track
+from quantplug.cli.output import print_table, size_text, to_json
 from quantplug.kernels import KERNELS, requested_kernel
+from quantplug.progress import track
 from quantplug.tools.doctor import Trial, installed_versions, plugin_state, run_trials
 
 

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from quantplug.checkpoint.reader import local_folder
+from quantplug.checkpoint.reader import MODEL_FILES, local_folder, weight_files
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
-from quantplug.cli.output import print_table, size_text, to_json, track
+from quantplug.cli.output import print_table, size_text, to_json
 from quantplug.hf.load import load_model
 from quantplug.hf.source import load_text_configs
+from quantplug.progress import track
 from quantplug.tools.generate import size_of
 from quantplug.tools.score import read_tokens, score, windows_of
 from quantplug.tools.torchao import check_recipe, load_by_recipe
@@ -42,14 +43,28 @@ def evaluate(
     baseline = models.get("reference", models.get("dense"))
     scores = score(models, baseline, track(windows_of(ids, context), "Scoring"))
 
-    results = [{"name": name, "bytes": size_of(models[name]), **asdict(own)} for name, own in scores.items()]
+    sources = {"reference": reference, "dense": model, "as stored": model}
+    on_disk = {name: _disk_bytes(source) if (source := sources.get(name)) else None for name in models}
+    results = [
+        {"name": name, "bytes": size_of(models[name]), "disk_bytes": on_disk[name], **asdict(own)}
+        for name, own in scores.items()
+    ]
     if json:
         print(to_json({"model": model, "text": text, "tokens": len(ids), "context": context, "results": results}))
         return
     print(f"{len(ids)} tokens, in windows of {context}\n")
     rows = [
-        (name, size_text(size_of(models[name])), f"{own.perplexity:.3f}")
+        (
+            name,
+            size_text(size_of(models[name])),
+            size_text(size) if (size := on_disk[name]) else "",
+            f"{own.perplexity:.3f}",
+        )
         + (() if baseline is None else (f"{own.kl_divergence:.4f}", f"{own.same_top_token:.1%}"))
         for name, own in scores.items()
     ]
-    print_table(("Model", "Size", "Perplexity", "KL divergence", "Same top token")[: len(rows[0])], rows)
+    print_table(("Model", "Size", "On disk", "Perplexity", "KL divergence", "Same top token")[: len(rows[0])], rows)
+
+
+def _disk_bytes(model: str) -> int:
+    return sum(path.stat().st_size for path in weight_files(local_folder(model, MODEL_FILES)))

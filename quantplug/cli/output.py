@@ -1,22 +1,17 @@
-"""Results go to standard output; progress and warnings go to standard error."""
+"""Results, which go to standard output."""
 
 import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from quantplug.errors import printable
 
 _UNLIMITED_WIDTH = 400
-
-
-def track(items: Sequence[Any], description: str) -> Iterable[Any]:
-    console = Console(stderr=True)
-    return progress.track(items, description, console=console, transient=True, disable=not console.is_terminal)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

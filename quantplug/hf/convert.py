@@ -4,6 +4,7 @@ import gc
 import logging
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from quantplug.checkpoint.targets import Targets
 from quantplug.hf.modules import output_head, tied_pair, token_embedding
 from quantplug.hf.replace import choose_modules, dequantize_modules, quantize_modules
+from quantplug.kernels import requested_kernel
 from quantplug.quantizers.recipes import DEFAULT_RECIPE, Recipe
 from quantplug.scheme import Scheme
 
@@ -27,11 +29,15 @@ def quantize_model(
     *,
     device: torch.device | str | None = None,
     kernel: str | None = None,
+    calibration: str | Path | None = None,
+    seed: int = 0,
 ) -> Model:
     """In place. Each entry of `skip` is a run of whole name parts, such as `mlp` or `layers.0`.
 
     By default every head is skipped; a `skip` has to name a language model's. With a `device`, each layer is quantized
     there and the model follows, so the dense model never has to fit. On any error, the model is left as it was.
+
+    `calibration` is "self", for samples that the model writes from `seed`, or a file of text or JSON lines.
     """
     parsed, base = Recipe.parse(recipe), _unwrapped(model)
     skipped = (skip,) if skip and isinstance(skip, str) else tuple(skip or ())
@@ -43,7 +49,13 @@ def quantize_model(
     if head and skipped and not (parsed.head or (parsed.embeddings and tied_pair(base))):
         logger.warning("skip replaces the default, so %s is quantized too; add it to skip, or say +head", head)
     recipes = {name: parsed.for_vocabulary() if module in ends else parsed for name, module in chosen.items()}
-    quantize_modules(base, recipes, device, kernel)
+    calibrated = {}
+    if calibration is not None:
+        from quantplug.hf.calibration import calibrated_weights
+
+        requested_kernel(kernel)  # before the long work
+        calibrated = calibrated_weights(base, recipes, calibration, device, seed)
+    quantize_modules(base, recipes, device, kernel, calibrated)
     for owner in _transformers_models_around(base):
         from quantplug.hf.quantizer import attach_quantizer
 

@@ -27,6 +27,7 @@ from quantplug.hf.modules import (
 )
 from quantplug.layers import PackedModule, QuantEmbedding
 from quantplug.quantizers import Recipe, quantize_alike
+from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,11 @@ def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
 
 
 def quantize_modules(
-    model: nn.Module, recipes: Mapping[str, Recipe], device: torch.device | str | None, kernel: str | None
+    model: nn.Module,
+    recipes: Mapping[str, Recipe],
+    device: torch.device | str | None,
+    kernel: str | None,
+    calibrated: Mapping[str, list[QuantWeight]] | None = None,
 ) -> None:
     replacements = {}
     for name, recipe in recipes.items():
@@ -80,7 +85,10 @@ def quantize_modules(
         with blaming(name):
             if matrices[0].is_meta:
                 raise CheckpointError("its weight is offloaded or was never loaded; use load_model with a recipe")
-            weights = quantize_alike([matrix.to(device) for matrix in matrices], recipe)
+            if calibrated and name in calibrated:
+                weights: Any = [weight.to(device or matrices[0].device) for weight in calibrated[name]]
+            else:
+                weights = quantize_alike([matrix.to(device) for matrix in matrices], recipe)
             if weights is None:
                 warn_of_dense(name, recipe)
             else:

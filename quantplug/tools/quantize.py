@@ -1,6 +1,7 @@
 """Quantizes or converts a checkpoint on disk, holding one layer at a time."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quantplug import formats
+from quantplug.atomic import resume_folder
 from quantplug.checkpoint.companions import EVERYTHING, copy_companions, warn_of_adapter
 from quantplug.checkpoint.config import read_configs
 from quantplug.checkpoint.index import check_dense
@@ -28,6 +30,7 @@ from quantplug.hf.validate import check_folder
 from quantplug.layers.parts import Weight
 from quantplug.module_names import CACHE_SCALES, FUSED_WEIGHTS, fused_name
 from quantplug.quantizers import Recipe, quantize_alike, random_weight
+from quantplug.tools.calibrate import Calibration, Layer, calibrate_checkpoint, listing_bytes
 from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
@@ -44,6 +47,7 @@ class Written:
     source_bytes: int
     bytes: int
     readers: list[str] = field(default_factory=list)  # that open it, besides quantplug
+    harm: dict[str, float] = field(default_factory=dict)  # of calibrated layers, the worst first
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class _Job:
     replaces: list[str]  # keys of the source
     outlines: dict[str, QuantWeight]
     weights: Callable[[], Sequence[Weight]]
+    module: str = ""  # the model's name for a dense layer
+    plan: Layer | None = None
 
 
 @torch.no_grad()
@@ -63,10 +69,15 @@ def quantize_checkpoint(
     skip: Sequence[str] = (),
     device: torch.device | str = "cpu",
     track: Track = lambda items, _: items,
+    calibration: Calibration | None = None,
 ) -> Written:
     """Two passes, since a layer's encoding may depend on the schemes of all others."""
     parsed = None if recipe is None else Recipe.parse(recipe)
     default_recipe = formats.named(next(iter(formats.FORMATS)) if format is None else format).default_recipe
+    if calibration:
+        calibration.check(parsed)
+    harm: dict[str, float] = {}
+    resume = resume_folder(out)
     with new_folder(out) as draft:
         folder = local_folder(model, MODEL_FILES)
         (model_config, stored_config), source = read_configs(folder, recipe), Checkpoint.in_folder(folder)
@@ -81,6 +92,8 @@ def quantize_checkpoint(
             parsed = parsed or Recipe.parse(default_recipe)
             format = format or formats.usual_format([parsed.scheme], parsed.embeddings)
             jobs = _plan_quantizing(folder, source, model_config, parsed, format, skip, device, track)
+        elif calibration:
+            raise CheckpointError(f"{model} is already quantized, and calibration needs the dense model")
         elif format is None or skip:
             raise CheckpointError(f"{model} is already quantized; name the format to convert it to, and skip nothing")
         else:
@@ -93,6 +106,14 @@ def quantize_checkpoint(
 
         replaced = {key for job in jobs for key in job.replaces}
         kept = {key: entry.shape for key, entry in source.entries.items() if key not in replaced}
+        if calibration:
+            other_bytes = _folder_bytes(draft) + 2 * (folder / "config.json").stat().st_size
+            other_bytes += sum(source.entries[key].nbytes + listing_bytes(key) for key in kept)
+            layers = {job.module: job.plan for job in jobs if job.plan}
+            weights, harm = calibrate_checkpoint(
+                folder, layers, format, other_bytes, calibration, torch.device(device), resume
+            )
+            jobs = [_with_weights(job, weights, format) for job in jobs]
         outlines = {name: outline for job in jobs for name, outline in job.outlines.items()}
         config = formats.describe(outlines, format, dense_modules(kept))
         target = formats.format_of(config)
@@ -107,11 +128,24 @@ def quantize_checkpoint(
         if is_checked:
             with blaming("the result would not load"):
                 check_folder(draft, Checkpoint.in_folder(draft))
+        if calibration and calibration.size is not None and _folder_bytes(draft) > calibration.size:
+            raise CheckpointError(f"the result takes {_folder_bytes(draft):,} bytes, more than planned; ask for less")
+    shutil.rmtree(resume, ignore_errors=True)
     source_bytes = sum(entry.nbytes for entry in source.entries.values())
     schemes = {name: outline.description for name, outline in outlines.items()}
     kinds = {(fused_name(name), schemes.get(name)) for name in (*schemes, *dense_modules(kept))}
     readers = target.other_readers(outlines.values(), fuses=len(kinds) == len(dict(kinds)))
-    return Written(format, schemes, source_bytes, writer.total_bytes, readers)
+    return Written(format, schemes, source_bytes, writer.total_bytes, readers, harm)
+
+
+def _folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _with_weights(job: _Job, calibrated: dict[str, list[QuantWeight]], format: str) -> _Job:
+    if (weights := calibrated.get(job.module)) is None:
+        return job
+    return replace(job, outlines=job.layer.outlines(format, weights), weights=lambda: weights)
 
 
 def _plan_converting(
@@ -183,8 +217,10 @@ def _plan_quantizing(
             continue
         layer = replace(located[name], fused=located[name].fused and is_llama4(chosen[name]))
         replaces = located[name].keys(source, None) + (dropped if tied and name == tied[0] else [])
-        make: Any = partial(quantized, name, Recipe(replace(recipe.scheme, bits=weights[0].scheme.bits)))
-        jobs.append(_Job(layer, replaces, layer.outlines(format, weights), make))
+        scheme = replace(recipe.scheme, bits=weights[0].scheme.bits)
+        make: Any = partial(quantized, name, Recipe(scheme))
+        plan = Layer(scheme, [weight.shape for weight in weights])
+        jobs.append(_Job(layer, replaces, layer.outlines(format, weights), make, name, plan))
     return jobs
 
 

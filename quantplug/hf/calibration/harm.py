@@ -1,0 +1,66 @@
+"""Estimates how much of the KL divergence from the dense model each layer causes.
+
+For small errors, that is half the Fisher information of the layer's outputs times their squared errors. The Fisher
+information is the mean squared gradient of the log-likelihood of tokens that are drawn from the model itself.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from quantplug.errors import CheckpointError
+from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercepting, outside, substituting
+from quantplug.hf.calibration.sequential import Calibrated, evaluating
+from quantplug.progress import track
+
+_SAMPLES, _BATCH = 8, 2
+
+
+def fisher_information(
+    model: Any, names: Collection[str], samples: Tensor, device: torch.device, seed: int
+) -> dict[str, Tensor]:
+    """For each output of each layer that the samples reach."""
+    blocks, load = find_blocks(model), partial(copy_to, device=device)
+    sums: dict[str, Any] = {}
+    rows = dict.fromkeys(names, 0)
+
+    def record(name: str, gradient: Tensor) -> None:
+        sums[name] = sums.get(name, 0) + gradient.flatten(0, -2).square().sum(0)
+        rows[name] += gradient.shape[:-1].numel()
+
+    def watch(name: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        output.requires_grad_().register_hook(partial(record, name))
+        return output.clone()  # which the model may change in place
+
+    def run(block: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        def loaded() -> Any:
+            with substituting(block.modules(), load):
+                return forward(*arguments, **options)
+
+        return checkpoint(loaded, use_reentrant=False)  # the backward pass loads the block again
+
+    generator = torch.Generator(device).manual_seed(seed)
+    with evaluating(model, device), substituting(outside(model, blocks), load), ExitStack() as hooks:
+        hooks.enter_context(intercepting(blocks, run))
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(watch, name)))
+        for ids in track(samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES].split(_BATCH), "Weighing layers"):
+            with torch.enable_grad():
+                logits = model(input_ids=ids.to(device), use_cache=False).logits.flatten(0, 1)
+                if not (likelihoods := logits.detach().softmax(-1)).isfinite().all():
+                    raise CheckpointError("the model's outputs overflow or hold NaN on the calibration samples")
+                drawn = likelihoods.multinomial(1, generator=generator)[:, 0]
+                cross_entropy(logits, drawn, reduction="sum").backward()
+    return {name: total.cpu() / max(rows[name], 1) for name, total in sums.items()}
+
+
+def harm_of(layers: Mapping[str, Calibrated], fisher: Mapping[str, Tensor]) -> dict[str, float]:
+    """In nats a token, the worst first. It leaves out that later layers mend a part."""
+    harm = {name: (layer.errors * fisher.get(name, 0)).sum().item() / 2 for name, layer in layers.items()}
+    return dict(sorted(harm.items(), key=lambda pair: -pair[1]))

@@ -1,0 +1,191 @@
+"""Rounds weights so that a layer's outputs stay close, given statistics of its inputs.
+
+1. The weights move toward those that give the dense model's outputs from the quantized model's inputs. That mends
+   part of the error of earlier layers, as GPTAQ and Qronos do.
+2. Each group's scale is fixed. So the file needs no column order, and stays on every reader's fast path.
+3. Columns are rounded from the most important to the least, and each makes up for the errors so far, as in GPTQ.
+
+A transform of the layer's input needs no change here: give `Statistics` the transformed weights and inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantplug.errors import CheckpointError
+from quantplug.packing import pack
+from quantplug.quantizers import Recipe, quantize_alike
+from quantplug.quantizers.rounding import storable_scales, working_chunks
+from quantplug.scheme import Code, Scheme, ZeroPoint
+from quantplug.weight import QuantWeight
+
+TOKENS_A_COLUMN = 16  # with fewer, a Hessian is too noisy to be trusted as it is
+
+_DAMPING = 0.01  # of the mean of the Hessian's diagonal
+_MAX_STEP = 1.0
+_RANGES = torch.linspace(1.05, 0.5, 23, device="cpu").tolist()  # to try, as shares of a group's own
+_LAZY_COLUMNS = 128  # their errors reach the other columns in one GEMM
+
+
+class Statistics:
+    """Of the input that these float32 `[out, in]` matrices share."""
+
+    def __init__(self, matrices: Sequence[Tensor]) -> None:
+        self.heights, self.dense = [len(matrix) for matrix in matrices], torch.cat(list(matrices))
+        rows, columns = self.dense.shape
+        self.hessian = self.dense.new_zeros(columns, columns)
+        self.misses = self.dense.new_zeros(2, columns, rows)  # inputs times missed outputs, for each half of the tokens
+        self.tokens = 0
+
+    def add(self, x: Tensor, input_error: Tensor | None = None, output_error: Tensor | None = None) -> None:
+        """All have a row a token. The errors are the dense model's values minus the quantized model's."""
+        self.hessian.addmm_(x.T, x)
+        self.tokens += len(x)
+        for misses, half in zip(self.misses, (slice(len(x) // 2), slice(len(x) // 2, None)), strict=True):
+            if input_error is not None:
+                misses += torch.linalg.multi_dot([x[half].T, input_error[half], self.dense.T])
+            if output_error is not None:
+                misses.addmm_(x[half].T, output_error[half])
+
+
+@dataclass(frozen=True)
+class Rounded:
+    weights: list[QuantWeight]
+    errors: Tensor  # for each output: the square of what rounding adds to it, summed over the tokens
+
+
+def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torch.dtype) -> list[list[Rounded]]:
+    """One result for each matrix of each input. All inputs have one shape, and share the launches of the column loop.
+
+    `dtype` is the model's own.
+    """
+    orders, factors, targets, grids = [], [], [], []
+    for statistics in batch:
+        order, factor = _factorize(statistics)
+        target = statistics.dense.T[order] + _step(factor, statistics.misses[:, order])
+        importance, matrices = factor.diagonal().square()[order.argsort()], target[order.argsort()].T
+        grids.append([_grid(matrix, importance, scheme, dtype) for matrix in matrices.split(statistics.heights)])
+        orders.append(order)
+        factors.append(factor.T)
+        targets.append(target)
+
+    scales, zeros = (torch.stack(table) for table in zip(*map(_tables, grids), strict=True))
+    groups = grids[0][0].column_groups().long()[torch.stack(orders)]
+    upper = torch.stack(factors) if len(batch) > 1 else factors[0][None]  # it may take gigabytes
+    codes, errors = _round_columns(torch.stack(targets), upper, scales, zeros, groups, scheme)
+    results = []
+    for statistics, own_grids, order, own_codes, own_errors in zip(batch, grids, orders, codes, errors, strict=True):
+        fields = own_codes[order.argsort()].T.contiguous().split(statistics.heights)
+        parts = zip(own_grids, fields, own_errors.split(statistics.heights), strict=True)
+        results.append([Rounded([replace(grid, codes=pack(own, scheme.bits))], error) for grid, own, error in parts])
+    return results
+
+
+def _factorize(statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """The columns by rising importance, and the Cholesky factor of the damped Hessian in that order."""
+    if not (statistics.hessian.isfinite().all() and statistics.misses.isfinite().all()):
+        raise CheckpointError("its inputs overflow or hold NaN on the calibration samples")
+    order = statistics.hessian.diagonal().argsort(stable=True)
+    hessian = statistics.hessian[order[:, None], order]
+    scarcity = max(TOKENS_A_COLUMN * len(order) / max(statistics.tokens, 1), 1)
+    damping = _DAMPING * scarcity * hessian.diagonal().mean().item() or 1.0  # inputs may be all zero
+    for growth in (1, 10, 100, 1000):  # rounding can leave a singular Hessian slightly indefinite
+        hessian.diagonal().add_(damping * growth)
+        factor, failure = torch.linalg.cholesky_ex(hessian)
+        if not failure and factor.isfinite().all():
+            return order, factor
+    raise CheckpointError("the Hessian of its inputs cannot be factorized")
+
+
+def _step(factor: Tensor, misses: Tensor) -> Tensor:
+    """The least-squares step toward the dense model's outputs, shortened by the share of it that is noise.
+
+    What the two halves of the tokens agree on is no noise.
+    """
+    first, second = (torch.linalg.solve_triangular(factor, half, upper=False) for half in misses)
+    whole = first + second
+    share = (4 * (first * second).sum() / whole.square().sum()).nan_to_num(0).clamp(0, _MAX_STEP)
+    return torch.linalg.solve_triangular(factor.T, whole.mul_(share), upper=True)
+
+
+def _grid(dense: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantWeight:
+    """A weight with the final scales and zero-points. Its codes are yet to be replaced."""
+    (plain,) = quantize_alike([dense.to(dtype).contiguous()], Recipe(scheme)) or ()
+    if scheme.code is not Code.INTEGER or plain.scheme.zero_point is ZeroPoint.FLOAT:
+        return plain
+    size = min(scheme.group_size or len(importance), len(importance))
+
+    def grouped(values: Tensor) -> Tensor:
+        return pad(values, (0, -values.shape[-1] % size)).contiguous().unflatten(-1, (-1, size))
+
+    found = [_search(grouped(dense[rows]), grouped(importance), scheme) for rows in working_chunks(dense)]
+    scales, zeros = (torch.cat(table)[..., 0] for table in zip(*found, strict=True))
+    scales = storable_scales(scales.abs(), dtype).copysign(scales.sign().to(torch.int8))
+    return replace(plain, scales=scales, zeros=None if scheme.symmetric else zeros.to(torch.uint8))
+
+
+def _search(groups: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """For each of `[rows, groups, size]`, the scale and the zero-point with the least weighted error."""
+    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+    if scheme.symmetric:  # there is one more negative code, which the scale's sign gives to the largest weight
+        full, zeros = -high.where(high > -low, low) / scheme.middle_code, torch.full_like(low, scheme.middle_code)
+    else:
+        full = (high - low) / scheme.largest_code
+        zeros = (-low / full).nan_to_num(0).round()
+    steps, lowest, highest = groups / full.masked_fill(full == 0, 1), -zeros, scheme.largest_code - zeros
+    errors = []
+    for share in _RANGES:
+        nearest = (steps / share).round_().clamp_(lowest, highest)
+        errors.append(nearest.mul_(share).sub_(steps).square_().mul_(importance).sum(-1, keepdim=True))
+    return full * full.new_tensor(_RANGES)[torch.stack(errors, -1).argmin(-1)], zeros
+
+
+def _tables(grids: Sequence[QuantWeight]) -> tuple[Tensor, Tensor]:
+    """The scales and zero-points of all their rows, as float32 `[column groups, rows]`."""
+    scales, zeros = [], []
+    for grid in (grid.with_scales_by_row() for grid in grids):
+        scales.append(grid.scales.float())
+        implied = grid.scheme.middle_code if grid.scheme.code is Code.INTEGER else 0
+        zeros.append(torch.full_like(scales[-1], implied) if grid.zeros is None else grid.zeros.float())
+    return torch.cat(scales).T, torch.cat(zeros).T
+
+
+def _round_columns(
+    targets: Tensor, upper: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """`[batch, columns, rows]` -> uint8 codes of that shape, and each row's squared output error. From the last column.
+
+    The output error is `|upper @ errors|^2`. Its term `i` involves only columns from `i` on, so that column `i` can
+    cancel it up to its own rounding. `targets` is overwritten with the errors.
+    """
+    errors, codes = targets, torch.empty_like(targets, dtype=torch.uint8)
+    each, nearest = torch.arange(len(targets), device=targets.device)[:, None], _nearest(scheme, targets.device)
+    total = torch.zeros_like(targets[:, 0])
+    for stop in range(targets.shape[1], 0, -_LAZY_COLUMNS):
+        span = slice(max(stop - _LAZY_COLUMNS, 0), stop)
+        scale, pivots = scales[each, groups[:, span]], upper[:, span, span].diagonal(dim1=1, dim2=2)[..., None]
+        shifted = targets[:, span] + zeros[each, groups[:, span]] * scale  # so that a value is a multiple of its scale
+        earlier = upper[:, span, stop:] @ errors[:, stop:]
+        feedback, own_errors, values = upper[:, span, span] / pivots, errors[:, span].zero_(), torch.empty_like(scale)
+        tables = shifted + earlier / pivots, feedback, scale.masked_fill(scale == 0, 1), scale, shifted
+        columns = zip(*(table.split(1, 1) for table in (*tables, values, own_errors)), strict=True)
+        # On a GPU, the launches of this loop are most of the time: five a column for integers, with no waiting.
+        for wanted, shares, divisor, step, exact, value, error in reversed(list(columns)):
+            nearest(wanted.baddbmm_(shares, own_errors).div_(divisor), value)
+            torch.addcmul(exact, value, step, value=-1, out=error)
+        codes[:, span] = values if scheme.code is Code.INTEGER else scheme.code.nearest(values)
+        total += earlier.baddbmm_(upper[:, span, span], own_errors).square_().sum(1)
+    return codes, total
+
+
+def _nearest(scheme: Scheme, device: torch.device) -> Callable[[Tensor, Tensor], object]:
+    """A function that writes the codes' nearest values to its second argument."""
+    if scheme.code is Code.INTEGER:
+        return lambda x, out: torch.clamp(x.round_(), 0, scheme.largest_code, out=out)
+    values = scheme.code.values(torch.arange(1 << scheme.bits, device=device).byte(), torch.float32)
+    levels = values[values.isfinite()].unique()
+    borders = (levels[1:] + levels[:-1]) / 2
+    return lambda x, out: out.copy_(levels[torch.bucketize(x.contiguous(), borders)])
