@@ -17,15 +17,13 @@ from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
 from quantplug.packing import pack
-from quantplug.quantizers import Recipe, quantize_alike
+from quantplug.quantizers import quantize
 from quantplug.quantizers.rounding import storable_scales, working_chunks
 from quantplug.scheme import Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
 
-TOKENS_A_COLUMN = 16  # with fewer, a Hessian is too noisy to be trusted as it is
-
-_DAMPING = 0.01  # of the mean of the Hessian's diagonal
-_MAX_STEP = 1.0
+# As shares of the mean of the Hessian's diagonal. The fewer tokens a column, the less the Hessian holds for other text.
+_LEAST_DAMPING, _DAMPING_AT_ONE_TOKEN = 0.02, 1.5
 _RANGES = torch.linspace(1.05, 0.5, 23, device="cpu").tolist()  # to try, as shares of a group's own
 _LAZY_COLUMNS = 128  # their errors reach the other columns in one GEMM
 
@@ -90,8 +88,8 @@ def _factorize(statistics: Statistics) -> tuple[Tensor, Tensor]:
         raise CheckpointError("its inputs overflow or hold NaN on the calibration samples")
     order = statistics.hessian.diagonal().argsort(stable=True)
     hessian = statistics.hessian[order[:, None], order]
-    scarcity = max(TOKENS_A_COLUMN * len(order) / max(statistics.tokens, 1), 1)
-    damping = _DAMPING * scarcity * hessian.diagonal().mean().item() or 1.0  # inputs may be all zero
+    share = _LEAST_DAMPING + _DAMPING_AT_ONE_TOKEN * len(order) / max(statistics.tokens, 1)
+    damping = share * hessian.diagonal().mean().item() or 1.0  # inputs may be all zero
     for growth in (1, 10, 100, 1000):  # rounding can leave a singular Hessian slightly indefinite
         hessian.diagonal().add_(damping * growth)
         factor, failure = torch.linalg.cholesky_ex(hessian)
@@ -107,13 +105,13 @@ def _step(factor: Tensor, misses: Tensor) -> Tensor:
     """
     first, second = (torch.linalg.solve_triangular(factor, half, upper=False) for half in misses)
     whole = first + second
-    share = (4 * (first * second).sum() / whole.square().sum()).nan_to_num(0).clamp(0, _MAX_STEP)
+    share = (4 * (first * second).sum() / whole.square().sum()).nan_to_num(0).clamp(0, 1)
     return torch.linalg.solve_triangular(factor.T, whole.mul_(share), upper=True)
 
 
 def _grid(dense: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantWeight:
     """A weight with the final scales and zero-points. Its codes are yet to be replaced."""
-    (plain,) = quantize_alike([dense.to(dtype).contiguous()], Recipe(scheme)) or ()
+    plain = quantize(dense.to(dtype).contiguous(), scheme)
     if scheme.code is not Code.INTEGER or plain.scheme.zero_point is ZeroPoint.FLOAT:
         return plain
     size = min(scheme.group_size or len(importance), len(importance))

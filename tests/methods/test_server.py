@@ -115,9 +115,9 @@ def test_real_model_with_compilation_and_graphs(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_stock_vllm_serves_what_quantize_writes(dtype, tmp_path):
-    command("quantize", SMOLLM, folder := tmp_path / "model", "--format", "gptq")
+@pytest.mark.parametrize(("dtype", "options"), [("bfloat16", ""), ("float16", ""), ("float16", "--calibration self")])
+def test_stock_vllm_serves_what_quantize_writes(dtype, options, tmp_path):
+    command("quantize", SMOLLM, folder := tmp_path / "model", "--format", "gptq", *options.split())
     ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
     with serve(folder, "--dtype", dtype, "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
         answer, served = server.ask("What is the capital of France?"), served_logprobs(server, ids)

@@ -19,7 +19,7 @@ from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercepting, 
 from quantplug.hf.calibration.sequential import Calibrated, evaluating
 from quantplug.progress import track
 
-_SAMPLES, _BATCH = 8, 2
+_SAMPLES, _BATCH = 16, 4
 
 
 def fisher_information(

@@ -20,14 +20,13 @@ from quantplug.hf.source import check_tokens, longest_sequence
 from quantplug.logs import warn_once
 from quantplug.packing import ceil_div
 from quantplug.progress import progress_bar
-from quantplug.quantizers.calibrated import TOKENS_A_COLUMN
 
 logger = logging.getLogger(__name__)
 
 SELF = "self"
 
-_LENGTH = 512
-_MIN_SAMPLES, _MAX_SAMPLES = 8, 128
+_LENGTH = 256  # many short samples give a better model than a few long ones
+_MIN_SAMPLES, _MAX_SAMPLES, _TOKENS_A_COLUMN = 16, 256, 16
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _MAX_CHARACTERS, _STRETCH = 1 << 22, 1 << 14  # of a longer text, only evenly spaced stretches are tokenized
 _CACHE_BYTES = 4 << 30  # for the keys and values of the samples that are written together
@@ -36,11 +35,10 @@ _MIN_ROUNDED = 1 << 20  # values. Smaller tensors, such as norms and routers, ta
 
 def sample_shape(model: Any) -> tuple[int, int]:
     """Enough for the widest layer's Hessian, as far as time and memory allow. An expert sees only some tokens."""
-    modules = [module for block in find_blocks(model) for module in block.modules() if can_pack(module)]
-    widths = [max(m.shape[1] for m in matrices_of(module)) for module in modules]
-    needs = [width * (len(m.down_proj) if is_experts(m) else 1) for width, m in zip(widths, modules, strict=True)]
+    modules: list[Any] = [module for block in find_blocks(model) for module in block.modules() if can_pack(module)]
+    columns = [max(w.shape[1] for w in matrices_of(m)) * (len(m.down_proj) if is_experts(m) else 1) for m in modules]
     length = min(_LENGTH, longest_sequence(model.config))
-    return min(max(ceil_div(TOKENS_A_COLUMN * max(needs, default=0), length), _MIN_SAMPLES), _MAX_SAMPLES), length
+    return min(max(ceil_div(_TOKENS_A_COLUMN * max(columns, default=0), length), _MIN_SAMPLES), _MAX_SAMPLES), length
 
 
 def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
@@ -94,7 +92,7 @@ def _is_message(message: object) -> bool:
 def _start(config: Any, tokenizer: Any) -> list[int]:
     """The token that begins every text, if the model has one. Many configs name one that their tokenizer never adds."""
     if tokenizer is None:
-        first = getattr(config.get_text_config(), "bos_token_id", None)
+        first: Any = getattr(config.get_text_config(), "bos_token_id", None)
         return [first] if first in range(config.get_text_config().vocab_size) else []
     return [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
 

@@ -119,7 +119,8 @@ class _Block:
 
     def calibrate(self, schemes: Mapping[nn.Module, Scheme], done: Mapping[str, Calibrated]) -> dict[str, Calibrated]:
         self._adopt(done)
-        wiring, results = trace(self.module, schemes, self.dense_passes[0]), {}
+        wiring = trace(self.module, schemes, self.dense_passes[0])
+        results: dict[str, Calibrated] = {}
         tokens = sum(each.hidden_states.shape[:-1].numel() for each in self.our_passes)
         for stage in wiring.stages:
             for scheme in dict.fromkeys(schemes[layer] for layer in stage):

@@ -1,0 +1,139 @@
+"""How close calibrated checkpoints stay to the dense model. It saves each, loads it again and scores it on TEXT.
+
+    python benchmarks/calibration.py TEXT --calibration self --recipes int4-g64-sym int3-g64
+    python benchmarks/calibration.py TEXT --calibration FILE --peers llm-compressor auto-round --peers-python PYTHON
+    python benchmarks/calibration.py TEXT --calibration FILE --recipes --budget
+
+The samples are made once, outside the times, and the peers get the same tokens. PYTHON needs the packages llmcompressor
+and auto-round. --budget compares `--size` with giving 4 bits to one half of the blocks, and 3 to the other. Checkpoints
+that are already in --work are only scored. docs/calibration.md names the texts.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from calibration_peers import PEERS
+from report import markdown
+
+from quantplug import load_model, save_model
+from quantplug.checkpoint.targets import Targets
+from quantplug.hf.calibration.blocks import find_blocks
+from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
+from quantplug.hf.calibration.sequential import calibrate
+from quantplug.hf.load import default_device
+from quantplug.hf.replace import choose_modules, quantize_modules
+from quantplug.hf.source import required_tokenizer
+from quantplug.quantizers import Recipe
+from quantplug.tools.calibrate import Calibration
+from quantplug.tools.quantize import quantize_checkpoint
+from quantplug.tools.score import read_tokens, score
+
+TOKENS, WINDOW = 4096, 1024
+NARROW, WIDE = "int3-g64", "int4-g64"
+
+
+def bytes_of(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+class Makers:
+    """Each method writes one checkpoint."""
+
+    def __init__(self, options, work):
+        self.options, self.device, self.samples_file = options, torch.device(options.device), work / "samples.pt"
+        if not self.samples_file.exists():
+            model, source = load_model(options.model, device="cpu"), options.calibration
+            given = model, required_tokenizer(options.model, model.config)
+            samples = write_samples(*given, self.device, 0) if source == SELF else read_samples(Path(source), *given)
+            torch.save(samples, self.samples_file)
+        self.samples = torch.load(self.samples_file)
+
+    def rounded(self, recipe, out):
+        quantize_checkpoint(self.options.model, out, recipe, device=self.device)
+
+    def calibrated(self, recipe, out, size=None):
+        calibration = Calibration(self.options.calibration, size)
+        with patch("quantplug.tools.calibrate.write_samples", return_value=self.samples):
+            quantize_checkpoint(self.options.model, out, recipe, device=self.device, calibration=calibration)
+
+    def by_peer(self, peer, recipe, out):
+        scheme, script = Recipe.parse(recipe).scheme, Path(__file__).with_name("calibration_peers.py")
+        arguments = (
+            script,
+            peer,
+            self.options.model,
+            self.samples_file,
+            out,
+            self.device,
+            scheme.bits,
+            scheme.group_size,
+        )
+        command = [self.options.peers_python, *map(str, arguments), *["--symmetric"] * scheme.symmetric]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+
+    def halves(self, half, out):
+        model = load_model(self.options.model, device="cpu")
+        blocks = find_blocks(model)
+        middle = len(blocks) // 2
+        wide = set(torch.nn.ModuleList(blocks[:middle] if half == "first" else blocks[-middle:]).modules())
+        layers = choose_modules(model, Targets())
+        recipes = {name: Recipe.parse(WIDE if layer in wide else NARROW) for name, layer in layers.items()}
+        results = calibrate(model, {name: r.scheme for name, r in recipes.items()}, self.samples, self.device)
+        quantize_modules(model, recipes, None, "torch", {name: result.weights for name, result in results.items()})
+        save_model(model, out, "gptq")
+
+    def sized(self, out):
+        self.calibrated(WIDE, out, min(bytes_of(out.with_name(f"wide-{half}-half")) for half in ("first", "last")))
+
+    def by_name(self):
+        makers = {}
+        for recipe in self.options.recipes:
+            makers[f"rounded-{recipe}"] = partial(self.rounded, recipe)
+            makers[f"calibrated-{recipe}"] = partial(self.calibrated, recipe)
+            makers |= {f"{peer}-{recipe}": partial(self.by_peer, peer, recipe) for peer in self.options.peers}
+        if self.options.budget:
+            makers |= {f"wide-{half}-half": partial(self.halves, half) for half in ("first", "last")}
+            makers["same-size"] = self.sized
+        return makers
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--calibration", default=SELF)
+    parser.add_argument("--recipes", nargs="*", default=["int4-g64-sym", "int3-g64", "int2-g64"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[])
+    parser.add_argument("--peers-python", default=sys.executable)
+    parser.add_argument("--budget", action="store_true")
+    parser.add_argument("--device", default=default_device())
+    parser.add_argument("--work", type=Path, default=Path("build/calibration"))
+    options = parser.parse_args()
+
+    load = partial(load_model, dtype=torch.float32, device=options.device, kernel="dense")
+    dense = load(options.model)
+    windows = read_tokens(options.model, dense.config, options.text, TOKENS, WINDOW)[0].split(WINDOW)
+    work = options.work / Path(options.model).name / Path(options.calibration).name
+    work.mkdir(parents=True, exist_ok=True)
+    rows = [["dense", f"{score({'': dense}, None, windows)[''].perplexity:.2f}", "", "", ""]]
+    for name, make in Makers(options, work).by_name().items():
+        began, seconds = time.perf_counter(), ""
+        if not (out := work / name).exists():
+            make(out)
+            seconds = f"{time.perf_counter() - began:.0f}"
+        result = score({name: load(out)}, dense, windows)[name]
+        size = "" if name.startswith(tuple(PEERS)) else f"{bytes_of(out) / 1e6:.2f}"
+        rows.append([name, f"{result.perplexity:.2f}", f"{result.kl_divergence:.4f}", size, seconds])
+        print(*rows[-1], file=sys.stderr)
+    print(f"{options.model} on {options.device}, calibrated on {options.calibration}\n")
+    print(markdown(["Checkpoint", "Perplexity", "KL divergence", "MB", "Seconds"], rows))
+
+
+if __name__ == "__main__":
+    main()

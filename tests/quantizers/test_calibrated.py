@@ -1,0 +1,89 @@
+"""Rounding with statistics of the inputs, and the choice of widths."""
+
+import itertools
+
+import pytest
+import torch
+
+from quantplug import CheckpointError, Code, Scheme, ZeroPoint, quantize
+from quantplug.quantizers import Recipe
+from quantplug.quantizers.budget import choose_widths
+from quantplug.quantizers.calibrated import Statistics, quantize_calibrated
+from tests.support import relative_error
+
+COLUMNS = 200  # neither whole groups, nor whole runs of the column loop
+FLOATS = [Scheme(4, 32, ZeroPoint.SYMMETRIC, code=code) for code in (Code.E2M1, Code.NF4)]
+RECIPES = [*(f"int{bits}-g64" for bits in range(1, 9)), "int4-g32-sym", "int8-sym", "int3-g64-hqq", "fp8", *FLOATS]
+
+
+def correlated(tokens=4096):
+    mixing = torch.randn(COLUMNS, COLUMNS, generator=torch.Generator().manual_seed(1))
+    return torch.randn(tokens, COLUMNS) * torch.logspace(0, -2, COLUMNS) @ mixing
+
+
+def statistics_of(dense, *arguments):
+    statistics = Statistics([dense])
+    statistics.add(*arguments)
+    return statistics
+
+
+def rounded(dense, recipe, *arguments):
+    ((result,),) = quantize_calibrated([statistics_of(dense, *arguments)], Recipe.parse(recipe).scheme, torch.float32)
+    return result
+
+
+def values(result):
+    return result.weights[0].dequantize(torch.float32)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_outputs_on_new_inputs_are_much_closer_than_with_plain_rounding(recipe):
+    dense, unseen = torch.randn(48, COLUMNS), correlated()
+    result, plain = rounded(dense, recipe, correlated()), quantize(dense, recipe)
+    assert result.weights[0].scheme == plain.scheme and result.weights[0].column_group is None
+    errors = [(unseen @ (own - dense).T).square().sum() for own in (values(result), plain.dequantize(torch.float32))]
+    assert errors[0] < errors[1] * (0.8 if recipe == "int1-g64" else 0.4)
+    assert 0.9 < result.errors.sum() / errors[0] < 1.5  # the estimate includes the damping
+
+
+def test_errors_of_earlier_layers_are_mended_but_noise_is_not_chased():
+    dense, x = torch.randn(48, COLUMNS), torch.randn(4096, COLUMNS)
+    leak = 0.3 * torch.randn(48, COLUMNS)
+    mended = rounded(dense, "int8-g64", x, 0.25 * x, x @ leak.T)
+    assert relative_error(values(mended), 1.25 * dense + leak) < 0.02
+    unmoved = rounded(dense, "int8-g64", x, None, 20 * torch.randn(4096, 48))  # a full step would be 0.3 off
+    assert relative_error(values(unmoved), dense) < 0.03
+
+
+def test_a_batch_gives_what_each_gives_alone():
+    layers = [(torch.randn(16, COLUMNS), correlated(512) * torch.rand(COLUMNS)) for _ in range(3)]
+    together = quantize_calibrated([statistics_of(*layer) for layer in layers], Scheme(3, 64), torch.float32)
+    for (dense, x), (result,) in zip(layers, together, strict=True):
+        assert (values(result) == values(rounded(dense, "int3-g64", x))).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("recipe", ["int4-g64", "int4-g64-sym"])
+@pytest.mark.parametrize("x", [torch.zeros(9, COLUMNS), torch.ones(4096, COLUMNS), torch.eye(COLUMNS)[:3] * 1e15])
+def test_a_singular_hessian_and_empty_groups_give_a_sound_weight(x, recipe):
+    dense = torch.randn(16, COLUMNS)
+    dense[3], dense[:, 64:128] = 0, 0
+    result = values(rounded(dense, recipe, x, torch.zeros_like(x)))
+    assert relative_error(result, dense) < 0.15 and not result[3].any() and not result[:, 64:128].any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_a_hessian_that_is_not_finite_is_refused(value):
+    with pytest.raises(CheckpointError, match="overflow or hold NaN"):
+        rounded(torch.randn(16, COLUMNS), "int4-g64", correlated(64).index_fill(0, torch.tensor(5), value))
+
+
+@pytest.mark.parametrize("budget", [10, 13, 17, 24, 40, 99])
+def test_widths_are_the_best_that_fit(budget):
+    harm, widths = dict(zip("abcde", (1.0, 30.0, 0.01, 5.0, 0.4), strict=True)), (2, 3, 4, 8)
+
+    def total(chosen):
+        return sum(own / (2**bits - 1) ** 2 for own, bits in zip(harm.values(), chosen, strict=True))
+
+    chosen = choose_widths({name: {bits: bits for bits in widths} for name in harm}, harm, 3, budget).values()
+    best = min(total(each) for each in itertools.product(widths, repeat=5) if sum(each) <= budget)
+    assert sum(chosen) <= budget and total(chosen) <= 1.05 * best

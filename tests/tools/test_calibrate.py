@@ -1,0 +1,118 @@
+"""`quantplug quantize --calibration` and `--size`."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from quantplug import load_model, quantize_model
+from quantplug.hf.calibration import sequential
+from quantplug.tools import calibrate
+from tests.commands import as_json, command, failure
+from tests.support import DATA, assert_same_weights, save_tiny_llama, tiny_moe
+
+TEXT = Path(__file__).parents[2] / "LICENSE"
+SMALL = {"max_position_embeddings": 16, "hidden_size": 64, "intermediate_size": 128}
+ON_CPU = "--device", "cpu"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    torch.manual_seed(0)
+    return save_tiny_llama(tmp_path_factory.mktemp("dense"), torch.bfloat16, **SMALL)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("llama", "int4-g32-sym+head"), ("qwen3", "int3-g32")])
+def test_the_command_writes_what_quantize_model_gives(kind, recipe, source, tmp_path):
+    if kind == "qwen3":
+        tiny_moe(num_hidden_layers=1, **SMALL).save_pretrained(source := tmp_path / "dense")
+    text = TEXT if kind == "llama" else "self"
+    report = as_json("quantize", source, tmp_path / "out", "--recipe", recipe, "--calibration", text, *ON_CPU)
+    expected = quantize_model(load_model(source, device="cpu"), recipe, calibration=text, kernel="torch")
+    assert_same_weights(load_model(tmp_path / "out", device="cpu", kernel="torch"), expected)
+    harm = list(report["harm"].values())
+    assert len(harm) == (14 if kind == "llama" else 5) and harm == sorted(harm, reverse=True) and harm[-1] > 0
+
+
+def test_a_size_is_filled_and_its_bits_go_where_they_matter(tmp_path):
+    source = save_tiny_llama(tmp_path / "dense", max_position_embeddings=16)
+    tensors = load_file(source / "model.safetensors")
+    tensors["model.layers.1.mlp.down_proj.weight"] *= 0.01  # so that this MLP hardly matters
+    save_file(tensors, source / "model.safetensors")
+    schemes = as_json("quantize", source, tmp_path / "out", "--size", "0.41MB", *ON_CPU)["schemes"]
+    assert 370_000 < sum(map(len, contents(tmp_path / "out").values())) <= 410_000
+    bits = {name.removeprefix("model.layers."): int(scheme[3]) for name, scheme in schemes.items()}
+    assert bits["1.mlp.up_proj"] == bits["1.mlp.gate_proj"] == bits["1.mlp.down_proj"] == 2 < bits["0.mlp.up_proj"]
+    assert all(len({bits[f"{layer}.self_attn.{part}_proj"] for part in "qkv"}) == 1 for layer in (0, 1))
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_a_run_that_was_cut_off_resumes_to_the_same_bytes(is_there, source, tmp_path):
+    def run(out, *options, stop_after=None):
+        """How many inputs it calibrates."""
+
+        def counted(*arguments):
+            if spy.call_count == stop_after:
+                raise KeyboardInterrupt
+            return original(*arguments)
+
+        original = sequential.quantize_calibrated
+        with mock.patch.object(sequential, "quantize_calibrated", side_effect=counted) as spy:
+            command(
+                "quantize", source, out, "--calibration", "self", *options, *ON_CPU, status=130 if stop_after else 0
+            )
+        return spy.call_count
+
+    whole, out = tmp_path / "whole", tmp_path / "out"
+    if is_there:
+        out.mkdir()
+    assert run(whole) == 8
+    run(out, stop_after=6)
+    assert not (out / "config.json").exists()
+    assert run(out, "--seed", 1, stop_after=6) == 6  # other settings take nothing over
+    with mock.patch.object(calibrate, "write_samples", side_effect=AssertionError):
+        assert run(out) == 4
+    assert contents(out) == contents(whole) and sorted(tmp_path.iterdir()) == [out, whole]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--calibration absent.txt", "there is no 'absent.txt'"),
+        ("--calibration /dev/null", "has 0 tokens"),
+        ("--size 10kB", r"10,000 bytes cannot be met: with 2 bits, the model takes \d+,\d+"),
+        ("--size 4.5", "is no size"),
+        ("--size 1GB --recipe fp8", "needs a recipe such as"),
+        ("--size 1GB --recipe auto", "needs a recipe such as"),
+        ("--calibration self --recipe int4-g32-hqq --format gptq", "float zero-points"),
+    ],
+)
+def test_bad_input_is_refused_before_the_long_work(options, cause, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibrate, "write_samples", None)
+    assert re.search(cause, failure("quantize", source, tmp_path / "out", *options.split(), *ON_CPU))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bad_folder_is_refused_before_the_long_work(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibrate, "write_samples", None)
+    (tmp_path / "file").touch()
+    assert str(tmp_path / "file") in failure("quantize", source, tmp_path / "file/out", "--calibration", "self")
+    quantized = DATA / "models/hqq_b4_g64_axis1"
+    assert "needs the dense model" in failure("quantize", quantized, tmp_path / "out", "--calibration", "self")
+
+
+def test_the_output_names_the_better_way_the_worst_layers_and_the_size_on_disk(source, tmp_path):
+    assert "--calibration self" in command("quantize", source, tmp_path / "plain", *ON_CPU)
+    assert "--calibration" not in command("quantize", tmp_path / "plain", tmp_path / "other", "--format", "bitblas")
+    output = command("quantize", source, tmp_path / "out", "--calibration", TEXT, *ON_CPU)
+    assert "--calibration" not in output and len(re.findall(r"model\.layers\.\S+ +[0-9.]+%", output)) == 5
+    report = as_json("eval", tmp_path / "out", "--text", TEXT, "--max-tokens", 32, "--reference", source, *ON_CPU)
+    sizes = [(folder / "model.safetensors").stat().st_size for folder in (source, tmp_path / "out")]
+    assert [result["disk_bytes"] for result in report["results"]] == sizes
