@@ -15,7 +15,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from quantplug import formats
-from quantplug.atomic import DRAFT_SUFFIX
+from quantplug.atomic import DRAFT_SUFFIX, resume_folder
 from quantplug.checkpoint.reader import DTYPES, INDEX_FILE, SINGLE_FILE, Entry
 from quantplug.errors import CheckpointError
 from quantplug.packing import as_bytes
@@ -54,7 +54,8 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def _check_free(folder: Path, own: str = "") -> None:
-    if os.path.lexists(folder) and (not folder.is_dir() or set(os.listdir(folder)) - {"lost+found", own}):
+    harmless = {"lost+found", own, resume_folder(folder).name}
+    if os.path.lexists(folder) and (not folder.is_dir() or set(os.listdir(folder)) - harmless):
         raise CheckpointError(f"{folder} already exists; choose a new or empty folder")
 
 

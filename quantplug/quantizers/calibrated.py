@@ -145,7 +145,7 @@ def _tables(grids: Sequence[QuantWeight]) -> tuple[Tensor, Tensor]:
     """The scales and zero-points of all their rows, as float32 `[column groups, rows]`."""
     scales, zeros = [], []
     for grid in (grid.with_scales_by_row() for grid in grids):
-        scales.append(grid.scales.float())
+        scales.append(grid.scales.float() * (1 if grid.row_scale is None else grid.row_scale[:, None]))
         implied = grid.scheme.middle_code if grid.scheme.code is Code.INTEGER else 0
         zeros.append(torch.full_like(scales[-1], implied) if grid.zeros is None else grid.zeros.float())
     return torch.cat(scales).T, torch.cat(zeros).T
@@ -180,7 +180,7 @@ def _round_columns(
 
 
 def _nearest(scheme: Scheme, device: torch.device) -> Callable[[Tensor, Tensor], object]:
-    """A function that writes the codes' nearest values to its second argument."""
+    """A function that writes the codes' nearest values to its second argument. `Code.nearest` waits for the device."""
     if scheme.code is Code.INTEGER:
         return lambda x, out: torch.clamp(x.round_(), 0, scheme.largest_code, out=out)
     values = scheme.code.values(torch.arange(1 << scheme.bits, device=device).byte(), torch.float32)

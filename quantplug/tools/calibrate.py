@@ -133,12 +133,12 @@ def _widths_by_group(
     budget: int,
 ) -> dict[str, int]:
     """Layers with one input get one width, since vLLM fuses them."""
-    groups = {name: trial[name].group if name in trial else name for name in sizes}
+    groups = {name: result.group for name, result in trial.items()}
     group_sizes: dict[str, Counter[int]] = defaultdict(Counter)
     group_harm: dict[str, float] = defaultdict(float)
     for name, group in groups.items():
         group_sizes[group].update(sizes[name])
-        group_harm[group] += harm.get(name, 0)
+        group_harm[group] += harm[name]
     widths = choose_widths(group_sizes, group_harm, measured_bits, budget)
     return {name: widths[group] for name, group in groups.items()}
 

@@ -16,6 +16,7 @@ from quantplug.hf.calibration.linear import trace
 from quantplug.hf.calibration.samples import read_samples, write_samples
 from quantplug.hf.calibration.sequential import calibrate
 from quantplug.hf.modules import matrices_of
+from quantplug.logs import log_once
 from tests.support import DEVICE, SMOLLM, assert_same_weights, relative_error, tiny_llama, tiny_moe
 
 CPU = torch.device("cpu")
@@ -96,6 +97,22 @@ def test_an_expert_that_no_token_reaches_is_calibrated_on_the_tokens_of_others()
     assert errors[0] < 0.8 * errors[1]
 
 
+def test_layers_that_nothing_calls_are_rounded_with_a_warning(caplog):
+    log_once.cache_clear()
+    model = tiny("llama")
+    model.model.layers[0].spare = torch.nn.Linear(64, 64)
+    model.model.spares = torch.nn.ModuleList([torch.nn.Linear(64, 64)])
+    results = calibrate(
+        model,
+        dict.fromkeys(["model.layers.0.spare", "model.spares.0"], Scheme(4, 32)),
+        torch.randint(64, (16, 16)),
+        CPU,
+    )
+    assert len(results) == 2 and "not calibrated" in caplog.text
+    for name, result in results.items():
+        assert relative_error(result.weights[0].dequantize(), model.get_submodule(name).weight) < 0.1
+
+
 def test_harm_is_the_divergence_that_a_layer_causes():
     dense, names = tiny_llama(), ["model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"]
     ids = torch.randint(208, (256, 16))
@@ -169,7 +186,7 @@ LINES = [f"Line {number} costs {number} €,\u2028or more." for number in range(
 @pytest.mark.parametrize(("name", "spell"), [("a.txt", str), ("a.jsonl", lambda line: json.dumps({"text": line}))])
 def test_a_file_as_windows_saves_it_gives_the_same_samples(read, name, spell):
     clean = read(name, "\n".join(map(spell, LINES)))
-    assert len(clean) == 128 and clean[0].startswith("Line 0 costs 0 €") and "Line 39" in clean[-1] + clean[-2]
+    assert len(clean) == 192 and clean[0].startswith("Line 0 costs 0 €") and "Line 39" in clean[-1] + clean[-2]
     assert read(name, "\ufeff\r\n" + "\r\n".join(map(spell, LINES)) + "\r\n\r\n") == clean
 
 
@@ -185,13 +202,13 @@ def test_json_lines_hold_texts_or_chats(read):
 def test_a_long_file_is_sampled_to_its_end_and_a_short_one_warned_of(read, monkeypatch, caplog):
     monkeypatch.setattr(samples, "_MAX_CHARACTERS", 1 << 16)
     assert "late" in read("a.txt", "early " * 50_000 + "late " * 50_000)[-1] and not caplog.text
-    assert len(read("a.txt", " word" * 170)) == 10 and "has 170 tokens; 2048, or 'self'" in caplog.text
+    assert len(read("a.txt", " word" * 330)) == 20 and "has 330 tokens; 3072, or 'self'" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.txt", " \n", "has 0 tokens, but calibration needs 128"),
+        ("a.txt", " \n", "has 0 tokens, but calibration needs 256"),
         ("a.jsonl", "", "has 0 tokens"),
         ("a.txt", "Too short", "has 2 tokens"),
         ("a.txt", "text".encode("utf-16"), "UTF-8"),

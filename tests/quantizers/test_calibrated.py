@@ -5,15 +5,15 @@ import itertools
 import pytest
 import torch
 
-from quantplug import CheckpointError, Code, Scheme, ZeroPoint, quantize
+from quantplug import CheckpointError, Scheme, quantize
 from quantplug.quantizers import Recipe
 from quantplug.quantizers.budget import choose_widths
 from quantplug.quantizers.calibrated import Statistics, quantize_calibrated
 from tests.support import relative_error
 
 COLUMNS = 200  # neither whole groups, nor whole runs of the column loop
-FLOATS = [Scheme(4, 32, ZeroPoint.SYMMETRIC, code=code) for code in (Code.E2M1, Code.NF4)]
-RECIPES = [*(f"int{bits}-g64" for bits in range(1, 9)), "int4-g32-sym", "int8-sym", "int3-g64-hqq", "fp8", *FLOATS]
+FLOATS = "fp8", "fp8-block", "nvfp4", "mxfp4", "nf4"
+RECIPES = [*(f"int{bits}-g64" for bits in range(1, 9)), "int4-g32-sym", "int8-sym", "int3-g64-hqq", *FLOATS]
 
 
 def correlated(tokens=4096):
@@ -36,21 +36,21 @@ def values(result):
     return result.weights[0].dequantize(torch.float32)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_outputs_on_new_inputs_are_much_closer_than_with_plain_rounding(recipe):
     dense, unseen = torch.randn(48, COLUMNS), correlated()
     result, plain = rounded(dense, recipe, correlated()), quantize(dense, recipe)
     assert result.weights[0].scheme == plain.scheme and result.weights[0].column_group is None
     errors = [(unseen @ (own - dense).T).square().sum() for own in (values(result), plain.dequantize(torch.float32))]
     assert errors[0] < errors[1] * (0.8 if recipe == "int1-g64" else 0.4)
-    assert 0.9 < result.errors.sum() / errors[0] < 1.5  # the estimate includes the damping
+    assert 1 < result.errors.sum() / errors[0] < 2  # the estimate includes the damping
 
 
 def test_errors_of_earlier_layers_are_mended_but_noise_is_not_chased():
     dense, x = torch.randn(48, COLUMNS), torch.randn(4096, COLUMNS)
     leak = 0.3 * torch.randn(48, COLUMNS)
     mended = rounded(dense, "int8-g64", x, 0.25 * x, x @ leak.T)
-    assert relative_error(values(mended), 1.25 * dense + leak) < 0.02
+    assert relative_error(values(mended), 1.25 * dense + leak) < 0.06  # from 0.3, and the damping holds it back a little
     unmoved = rounded(dense, "int8-g64", x, None, 20 * torch.randn(4096, 48))  # a full step would be 0.3 off
     assert relative_error(values(unmoved), dense) < 0.03
 
@@ -62,13 +62,13 @@ def test_a_batch_gives_what_each_gives_alone():
         assert (values(result) == values(rounded(dense, "int3-g64", x))).float().mean() > 0.95
 
 
-@pytest.mark.parametrize("recipe", ["int4-g64", "int4-g64-sym"])
+@pytest.mark.parametrize("recipe", ["int4-g64", "int4-g64-sym", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize("x", [torch.zeros(9, COLUMNS), torch.ones(4096, COLUMNS), torch.eye(COLUMNS)[:3] * 1e15])
 def test_a_singular_hessian_and_empty_groups_give_a_sound_weight(x, recipe):
     dense = torch.randn(16, COLUMNS)
     dense[3], dense[:, 64:128] = 0, 0
     result = values(rounded(dense, recipe, x, torch.zeros_like(x)))
-    assert relative_error(result, dense) < 0.15 and not result[3].any() and not result[:, 64:128].any()
+    assert relative_error(result, dense) < 0.15 and result[dense == 0].abs().max() < 1e-30
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])

@@ -29,7 +29,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize(("kind", "recipe"), [("llama", "int4-g32-sym+head"), ("qwen3", "int3-g32")])
+@pytest.mark.parametrize(("kind", "recipe"), [("llama", "int4-g32-sym+head"), ("qwen3", "int3-g32"), ("llama", "fp8")])
 def test_the_command_writes_what_quantize_model_gives(kind, recipe, source, tmp_path):
     if kind == "qwen3":
         tiny_moe(num_hidden_layers=1, **SMALL).save_pretrained(source := tmp_path / "dense")

@@ -17,8 +17,10 @@ from quantplug.hf.calibration.linear import add_batch, run_up_to, trace
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import matrices_of, output_head
 from quantplug.layers import PackedModule
+from quantplug.logs import warn_once
 from quantplug.module_names import has_parts
 from quantplug.progress import progress_bar
+from quantplug.quantizers import quantize
 from quantplug.quantizers.calibrated import Rounded, Statistics, quantize_calibrated
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
@@ -26,6 +28,7 @@ from quantplug.weight import QuantWeight
 logger = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 4096
+_UNREACHED = "The samples do not reach some layers, so those are rounded and not calibrated"
 
 Memo = Callable[[str, Callable[[], Any]], Any]  # gives a step's result by its name: computed now, or by an earlier run
 
@@ -82,7 +85,7 @@ def calibrate(
     memo: Memo = lambda _, compute: compute(),
     stage: str = "Calibrating",
 ) -> dict[str, Calibrated]:
-    """For the layers that `schemes` names, but for those in blocks that text never reaches."""
+    """For each layer that `schemes` names. `memo` is asked for each block."""
     names = {model.get_submodule(name): name for name in schemes}
     batches = samples.split(max(_BATCH_TOKENS // samples.shape[1], 1))
     done: dict[str, Calibrated] = {}
@@ -101,8 +104,11 @@ def calibrate(
                 block.finish(done)
                 del block  # before the next one is loaded
             advance()
-    if unreached := [name for name in schemes if name not in done]:
-        logger.warning("No text reaches %d layers, such as %s; they are not calibrated", len(unreached), unreached[0])
+    for layer, name in names.items():
+        if name not in done:  # its block is for images, for instance
+            warn_once(logger, _UNREACHED)
+            weights = [quantize(matrix.to(device), schemes[name]).to("cpu") for matrix in matrices_of(layer)]
+            done[name] = Calibrated(weights, torch.zeros((), device="cpu"), name)
     return done
 
 
@@ -165,6 +171,8 @@ class _Block:
             add_batch(
                 statistics, (x, stream), (wanted[0].flatten(0, -2), dense_stream) if is_paired else None, multiple
             )
+        if not statistics.tokens:
+            warn_once(logger, _UNREACHED)
         return quantize_calibrated([statistics], scheme, self.dtype)[0]
 
     def _adopt(self, results: Mapping[str, Calibrated]) -> None:
