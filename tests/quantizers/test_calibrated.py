@@ -50,7 +50,9 @@ def test_errors_of_earlier_layers_are_mended_but_noise_is_not_chased():
     dense, x = torch.randn(48, COLUMNS), torch.randn(4096, COLUMNS)
     leak = 0.3 * torch.randn(48, COLUMNS)
     mended = rounded(dense, "int8-g64", x, 0.25 * x, x @ leak.T)
-    assert relative_error(values(mended), 1.25 * dense + leak) < 0.06  # from 0.3, and the damping holds it back a little
+    assert (
+        relative_error(values(mended), 1.25 * dense + leak) < 0.06
+    )  # from 0.3, and the damping holds it back a little
     unmoved = rounded(dense, "int8-g64", x, None, 20 * torch.randn(4096, 48))  # a full step would be 0.3 off
     assert relative_error(values(unmoved), dense) < 0.03
 
