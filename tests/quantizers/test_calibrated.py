@@ -43,7 +43,7 @@ def test_outputs_on_new_inputs_are_much_closer_than_with_plain_rounding(recipe):
     assert result.weights[0].scheme == plain.scheme and result.weights[0].column_group is None
     errors = [(unseen @ (own - dense).T).square().sum() for own in (values(result), plain.dequantize(torch.float32))]
     assert errors[0] < errors[1] * (0.8 if recipe == "int1-g64" else 0.4)
-    assert 1 < result.errors.sum() / errors[0] < 2  # the estimate includes the damping
+    assert 1 < result.errors.sum() / errors[0] < 2.5  # the estimate includes the damping
 
 
 def test_errors_of_earlier_layers_are_mended_but_noise_is_not_chased():

@@ -13,6 +13,7 @@ from quantplug.hf.experts import is_experts
 from quantplug.quantizers.calibrated import Statistics
 
 _OUTLIER = 3.0  # times the median length of a token's input
+_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -39,29 +40,32 @@ def trace(block: nn.Module, layers: Collection[nn.Module], batch: PausedPass) ->
             hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
         result = first_tensor(batch.call_block())
 
-    stages: dict[nn.Module, list[nn.Module]] = {}
-    for layer in [*inputs, *(layer for layer in layers if layer not in inputs)]:
-        linear = (other for other in stages if layer in inputs and not (is_experts(layer) or is_experts(other)))
-        stages.setdefault(next((o for o in linear if torch.equal(inputs[o], inputs[layer])), layer), []).append(layer)
+    linear = [own for stage in _by_value(inputs) if (own := [layer for layer in stage if not is_experts(layer)])]
+    alone = [[layer] for layer in layers if layer not in inputs or is_experts(layer)]
+    order = {layer: index for index, layer in enumerate(dict.fromkeys([*inputs, *layers]))}
     # A child's output goes by the innermost module that gave it, as an attention's does by its last layer.
-    makers = (next(m for m in outputs if torch.equal(outputs[m], outputs[c])) for c in outputs if c in children)
-    return Wiring(
-        list(stages.values()),
-        _terms({m: outputs[m] for m in makers}, hidden, result) if result.isfinite().all() else {},
-    )
+    makers = {same[0]: outputs[same[0]] for same in _by_value(outputs) if children.intersection(same)}
+    return Wiring(sorted(linear + alone, key=lambda stage: order[stage[0]]), _terms(makers, hidden, result))
+
+
+def _by_value(tensors: Mapping[nn.Module, Tensor]) -> list[list[nn.Module]]:
+    """The modules whose tensors are equal, in their order."""
+    groups: dict[nn.Module, list[nn.Module]] = {}
+    for module, tensor in tensors.items():
+        first = next((other for other in groups if torch.equal(tensors[other], tensor)), module)
+        groups.setdefault(first, []).append(module)
+    return list(groups.values())
 
 
 def _terms(outputs: Mapping[nn.Module, Tensor], before: Tensor, after: Tensor) -> dict[nn.Module, float]:
     """None unless they explain all that the block adds, as they do not where a norm follows the sum."""
-    if not outputs or before.shape != after.shape:
+    if not (outputs and before.shape == after.shape and after.isfinite().all()):
         return {}
     basis, added = torch.stack(list(outputs.values())).double(), (after - before).flatten().double()
     multiples = torch.linalg.pinv(basis @ basis.T, hermitian=True) @ (basis @ added)
-    if (multiples @ basis - added).norm() > 1e-3 * added.norm():
+    if (multiples @ basis - added).norm() > _TOLERANCE * added.norm():
         return {}
-    return {
-        module: multiple for module, multiple in zip(outputs, multiples.tolist(), strict=True) if abs(multiple) > 1e-3
-    }
+    return {module: own for module, own in zip(outputs, multiples.tolist(), strict=True) if abs(own) > _TOLERANCE}
 
 
 def run_up_to(layer: nn.Module, terms: Mapping[nn.Module, float], batch: PausedPass) -> tuple[list[Tensor], Tensor]:
