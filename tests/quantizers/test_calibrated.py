@@ -43,7 +43,13 @@ def test_outputs_on_new_inputs_are_much_closer_than_with_plain_rounding(recipe):
     assert result.weights[0].scheme == plain.scheme and result.weights[0].column_group is None
     errors = [(unseen @ (own - dense).T).square().sum() for own in (values(result), plain.dequantize(torch.float32))]
     assert errors[0] < errors[1] * (0.8 if recipe == "int1-g64" else 0.4)
-    assert 1 < result.errors.sum() / errors[0] < 2.5  # the estimate includes the damping
+
+
+def test_each_outputs_error_is_reported():
+    dense, x = torch.randn(48, COLUMNS) * torch.logspace(-2, 0, 48)[:, None], torch.randn(16384, COLUMNS)
+    result = rounded(dense, "int4-g64", x)
+    actual = (x @ (values(result) - dense).T).square().sum(0)
+    torch.testing.assert_close(result.errors, actual, rtol=0.05, atol=0)  # the damping counts too
 
 
 def test_errors_of_earlier_layers_are_mended_but_noise_is_not_chased():
