@@ -36,11 +36,11 @@ class Calibration:
     size: int | None = None  # in bytes, of the whole folder
     seed: int = 0
 
-    def check(self, recipe: Recipe | None) -> None:
+    def check(self, recipe: Recipe) -> None:
         """What can be told before the model is downloaded."""
         if self.source != SELF and not os.path.exists(self.source):
             raise CheckpointError(f"calibration takes '{SELF}' or a file, but there is no {str(self.source)!r}")
-        chooses_widths = recipe and (recipe.least_decibels is not None or recipe.scheme.code is not Code.INTEGER)
+        chooses_widths = recipe.least_decibels is not None or recipe.scheme.code is not Code.INTEGER
         if self.size is not None and chooses_widths:
             raise CheckpointError("a size chooses among integer widths, so it needs a recipe such as int4-g128-sym")
 

@@ -75,7 +75,7 @@ def quantize_checkpoint(
     parsed = None if recipe is None else Recipe.parse(recipe)
     default_recipe = formats.named(next(iter(formats.FORMATS)) if format is None else format).default_recipe
     if calibration:
-        calibration.check(parsed)
+        calibration.check(parsed or Recipe.parse(default_recipe))
     harm: dict[str, float] = {}
     resume = resume_folder(out)
     with new_folder(out) as draft:

@@ -29,7 +29,9 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize(("kind", "recipe"), [("llama", "int4-g32-sym+head"), ("qwen3", "int3-g32"), ("llama", "fp8")])
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [("llama", "int4-g32-sym+head"), ("qwen3", "int3-g32"), ("llama", "nvfp4")]
+)
 def test_the_command_writes_what_quantize_model_gives(kind, recipe, source, tmp_path):
     if kind == "qwen3":
         tiny_moe(num_hidden_layers=1, **SMALL).save_pretrained(source := tmp_path / "dense")
@@ -90,6 +92,7 @@ def test_a_run_that_was_cut_off_resumes_to_the_same_bytes(is_there, source, tmp_
         ("--size 10kB", r"10,000 bytes cannot be met: with 2 bits, the model takes \d+,\d+"),
         ("--size 4.5", "is no size"),
         ("--size 1GB --recipe fp8", "needs a recipe such as"),
+        ("--size 1GB --format fbgemm_fp8", "needs a recipe such as"),
         ("--size 1GB --recipe auto", "needs a recipe such as"),
         ("--calibration self --recipe int4-g32-hqq --format gptq", "float zero-points"),
     ],

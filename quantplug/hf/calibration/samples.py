@@ -37,7 +37,8 @@ def sample_shape(model: Any) -> tuple[int, int]:
     """Enough for the widest layer's Hessian, as far as time and memory allow. An expert sees only some tokens."""
     modules: list[Any] = [module for block in find_blocks(model) for module in block.modules() if can_pack(module)]
     columns = [max(w.shape[1] for w in matrices_of(m)) * (len(m.down_proj) if is_experts(m) else 1) for m in modules]
-    length = min(_LENGTH, longest_sequence(model.config))
+    if (length := min(_LENGTH, longest_sequence(model.config))) < 4:
+        raise CheckpointError(f"the model's max_position_embeddings is {length}, which leaves no room for a sample")
     return min(max(ceil_div(_TOKENS_A_COLUMN * max(columns, default=0), length), _MIN_SAMPLES), _MAX_SAMPLES), length
 
 
