@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
+from quantplug.hadamard import base_order
 from quantplug.packing import ceil_div
+from quantplug.rotation import BLOCK
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
@@ -108,6 +110,7 @@ class Scheme:
     activations: ActivationQuant | None
     block_rows: int  # that have the same scales. A weight repeats them for each row, and a file stores them once
     int8_input: bool  # the model was trained with each token rounded to int8, so layers always do that
+    rotation: int  # the order of the Hadamard blocks that the input passes first, or 0
 
     def __init__(
         self,
@@ -121,6 +124,7 @@ class Scheme:
         activations: ActivationQuant | Mapping[str, Any] | None = None,
         block_rows: int = 1,
         int8_input: bool = False,
+        rotation: int = 0,
     ) -> None:
         # If given at all, the two outrank the fields, since `dataclasses.replace` passes both kinds.
         if fp8 is not ...:
@@ -136,13 +140,15 @@ class Scheme:
         if isinstance(activations, Mapping):  # as `dataclasses.asdict` leaves it
             activations = ActivationQuant(**activations)
         vars(self).update(bits=bits, group_size=group_size, zero_point=ZeroPoint(zero_point), code=Code(code))
-        vars(self).update(activations=activations, block_rows=block_rows, int8_input=int8_input)
+        vars(self).update(activations=activations, block_rows=block_rows, int8_input=int8_input, rotation=rotation)
         if bits not in range(1, 9):
             raise ValueError(f"codes have 1 to 8 bits, not {bits}")
         if group_size is not None and group_size < 1:
             raise ValueError(f"a group size is positive or None, not {group_size}")
         if block_rows < 1 or (block_rows > 1 and not group_size):
             raise ValueError(f"a block has a positive number of rows and of columns, not {block_rows} x {group_size}")
+        if rotation and (rotation < 0 or not base_order(rotation)):
+            raise ValueError(f"no Hadamard matrix of order {rotation} is known")
         if code in _FLOAT_BITS and (bits, self.symmetric) != (_FLOAT_BITS[code], True):
             raise ValueError(f"{code} codes have {_FLOAT_BITS[code]} bits and no zero-points")
 
@@ -178,6 +184,9 @@ class Scheme:
         check_activations(name)
         return replace(self, activations=ActivationQuant()) if name and not self.activations else self
 
+    def unrotated(self) -> "Scheme":
+        return replace(self, rotation=0)
+
     def group_count(self, columns: int) -> int:
         return ceil_div(columns, self.group_size or columns)
 
@@ -186,6 +195,10 @@ class Scheme:
         return torch.arange(columns, dtype=torch.int32, device=device) // (self.group_size or columns)
 
     def __str__(self) -> str:
+        if self.rotation:
+            name, space, remarks = str(self.unrotated()).partition(" ")
+            rotation = "+rotate" if self.rotation == BLOCK else f" (rotated in blocks of {self.rotation})"
+            return name + rotation + space + remarks
         group = f"-g{self.group_size}" if self.group_size else ""
         group = f"-{self.block_rows}x{self.group_size}" if self.block_rows > 1 else group
         if self.code is Code.INTEGER:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
-from quantplug.packing import ceil_div, pack, row_chunks, unpack
+from quantplug.packing import ceil_div, pack, round_up, row_chunks, unpack
+from quantplug.rotation import Rotation
 from quantplug.scheme import Code, Scheme, ZeroPoint
 
 Matrix = TypeVar("Matrix")
@@ -23,6 +24,9 @@ class QuantWeight:
     """The `[out_features, in_features]` matrix `(value(code[n, k]) - zeros[r, c]) * (scales[r, c] * row_scale[n])`.
 
     `r = row_group[n]`, by default `n`. `c = column_group[k]`, by default `k // group_size`.
+
+    With a rotation in the scheme, that matrix multiplies the rotated input. `shape`, `dequantize` and `slice_columns`
+    are then those of the whole layer, with the rotation folded in.
     """
 
     scheme: Scheme
@@ -33,9 +37,11 @@ class QuantWeight:
     row_group: Tensor | None = None  # int32 [out_features]
     column_group: Tensor | None = None  # int32 [in_features]
     row_scale: Tensor | None = None  # float32 [out_features]: NVFP4's global scale, in which joined layers may differ
+    input_scales: Tensor | None = None  # float16 [in_features], of a `Rotation`
+    margins: tuple[int, int] = (0, 0)  # of a `Rotation`
 
     def __post_init__(self) -> None:
-        if fault := self._fault():
+        if fault := self._fault() or self._rotation_fault():
             raise ValueError(f"inconsistent {self.scheme} weight: {fault}")
 
     def _fault(self) -> str | None:
@@ -64,8 +70,21 @@ class QuantWeight:
             return f"zeros of {self.zeros.dtype} {list(self.zeros.shape)} fit neither the scheme nor the scales"
         return None
 
+    def _rotation_fault(self) -> str | None:
+        if not (order := self.scheme.rotation):
+            return None if self.input_scales is None and not any(self.margins) else "its scheme has no rotation"
+        if self.in_features % order:
+            return f"its {self.in_features} columns are no whole blocks of {order}"
+        if (scales := self.input_scales) is None or (scales.dtype, scales.shape) != (
+            torch.float16,
+            (self.in_features,),
+        ):
+            return f"input_scales must be float16 [{self.in_features}]"
+        is_within = len(self.margins) == 2 and all(type(m) is int and 0 <= m < order for m in self.margins)
+        return None if is_within and self.shape[1] > 0 else f"the margins {self.margins} do not fit its blocks"
+
     def __repr__(self) -> str:
-        return f"QuantWeight({self.scheme}, {self.out_features} x {self.in_features}, {self.device})"
+        return f"QuantWeight({self.scheme}, {self.out_features} x {self.shape[1]}, {self.device})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A plain pickle of an 8-bit float tensor does not load."""
@@ -81,7 +100,7 @@ class QuantWeight:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.out_features, self.in_features
+        return self.out_features, self.in_features - sum(self.margins)
 
     @property
     def device(self) -> torch.device:
@@ -99,12 +118,23 @@ class QuantWeight:
             return f"{replace(self.scheme, group_size=None)} in groups down the columns"
         return str(self.scheme)
 
+    @property
+    def rotation(self) -> Rotation | None:
+        return None if self.input_scales is None else Rotation(self.scheme.rotation, self.input_scales, self.margins)
+
+    def with_rotation(self, rotation: Rotation | None) -> "QuantWeight":
+        """The same codes behind another rotation. With None, they are a plain matrix, for the rotated input."""
+        if rotation is None:
+            return replace(self, scheme=self.scheme.unrotated(), input_scales=None, margins=(0, 0))
+        scheme = replace(self.scheme, rotation=rotation.order)
+        return replace(self, scheme=scheme, input_scales=rotation.scales, margins=rotation.margins)
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device | str, copy: bool = False) -> "QuantWeight":
-        moved = {name: tensor.to(device, copy=copy) for name, tensor in self.tensors().items()}
-        return QuantWeight(self.scheme, self.in_features, **moved)
+        moved: dict[str, Any] = {name: tensor.to(device, copy=copy) for name, tensor in self.tensors().items()}
+        return replace(self, **moved)
 
     def unpack_codes(self, rows: slice = slice(None)) -> Tensor:
         return unpack(self.codes[rows], self.scheme.bits, self.in_features)
@@ -118,10 +148,11 @@ class QuantWeight:
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense matrix. With no dtype, works in that of the scales, which gives the writer's own bits."""
         native = self.zeros is None or self.zeros.dtype in (torch.uint8, self.scales.dtype)
-        working = self.dtype if dtype is None and native else torch.float32
+        working = self.dtype if dtype is None and native and not self.scheme.rotation else torch.float32
         dense = torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device)
-        for rows in row_chunks(*self.shape):
-            dense[rows] = self.slice_rows(rows.start, rows.stop)._dequantize_at_once(working)
+        for rows in row_chunks(self.out_features, self.in_features):
+            values = self.slice_rows(rows.start, rows.stop)._dequantize_at_once(working)
+            dense[rows] = self.rotation.folded_into(values) if self.rotation else values
         return dense
 
     def _dequantize_at_once(self, dtype: torch.dtype) -> Tensor:
@@ -147,9 +178,14 @@ class QuantWeight:
 
     def slice_columns(self, start: int, stop: int) -> "QuantWeight":
         """Any boundary will do. Only the groups that these columns use are kept."""
-        _check_range("columns", start, stop, self.in_features)
-        if stop - start == self.in_features:
+        _check_range("columns", start, stop, self.shape[1])
+        if stop - start == self.shape[1]:
             return self
+        if rotation := self.rotation:
+            start, stop = start + self.margins[0], stop + self.margins[0]
+            first, last = start - start % rotation.order, round_up(stop, rotation.order)
+            own = Rotation(rotation.order, rotation.scales[first:last], (start - first, last - stop))
+            return self.with_rotation(None).slice_columns(first, last).with_rotation(own)
         chunks = row_chunks(*self.shape)
         codes = torch.cat([pack(self.unpack_codes(rows)[:, start:stop], self.scheme.bits) for rows in chunks])
         used, groups = self.column_groups()[start:stop].unique(return_inverse=True)
@@ -225,11 +261,13 @@ class QuantWeight:
         def kind(weight: QuantWeight) -> tuple[object, ...]:
             zeros_dtype = None if weight.zeros is None else weight.zeros.dtype
             tables = weight.scales.dtype, weight.scales.shape[1], zeros_dtype, weight.row_group is None
-            return weight.scheme, *tables, weight.row_scale is None, weight.device
+            return weight.scheme, *tables, weight.row_scale is None, weight.device, weight.margins
 
         if self.codes.is_meta:  # the order of its columns is unknown
             return False
-        return kind(self) == kind(other) and torch.equal(self.column_groups(), other.column_groups())
+        if kind(self) != kind(other) or not torch.equal(self.column_groups(), other.column_groups()):
+            return False
+        return not (self.rotation and other.rotation) or torch.equal(self.rotation.scales, other.rotation.scales)
 
 
 def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:

@@ -14,10 +14,11 @@ ROOT = Path(quantplug.__file__).parent
 FILES = {str(path.relative_to(ROOT)): ast.parse(path.read_text()) for path in sorted(ROOT.rglob("*.py"))}
 LEVELS = [
     {"errors", "logs", "module_names", "atomic", "version", "progress"},
-    {"settings", "packing"},
+    {"settings", "packing", "hadamard"},
+    {"rotation"},
     {"scheme"},
     {"weight"},
-    {"quantizers"},
+    {"quantizers", "serialization"},
     {"formats", "kernels"},
     {"checkpoint", "layers"},
     {"methods", "hf"},

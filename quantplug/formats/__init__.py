@@ -21,6 +21,7 @@ from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.hqq import HQQFormat
 from quantplug.formats.modelopt import ModelOptFormat
 from quantplug.formats.mxfp4 import Mxfp4Format
+from quantplug.formats.native import NativeFormat
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
 
@@ -69,7 +70,7 @@ def register_format(cls: FormatClass) -> FormatClass:
 for _format in (
     *(GPTQFormat, HQQFormat, FbgemmFp8Format, BitBLASFormat),
     *(CompressedTensorsFormat, BitsAndBytesFormat, BitNetFormat, Mxfp4Format),
-    *(AWQFormat, AutoRoundFormat, Fp8Format, ModelOptFormat),
+    *(AWQFormat, AutoRoundFormat, Fp8Format, ModelOptFormat, NativeFormat),
 ):
     register_format(_format)
 
@@ -120,6 +121,9 @@ def encode(weight: QuantWeight, format: str) -> tuple[dict[str, Tensor], dict[st
 
 def describe(weights: Mapping[str, QuantWeight], format: str, dense: Iterable[str] = ()) -> dict[str, Any]:
     """The `quantization_config` of a file with these layers, by module name, beside `dense` linear layers."""
+    rotated = (weight.scheme for weight in weights.values() if weight.scheme.rotation)
+    if not named(format).holds_rotation and (scheme := next(rotated, None)):
+        raise CheckpointError(f"{format} files cannot hold {scheme}; a rotation needs the format {NativeFormat.name}")
     return named(format).describe(weights, dense)
 
 
@@ -141,8 +145,11 @@ def name_of(stored_as: Format) -> str:
 
 def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False, expert_biases: bool = False) -> str:
     """The first format that can hold these schemes, and perhaps an embedding with scales for each token."""
-    for name, cls in FORMATS.items():
-        if cls.has_expert_biases == expert_biases and all(cls.holds(scheme, embedding_by_token) for scheme in schemes):
+    is_rotated = any(scheme.rotation for scheme in schemes)
+    # Our own comes after any that a user has registered, since it holds everything.
+    for name, cls in sorted(FORMATS.items(), key=lambda item: item[1] is NativeFormat):
+        is_of_the_kind = cls.has_expert_biases == expert_biases and (cls.holds_rotation or not is_rotated)
+        if is_of_the_kind and all(cls.holds(scheme, embedding_by_token) for scheme in schemes):
             return name
     wanted = " beside ".join(sorted(set(map(str, schemes)))) + " with a quantized embedding" * embedding_by_token
     raise CheckpointError(f"no format can hold {wanted}; choose another recipe")

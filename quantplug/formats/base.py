@@ -46,6 +46,7 @@ class Format(ABC):
     header_names: tuple[str, ...] = ()  # tiny tensors whose values `outline` needs
     fused_names: tuple[str, ...] = ()  # the tensors of experts that are stored together. The last marks them
     has_expert_biases = False  # it is made for fused experts with biases, which other formats' readers lack
+    holds_rotation = False  # if not, `holds`, `describe` and `encode` are never shown a rotated weight
     side_files: tuple[str, ...] = ()  # beside config.json, that may hold the config. The first is written
     widths: tuple[int, ...] = ()  # of integer codes, that the format's own tools read
     default_recipe = DEFAULT_RECIPE
@@ -215,7 +216,7 @@ def require_whole_groups(weight: QuantWeight, format_name: str) -> None:
 
 def is_plain_integer(scheme: Scheme) -> bool:
     """All that the older formats can say: they know no other code, and nothing of activations."""
-    return scheme.code is Code.INTEGER and not scheme.activations and not scheme.int8_input
+    return scheme.code is Code.INTEGER and not (scheme.activations or scheme.int8_input or scheme.rotation)
 
 
 def require_integer_codes(weight: QuantWeight, format_name: str) -> None:

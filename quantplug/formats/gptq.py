@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from packaging.version import InvalidVersion, Version
@@ -19,14 +20,17 @@ from quantplug.formats.base import (
 )
 from quantplug.formats.config import Keys
 from quantplug.formats.gptq_config import GPTQFamily, GPTQSettings, method_and_layout, whole_zeros
+from quantplug.hadamard import base_order
 from quantplug.logs import warn_once
-from quantplug.module_names import EMBEDDING
+from quantplug.module_names import EMBEDDING, HEAD
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, transpose, unpack
+from quantplug.quantizers.rotating import plain_rotation
 from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight, unless_consecutive
 
 logger = logging.getLogger(__name__)
 
+_ROTATED = "mlp.down_proj"  # the rest of GPTQModel's rotation is folded into the weights
 _WORDS = (torch.int8, torch.int16, torch.int32)
 _PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}  # widths in `gptq_p`, from the low bits up
 
@@ -56,7 +60,7 @@ class GPTQFormat(GPTQFamily):
 
     def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
         settings, rows, columns, group_size = self._measure(tensors, module)
-        scheme = settings.scheme_expected(group_size, columns)
+        scheme = replace(settings.scheme_expected(group_size, columns), rotation=self._rotation(module, columns))
         if EMBEDDING.search(module):
             return Outline(scheme, (columns, rows), down_columns=True)
         return Outline(scheme, (rows, columns), act_order=bool(settings.act_order) and columns > group_size)
@@ -77,7 +81,12 @@ class GPTQFormat(GPTQFamily):
         weight = QuantWeight(scheme, columns, codes, scales.T, None if zeros is None else zeros.T, None, column_group)
         if module and EMBEDDING.search(module):
             return _transposed(weight, replace(scheme, group_size=1), row_group=weight.column_groups())
-        return weight
+        order = self._rotation(module, columns)
+        return weight.with_rotation(plain_rotation(order, columns, weight.device)) if order else weight
+
+    def check_keys(self, keys: Collection[str]) -> None:
+        if self.config.rotated and (key := next((key for key in keys if key.endswith(f"{_ROTATED}.weight")), None)):
+            raise CheckpointError(f"{key} is dense, but 'rotation' is set, which runs only before a quantized layer")
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()
@@ -150,6 +159,15 @@ class GPTQFormat(GPTQFamily):
             raise CheckpointError("tensor 'g_idx' is missing, and the config sets desc_act: the column order is lost")
         self._check_width(settings.bits, scales.shape[1], geometry[0])
         return settings, scales.shape[1], *geometry
+
+    def _rotation(self, module: str | None, columns: int) -> int:
+        if not self.config.rotated:
+            return 0
+        if not (module and ("." in module or HEAD.search(module))):
+            raise CheckpointError(f"'rotation' changes the layers called {_ROTATED}, so each needs its full name")
+        if module.endswith(_ROTATED) and not base_order(columns):
+            raise CheckpointError(f"'rotation' is set, but no Hadamard matrix of order {columns} is known")
+        return columns * module.endswith(_ROTATED)
 
     def _is_planar(self, bits: int) -> bool:
         return self.config.layout == "gptq_p" and bits in _PLANES
@@ -245,7 +263,7 @@ def _pack_planes(values: Tensor, bits: int) -> Tensor:
     return torch.cat(planes, -1).flatten(-2)
 
 
-def _transposed(weight: QuantWeight, scheme: Scheme, **groups: Tensor | None) -> QuantWeight:
+def _transposed(weight: QuantWeight, scheme: Scheme, **groups: Any) -> QuantWeight:
     """An embedding is stored as `[hidden, vocabulary]`, with groups that run across tokens."""
     codes = transpose(weight.codes, scheme.bits, weight.in_features)
     zeros = None if weight.zeros is None else weight.zeros.T

@@ -24,11 +24,14 @@ PER_CHANNEL = -1
 MAX_RULES = 20_000
 
 _OWN_KEYS = ("interleaved", "zeros_mode")
+_ROTATIONS = ("hadamard", "random")  # they differ only in what is folded into the weights
 _EXPERT = re.compile(r"(?P<layer>.+\.experts\.)(?P<number>[0-9]+)(?P<leaf>\..+)")
 _UNSUPPORTED = {
-    "rotation": "its activations need a Hadamard transform",
-    "adapter": "its weights need a low-rank correction",
-    "is_marlin_format": "it is packed for Marlin",
+    "adapter": (
+        "its weights go with a low-rank correction (EoRA), which is an ordinary LoRA. Delete the key from config.json "
+        "and quantize_config.json, and load the adapter's folder with PEFT or with vLLM's --lora-modules"
+    ),
+    "is_marlin_format": "it is packed for Marlin, which quantplug does not support",
 }
 
 
@@ -75,6 +78,7 @@ class GPTQConfig(CheckpointConfig):
     gptqmodel_version: str | None = None
     zeros_mode: str | None = None
     interleaved: bool | None = None
+    rotated: bool = False  # GPTQModel's `rotation`
 
     def candidates_for(self, module: str | None) -> list[GPTQSettings]:
         """The settings that a quantized layer may have, likeliest first. With no name, all that there are.
@@ -135,6 +139,8 @@ def parse_config(keys: Keys) -> GPTQConfig:
     method, layout = method_and_layout(keys)
     if method not in (("gptq", "bitblas", "awq") if layout == "bitblas" else ("gptq",)):
         raise CheckpointError(f"quant_method is {method!r}, which contradicts the layout {layout!r}")
+    if is_rotated(keys) and (layout == "bitblas" or keys.text("rotation") not in _ROTATIONS):
+        raise keys.unsupported("rotation", f"quantplug reads {' and '.join(_ROTATIONS)}, in GPTQ's layouts")
     if keys.first("bits", "wbits", "w_bit") is None:
         raise CheckpointError("quantization_config has no 'bits'; add the number of bits a weight")
     default = layer_settings(keys, GPTQSettings(Scheme(8), act_order=None))
@@ -147,14 +153,19 @@ def parse_config(keys: Keys) -> GPTQConfig:
         gptqmodel_version=_writer_version(keys.first("meta"), "gptqmodel"),
         zeros_mode=keys.choice("zeros_mode", ZEROS_MODES),
         interleaved=keys.flag("interleaved"),
+        rotated=is_rotated(keys),
     )
+
+
+def is_rotated(keys: Keys) -> bool:
+    return keys.text("rotation") not in (None, "false", "0")
 
 
 def unsupported_feature(keys: Keys) -> str | None:
     """Why a reader of plain GPTQ or BitBLAS tensors would get this checkpoint wrong, if it would."""
     for key, reason in _UNSUPPORTED.items():
         if keys.first(key) and keys.text(key) not in ("false", "0"):
-            return f"quantization_config sets {key!r}: {reason}, which quantplug does not support"
+            return f"quantization_config sets {key!r}: {reason}"
     layout = method_and_layout(keys)[1]
     if layout not in LAYOUTS:
         return f"unknown checkpoint layout {layout!r:.80}; quantplug reads {', '.join(LAYOUTS)}"

@@ -114,8 +114,8 @@ class HQQFormat(Format):
         chunks = (_read_codes(flat, bits, c.start * columns, c.stop * columns) for c in row_chunks(rows, columns))
         codes = torch.cat([pack(chunk.view(-1, columns), bits) for chunk in chunks])
         if scale.dim() == 0:  # one for the whole tensor
-            tables = (table.expand(rows, 1) for table in (scale, zero))
-            return QuantWeight(Scheme(bits, None, ZeroPoint.FLOAT), columns, codes, *tables)
+            scales, zeros = (table.expand(rows, 1) for table in (scale, zero))
+            return QuantWeight(Scheme(bits, None, ZeroPoint.FLOAT), columns, codes, scales, zeros)
         return (_along_rows if axis else _down_columns)(codes, bits, columns, scale, zero)
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
@@ -275,8 +275,10 @@ def _along_rows(codes: Tensor, bits: int, columns: int, scale: Tensor, zero: Ten
     """Axis 1. A group may run on into the next row, so it is split into pieces that divide a row."""
     group_size = len(codes) * columns // len(scale)
     piece = math.gcd(columns, group_size)
-    tables = (table.expand(-1, group_size // piece).reshape(len(codes), -1) for table in (scale, zero))
-    return QuantWeight(Scheme(bits, None if piece == columns else piece, ZeroPoint.FLOAT), columns, codes, *tables)
+    scales, zeros = (table.expand(-1, group_size // piece).reshape(len(codes), -1) for table in (scale, zero))
+    return QuantWeight(
+        Scheme(bits, None if piece == columns else piece, ZeroPoint.FLOAT), columns, codes, scales, zeros
+    )
 
 
 def _down_columns(codes: Tensor, bits: int, columns: int, scale: Tensor, zero: Tensor) -> QuantWeight:

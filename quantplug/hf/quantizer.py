@@ -50,7 +50,7 @@ class Quantizer(HfQuantizer):
         raw, self._dtype = self.quantization_config.to_dict(), model.dtype
         raw["quant_method"] = getattr(raw["quant_method"], "value", raw["quant_method"])
         self._device, self._kernel, activations = None, None, None
-        if raw["quant_method"] == OWN_METHOD:
+        if raw["quant_method"] == OWN_METHOD and "stored" in raw:  # or it is a file in our own format
             self._device, self._kernel, activations = raw["device"], raw["kernel"], raw["activations"]
             checkpoint_files, raw = raw["shards"], raw["stored"]
         elif self.pre_quantized:

@@ -3,7 +3,15 @@
 from quantplug.kernels.base import ACTIVATIONS, GATES, Kernel, Prepared, Spec
 from quantplug.kernels.moe import experts, grouped_matmul
 from quantplug.kernels.op import dequantize, linear, lookup, matmul, reassemble
-from quantplug.kernels.selection import KERNELS, likely_kernel, prepare, prepare_stack, requested_kernel, restore
+from quantplug.kernels.selection import (
+    KERNELS,
+    likely_kernel,
+    prepare,
+    prepare_stack,
+    requested_kernel,
+    restore,
+    restore_expert,
+)
 
 __all__ = [
     "ACTIVATIONS",
@@ -24,4 +32,5 @@ __all__ = [
     "reassemble",
     "requested_kernel",
     "restore",
+    "restore_expert",
 ]

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from quantplug import settings
+from quantplug.hadamard import factors
+from quantplug.rotation import Rotation
 from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, FP8_MAX, Scheme
 from quantplug.weight import QuantWeight
 
@@ -27,6 +29,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 CLAMPED_GATE = "swigluoai"  # gpt-oss's, which also changes the up projection
 GATES = (*ACTIVATIONS, CLAMPED_GATE)
 CLAMP_LIMIT, CLAMP_ALPHA = 7.0, 1.702
+
+ROTATION_SCALES = "rotation_scales"  # among the tensors of a `Prepared`: `[1 or experts, in]`, with like rows
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, FP8, E8M0, torch.float64, torch.uint8)}
 
@@ -49,6 +53,12 @@ class Spec:
     tuned_for: tuple[int, ...] = ()  # batch sizes, where a library tunes as it builds
     interleaved: bool = False  # as `packing.interleave` leaves the codes
     batch_invariant: bool = False  # a row of `x` gives the same bits in any batch
+    rotation: int = 0  # as in `Scheme`. The ops see to it: a kernel's own `scheme` and `in_features` come after it
+    margins: tuple[int, int] = (0, 0)  # as in `Rotation`
+
+    @property
+    def input_width(self) -> int:
+        return self.in_features - sum(self.margins)
 
     def quantizes(self, tokens: int) -> bool:
         return self.quantizes_from is not None and tokens >= self.quantizes_from
@@ -76,6 +86,11 @@ class Prepared:
 
     spec: Spec
     tensors: Mapping[str, Tensor]
+
+    @property
+    def rotation(self) -> Rotation | None:
+        spec = self.spec
+        return Rotation(spec.rotation, self.tensors[ROTATION_SCALES][0], spec.margins) if spec.rotation else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +121,17 @@ class Gate:
         return gated(x.float(), self.up.float(), self.activation).to(x.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class Rotated:
+    """`rotation(first(x))`."""
+
+    rotation: Rotation
+    first: Norm | Gate | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.rotation(self.first(x) if self.first else x)
+
+
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """`activation` is one of GATES."""
     if activation == CLAMPED_GATE:
@@ -118,7 +144,7 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: f
     return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
 
 
-Prologue = Norm | Gate  # what makes a matmul's input from `x`
+Prologue = Norm | Gate | Rotated  # what makes a matmul's input from `x`
 Shortcut = Callable[[Tensor, list[Tensor], Tensor | None], Tensor]  # takes `x`, a weight's tensors and the bias
 
 
@@ -146,6 +172,10 @@ class Kernel(ABC):
     def matmul_after(self, prologue: Prologue, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         """`matmul` of `prologue(x)`, for a kernel that can do the two faster together."""
         return self.matmul(prologue(x), prepared, bias)
+
+    def prepare_rotation(self, prepared: Prepared) -> None:
+        """Makes the rotation of a matrix or a stack safe inside a graph capture, as `prepare` does the rest."""
+        factors(prepared.spec.rotation, prepared.tensors[ROTATION_SCALES].device)
 
     def shortcut(self, x: Tensor, prepared: Prepared) -> Shortcut | None:
         """A matmul that spares the host, for arguments that are like these in all but their values and addresses.
@@ -185,7 +215,7 @@ class Kernel(ABC):
         activation: str,
         biases: Sequence[Tensor] = (),
     ) -> Tensor | None:
-        """`kernels.experts`, if this kernel has a faster way than by `grouped_matmul`."""
+        """`kernels.experts`, if this kernel has a faster way than by `grouped_matmul`. It includes any rotation."""
         return None
 
     def _prepared(

@@ -10,7 +10,7 @@ from torch import Tensor
 from quantplug.kernels.base import Prepared, Spec, gated
 from quantplug.kernels.op import check_input, library, needs_plain_ops, reassemble
 from quantplug.kernels.reference import expert_by_expert
-from quantplug.kernels.selection import KERNELS
+from quantplug.kernels.selection import KERNELS, restore_expert
 
 _BETWEEN_SPECS = "|"  # not a line break: inductor copies arguments into comments
 
@@ -78,7 +78,7 @@ def grouped_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
     _check(x, stack, expert_ids, None)
     if not expert_ids.numel():
         return x.new_empty(*expert_ids.shape, stack.spec.out_features)
-    return KERNELS[stack.spec.kernel].grouped_matmul(x, stack, expert_ids)
+    return KERNELS[stack.spec.kernel].grouped_matmul(stack.rotation(x) if stack.rotation else x, stack, expert_ids)
 
 
 def _biases_of(biases: Tensor, ids: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ def _unpacked_matmul(x: Tensor, stack: Prepared, expert_ids: Tensor) -> Tensor:
     """`grouped_matmul` in ops that torch can differentiate."""
 
     def multiply(rows: Tensor, expert: int) -> Tensor:
-        return rows @ KERNELS[stack.spec.kernel].restore_expert(stack, expert).dequantize(x.dtype).T
+        return rows @ restore_expert(stack, expert).dequantize(x.dtype).T
 
     y = expert_by_expert(x, expert_ids, stack.spec.experts or 0, stack.spec.out_features, multiply)
     return y + x[:0].sum()  # on the graph even with no expert

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from quantplug.kernels.base import Gate, Norm, Prepared, Prologue, Shortcut, Spec
+from quantplug.kernels.base import Gate, Norm, Prepared, Rotated, Shortcut, Spec
 from quantplug.kernels.selection import KERNELS
 
 _MOST_SHORTCUTS = 4096
@@ -50,7 +50,7 @@ def linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> 
         if len(_shortcuts) >= _MOST_SHORTCUTS:
             _shortcuts.clear()
         prepared = reassemble(tensors, spec)
-        _shortcuts[form] = KERNELS[prepared.spec.kernel].shortcut(x, prepared)
+        _shortcuts[form] = None if prepared.spec.rotation else KERNELS[prepared.spec.kernel].shortcut(x, prepared)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -73,7 +73,8 @@ def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Te
     check_input(x, prepared, bias)
     if x.shape[0] == 0:
         return _empty_result(x, tensors, bias, spec)
-    return KERNELS[prepared.spec.kernel].matmul(x, prepared, bias)
+    kernel, rotation = KERNELS[prepared.spec.kernel], prepared.rotation
+    return kernel.matmul_after(Rotated(rotation), x, prepared, bias) if rotation else kernel.matmul(x, prepared, bias)
 
 
 def needs_plain_ops() -> bool:
@@ -98,14 +99,15 @@ def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _run_after(prologue: Prologue, x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+def _run_after(step: Norm | Gate, x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     prepared = reassemble(tensors, spec)
     check_input(x, prepared, bias)
-    other = prologue.up if isinstance(prologue, Gate) else prologue.residual
+    other = step.up if isinstance(step, Gate) else step.residual
     if other is not None and (other.shape, other.dtype, other.device) != (x.shape, x.dtype, x.device):
         raise ValueError(f"the inputs differ: {x.dtype} {list(x.shape)}, and {other.dtype} {list(other.shape)}")
     if x.shape[0] == 0:
         return _empty_result(x, tensors, bias, spec)
+    prologue = Rotated(rotation, step) if (rotation := prepared.rotation) else step
     return KERNELS[prepared.spec.kernel].matmul_after(prologue, x, prepared, bias)
 
 
@@ -126,8 +128,8 @@ def _empty_norm_results(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple
 def check_input(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
     """The kernels take raw addresses, so nothing later would catch these."""
     spec, device = prepared.spec, x.device
-    if x.dim() != 2 or x.shape[1] != spec.in_features:
-        raise ValueError(f"the input has shape {list(x.shape)}, but the layer takes {spec.in_features} features")
+    if x.dim() != 2 or x.shape[1] != spec.input_width:
+        raise ValueError(f"the input has shape {list(x.shape)}, but the layer takes {spec.input_width} features")
     if x.dtype != spec.activation_dtype:
         raise TypeError(
             f"the input is {x.dtype}, but the layer was prepared for {spec.activation_dtype}; load it with that dtype"
@@ -151,21 +153,27 @@ def _look_up(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     if ids.dim() != 1 or ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"ids must be a vector of int32 or int64, not {ids.dtype} {list(ids.shape)}")
     _check_device(ids.device, prepared)
-    return KERNELS[prepared.spec.kernel].lookup(ids, prepared) if len(ids) else _empty_rows(ids, tensors, spec)
+    if not len(ids):
+        return _empty_rows(ids, tensors, spec)
+    return _folded(KERNELS[prepared.spec.kernel].lookup(ids, prepared), prepared)
 
 
 def _dequantize(tensors: list[Tensor], spec: str) -> Tensor:
     prepared = reassemble(tensors, spec)
-    return KERNELS[prepared.spec.kernel].dequantize(prepared)
+    return _folded(KERNELS[prepared.spec.kernel].dequantize(prepared), prepared)
+
+
+def _folded(rows: Tensor, prepared: Prepared) -> Tensor:
+    return rotation.folded_into(rows) if (rotation := prepared.rotation) else rows
 
 
 def _empty_matrix(tensors: list[Tensor], spec: str) -> Tensor:
     parsed = Spec.parse(spec)
-    return tensors[0].new_empty(parsed.out_features, parsed.in_features, dtype=parsed.activation_dtype)
+    return tensors[0].new_empty(parsed.out_features, parsed.input_width, dtype=parsed.activation_dtype)
 
 
 def _empty_rows(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
-    return ids.new_empty(ids.shape[0], Spec.parse(spec).in_features, dtype=Spec.parse(spec).activation_dtype)
+    return ids.new_empty(ids.shape[0], Spec.parse(spec).input_width, dtype=Spec.parse(spec).activation_dtype)
 
 
 def _empty_result(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,9 @@ class TorchKernel(Kernel):
     def restore(self, prepared: Prepared) -> QuantWeight:
         """A subclass may keep more tensors than the weight's own."""
         spec, codes = prepared.spec, prepared.tensors["qweight"].view(prepared.spec.out_features, -1)
-        own = {name: tensor for name, tensor in prepared.tensors.items() if name in QuantWeight.__dataclass_fields__}
+        own: dict[str, Any] = {
+            name: t for name, t in prepared.tensors.items() if name in QuantWeight.__dataclass_fields__
+        }
         return QuantWeight(spec.scheme, spec.in_features, codes, **own)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:

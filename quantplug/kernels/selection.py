@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from quantplug import settings
 from quantplug.errors import CheckpointError, KernelError
-from quantplug.kernels.base import Kernel, Prepared, Spec
+from quantplug.kernels.base import ROTATION_SCALES, Kernel, Prepared, Spec
 from quantplug.kernels.bitblas import BitBLASKernel
 from quantplug.kernels.cpu import CpuKernel
 from quantplug.kernels.cuda import CudaKernel, HopperKernel, UnpackingKernel
@@ -36,7 +37,8 @@ def prepare(
 ) -> Prepared:
     """Prepares `weight`, on its own device, for activations of `dtype`. An embedding is prepared `for_lookups`."""
     forced, candidates = _candidates(kernel, for_lookups)
-    return _select(weight, dtype, forced, candidates, lambda k: k.rejects(weight, dtype) or k.prepare(weight, dtype))
+    plain = weight.with_rotation(None)
+    return _select(weight, dtype, forced, candidates, lambda k: k.rejects(plain, dtype) or k.prepare(plain, dtype))
 
 
 def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: str | None = None) -> Prepared:
@@ -44,7 +46,7 @@ def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: st
 
     def kind(weight: QuantWeight) -> tuple[object, ...]:
         zero_dtype = None if weight.zeros is None else weight.zeros.dtype
-        return weight.scheme, weight.shape, weight.device, len(weight.scales), zero_dtype
+        return weight.scheme, weight.shape, weight.margins, weight.device, len(weight.scales), zero_dtype
 
     if not experts:
         raise ValueError("a stack needs at least one expert")
@@ -55,20 +57,29 @@ def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: st
             raise CheckpointError(
                 f"experts must be alike, but the first is {experts[0]} and number {index} is {expert}"
             )
+    scales = [expert.input_scales for expert in experts if expert.input_scales is not None]
+    if scales and not scales[0].is_meta and not all(torch.equal(own, scales[0]) for own in scales):
+        raise CheckpointError("rotated experts must have the same input_scales, since a token is rotated only once")
+    plain = [expert.with_rotation(None) for expert in experts]
 
     def attempt(candidate: Kernel) -> Prepared | str:
-        return candidate.rejects_stack(experts, dtype) or candidate.prepare_stack(experts, dtype)
+        return candidate.rejects_stack(plain, dtype) or candidate.prepare_stack(plain, dtype)
 
     return _select(experts[0], dtype, requested_kernel(kernel), KERNELS.values(), attempt)
 
 
 def restore(prepared: Prepared) -> QuantWeight:
-    return KERNELS[prepared.spec.kernel].restore(prepared)
+    return KERNELS[prepared.spec.kernel].restore(prepared).with_rotation(prepared.rotation)
+
+
+def restore_expert(stack: Prepared, expert: int) -> QuantWeight:
+    return KERNELS[stack.spec.kernel].restore_expert(stack, expert).with_rotation(stack.rotation)
 
 
 def likely_kernel(weight: QuantWeight, dtype: torch.dtype, *, for_lookups: bool = False, stacked: bool = False) -> str:
     """The kernel that would serve if it builds, or why the forced one would not. Prepares nothing."""
     forced, candidates = _candidates(None, for_lookups)
+    weight = weight.with_rotation(None)
     for candidate in [KERNELS[forced]] if forced else candidates:
         reason = candidate.rejects_stack([weight], dtype) if stacked else candidate.rejects(weight, dtype)
         if reason is None:
@@ -104,9 +115,18 @@ def _select(
             is_slow = bool(refusals) and weight.device.type == "cuda" and _is_slow_on_a_gpu(outcome.spec)
             level = logging.WARNING if has_failed or is_slow else logging.INFO
             log_once(logger, level, _describe_choice(weight, outcome.spec, refusals, forced))
-            return outcome
+            return _with_rotation(outcome, weight)
         refusals[candidate.name] = outcome
     raise KernelError(f"kernel {forced} cannot serve {weight}: {'; '.join(refusals.values())}")
+
+
+def _with_rotation(prepared: Prepared, weight: QuantWeight) -> Prepared:
+    if (rotation := weight.rotation) is None:
+        return prepared
+    tensors = {**prepared.tensors, ROTATION_SCALES: rotation.scales.repeat(prepared.spec.experts or 1, 1)}
+    spec = replace(prepared.spec, tensor_names=tuple(tensors), rotation=rotation.order, margins=rotation.margins)
+    KERNELS[spec.kernel].prepare_rotation(rotated := Prepared(spec, tensors))
+    return rotated
 
 
 def _is_slow_on_a_gpu(spec: Spec) -> bool:

@@ -14,7 +14,6 @@ from quantplug import kernels
 from quantplug.errors import CheckpointError
 from quantplug.layers.parts import Part, Weight
 from quantplug.layers.state import read_weight, state_of
-from quantplug.weight import QuantWeight
 
 
 class PackedModule(nn.Module, ABC):
@@ -180,5 +179,5 @@ def _moved(weight: Weight, device: torch.device) -> Weight:
     # Not left empty: kernels index by these values.
     if isinstance(weight, Tensor):
         return torch.zeros_like(weight, device=device)
-    blank = {name: torch.zeros_like(tensor, device=device) for name, tensor in weight.tensors().items()}
-    return QuantWeight(weight.scheme, weight.in_features, **blank)
+    blank: dict[str, Any] = {name: torch.zeros_like(tensor, device=device) for name, tensor in weight.tensors().items()}
+    return replace(weight, **blank)

@@ -46,8 +46,7 @@ class Stack(Part):
             tensors, expert = tensors[:-1], self.experts.index(expert)
         if self.spec is None:
             return tensors[0][expert]
-        prepared = kernels.reassemble(tensors, self.spec)
-        return kernels.KERNELS[prepared.spec.kernel].restore_expert(prepared, expert)
+        return kernels.restore_expert(kernels.reassemble(tensors, self.spec), expert)
 
 
 def prepare_stacks(

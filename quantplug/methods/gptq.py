@@ -10,7 +10,7 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.formats import Format, Keys, LayerSettings, format_of, recognized_format
 from quantplug.formats.gptq import GPTQFormat
-from quantplug.formats.gptq_config import PER_CHANNEL, GPTQConfig, scheme_keys, unsupported_feature
+from quantplug.formats.gptq_config import PER_CHANNEL, GPTQConfig, is_rotated, scheme_keys, unsupported_feature
 from quantplug.formats.patterns import InvalidPatternError
 from quantplug.methods.config import QuantplugConfig
 from quantplug.methods.linear import QuantplugLinearMethod
@@ -103,7 +103,9 @@ def _stock_vllm_fault(raw: Mapping[str, Any], hf_config: Any = None) -> str | No
     """What would go wrong without quantplug. None if nothing would."""
     if not raw.get("quant_method"):
         return "stock vLLM needs 'quant_method'"
-    if reason := unsupported_feature(Keys(raw, "quantization_config")) or _stock_refusal(raw):
+    if is_rotated(keys := Keys(raw, "quantization_config")):
+        return "stock vLLM would ignore its 'rotation'"
+    if reason := unsupported_feature(keys) or _stock_refusal(raw):
         return reason
     try:
         return next(_misreadings(raw, cast(GPTQConfig, format_of(raw).config), hf_config), None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from quantplug.errors import CheckpointError
 from quantplug.quantizers.dummy import random_weight
 from quantplug.quantizers.hqq import fit_zero_points
 from quantplug.quantizers.recipes import DEFAULT_RECIPE, Method, Recipe
+from quantplug.quantizers.rotating import plain_rotation
 from quantplug.quantizers.rounding import round_to_nearest, working_chunks
 from quantplug.scheme import Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
@@ -44,7 +46,7 @@ def quantize_alike(
             raise CheckpointError(
                 f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
             )
-    quantizer = _QUANTIZERS[recipe.method]
+    quantizer = partial(_quantize_by, _QUANTIZERS[recipe.method])
     if (least := recipe.least_decibels) is None:
         return [quantizer(dense, recipe.scheme) for dense in matrices]
     for bits in (bits for bits in widths if bits > 1 or recipe.scheme.zero_point is ZeroPoint.FLOAT):
@@ -56,6 +58,15 @@ def quantize_alike(
         else:
             return weights
     return None
+
+
+def _quantize_by(quantizer: Callable[[Tensor, Scheme], QuantWeight], dense: Tensor, scheme: Scheme) -> QuantWeight:
+    if not scheme.rotation:
+        return quantizer(dense, scheme)
+    rotation, rotated = plain_rotation(scheme.rotation, dense.shape[1], dense.device), torch.empty_like(dense)
+    for rows in working_chunks(dense):
+        rotated[rows] = rotation.of_weights(dense[rows])
+    return quantizer(rotated, scheme.unrotated()).with_rotation(rotation)
 
 
 def signal_to_noise(dense: Tensor, weight: QuantWeight) -> float:

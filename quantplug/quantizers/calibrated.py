@@ -6,7 +6,7 @@
 3. Columns are rounded from the most important to the least, and each makes up for the errors so far, as in GPTQ.
 4. Each column is rounded again, given the errors of all others.
 
-A transform of the layer's input needs no change here: give `Statistics` the transformed weights and inputs.
+With a rotation, the statistics are turned first, and all of this happens to the rotated weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,9 @@ from torch.nn.functional import pad
 from quantplug.errors import CheckpointError
 from quantplug.packing import pack
 from quantplug.quantizers import quantize
+from quantplug.quantizers.rotating import balancing_rotation, plain_rotation
 from quantplug.quantizers.rounding import storable_scales, working_chunks
+from quantplug.rotation import Rotation
 from quantplug.scheme import Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
 
@@ -33,7 +35,8 @@ _LAZY_COLUMNS = 128  # their errors reach the other columns in one GEMM
 class Statistics:
     """Of the input that these float32 `[out, in]` matrices share."""
 
-    def __init__(self, matrices: Sequence[Tensor]) -> None:
+    def __init__(self, matrices: Sequence[Tensor], is_expert: bool = False) -> None:
+        self.is_expert = is_expert
         self.heights, self.dense = [len(matrix) for matrix in matrices], torch.cat(list(matrices))
         rows, columns = self.dense.shape
         self.hessian = self.dense.new_zeros(columns, columns)
@@ -50,6 +53,17 @@ class Statistics:
             if output_error is not None:
                 misses.addmm_(x[half].T, output_error[half])
 
+    def rotate(self, order: int) -> Rotation:
+        """They become those of the rotated input. Experts get no scales, since a token is rotated once for all."""
+        rotation = plain_rotation(order, len(self.hessian), self.hessian.device)
+        if self.tokens and not self.is_expert:
+            rotation = balancing_rotation(order, self.dense, self.hessian.diagonal())
+        for matrix in (self.hessian, self.hessian.T, *self.misses.mT):
+            for rows in working_chunks(matrix):
+                matrix[rows] = rotation(matrix[rows])
+        self.dense = rotation.of_weights(self.dense)
+        return rotation
+
 
 @dataclass(frozen=True)
 class Rounded:
@@ -64,10 +78,12 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
     """
     orders, factors, moved, grids = [], [], [], []
     for statistics in batch:
+        rotation = statistics.rotate(scheme.rotation) if scheme.rotation else None
         order, factor = _factorize(statistics)
         target = statistics.dense.T[order] + _step(factor, statistics.misses[:, order])
         importance, matrices = factor.diagonal().square()[order.argsort()], target[order.argsort()].T
-        grids.append([_grid(matrix, importance, scheme, dtype) for matrix in matrices.split(statistics.heights)])
+        plain = (_grid(matrix, importance, scheme.unrotated(), dtype) for matrix in matrices.split(statistics.heights))
+        grids.append([grid.with_rotation(rotation) for grid in plain])
         orders.append(order)
         factors.append(factor.T)
         moved.append(target)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from quantplug.packing import ceil_div
+from quantplug.quantizers.rotating import plain_rotation
 from quantplug.quantizers.rounding import round_to_nearest
 from quantplug.scheme import Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
@@ -21,6 +22,11 @@ def random_weight(
     down_columns: bool = False,
 ) -> QuantWeight:
     """Random codes under scales that keep activations near 1. With `down_columns`, the group size counts rows."""
+    if scheme.rotation:
+        weight = random_weight(
+            scheme.unrotated(), rows, columns, dtype, device, act_order=act_order, down_columns=down_columns
+        )
+        return weight.with_rotation(plain_rotation(scheme.rotation, columns, device))
     if down_columns:
         period = max(rows // (scheme.group_size or rows), 1)
         weight = random_weight(replace(scheme, group_size=1), rows, columns, dtype, device)

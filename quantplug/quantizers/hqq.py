@@ -32,7 +32,8 @@ def fit_zero_points(dense: Tensor, scheme: Scheme) -> QuantWeight:
         fits = [_fit_groups(stretch, scheme.largest_code, table_dtype) for stretch in stretches]
         codes, scales, zeros = (torch.cat([part.flatten(1) for part in parts], 1) for parts in zip(*fits, strict=True))
         results.append((pack(codes, scheme.bits), scales, zeros))
-    return QuantWeight(scheme, columns, *map(torch.cat, zip(*results, strict=True)))
+    codes, scales, zeros = map(torch.cat, zip(*results, strict=True))
+    return QuantWeight(scheme, columns, codes, scales, zeros)
 
 
 def _fit_groups(groups: Tensor, largest_code: int, table_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from quantplug.errors import CheckpointError
+from quantplug.rotation import BLOCK
 from quantplug.scheme import FLOAT_SCHEMES, ActivationQuant, Scheme, ZeroPoint
 
 DEFAULT_RECIPE = "int4-g64"  # every format can store it
@@ -12,7 +13,7 @@ DEFAULT_RECIPE_ON_LOAD = "int4-g64-hqq"
 
 _AUTO_DECIBELS = 20.0  # about what int4-g64 keeps
 _AUTO_GROUP = 64
-_OPTIONS = ("embeddings", "head")
+_OPTIONS = ("rotate", "embeddings", "head")
 _GRAMMAR = re.compile(
     r"(int(?P<bits>[1-8])|auto(-(?P<decibels>[0-9]{1,2}(\.[0-9]+)?)db)?)"
     r"(-g(?P<group>[1-9][0-9]{0,8}))?((?P<symmetric>-sym)|(?P<hqq>-hqq))?(?P<a8>-a8)?"
@@ -43,8 +44,9 @@ class Recipe:
         return Method.HQQ if self.scheme.zero_point is ZeroPoint.FLOAT else Method.ROUNDING
 
     def for_vocabulary(self) -> "Recipe":
-        """For the head and the embedding, which `-a8` leaves alone. The recipe `fp8` treats all layers alike."""
-        return self if self.scheme.activation_limit else replace(self, scheme=replace(self.scheme, activations=None))
+        """For the head and the embedding, which `-a8` and `+rotate` leave alone. `fp8` keeps its FP8 activations."""
+        activations = self.scheme.activations if self.scheme.activation_limit else None
+        return replace(self, scheme=replace(self.scheme, activations=activations, rotation=0))
 
     @classmethod
     def parse(cls, recipe: "str | Scheme | Recipe") -> "Recipe":
@@ -53,8 +55,9 @@ class Recipe:
         if isinstance(recipe, Scheme):
             return cls(recipe)
         method, options = split_options(recipe) if isinstance(recipe, str) else ("", {})
+        rotation = BLOCK * options.pop("rotate", False)
         if method in _FLOAT_RECIPES:
-            return cls(_FLOAT_RECIPES[method], None, **options)
+            return cls(replace(_FLOAT_RECIPES[method], rotation=rotation), None, **options)
         if (match := _GRAMMAR.fullmatch(method)) is None:
             raise CheckpointError(
                 f"unknown recipe {recipe!r}. A recipe is int1 to int8 or auto-NNdb, then optionally -gN for groups of "
@@ -66,9 +69,10 @@ class Recipe:
         kind = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.FLOAT if match["hqq"] else ZeroPoint.INTEGER
         group_size = int(match["group"]) if match["group"] else None
         activations = ActivationQuant() if match["a8"] else None
+        scheme = Scheme(int(match["bits"] or 8), group_size, kind, activations=activations, rotation=rotation)
         if match["bits"]:
-            return cls(Scheme(int(match["bits"]), group_size, kind, activations=activations), None, **options)
-        scheme = Scheme(8, group_size or _AUTO_GROUP, kind, activations=activations)
+            return cls(scheme, None, **options)
+        scheme = replace(scheme, group_size=group_size or _AUTO_GROUP)
         return cls(scheme, float(match["decibels"] or _AUTO_DECIBELS), **options)
 
 
@@ -76,7 +80,7 @@ def split_options(recipe: str) -> tuple[str, dict[str, bool]]:
     """The part before any `+`, and the options after it."""
     method, *options = recipe.split("+")
     if not set(options) <= set(_OPTIONS) or len(set(options)) < len(options):
-        raise CheckpointError(f"unknown recipe {recipe!r}; it may end in +embeddings and +head, once each")
+        raise CheckpointError(f"unknown recipe {recipe!r}; it may end in +rotate, +embeddings and +head, once each")
     return method, dict.fromkeys(options, True)
 
 

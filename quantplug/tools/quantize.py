@@ -22,7 +22,7 @@ from quantplug.checkpoint.targets import Targets
 from quantplug.checkpoint.writer import ShardWriter, new_folder, warn_unless_finite, write_configs
 from quantplug.errors import CheckpointError, blaming
 from quantplug.hf.experts import is_llama4, split_fused
-from quantplug.hf.modules import check_shapes, matrices_of, tied_pair
+from quantplug.hf.modules import check_shapes, matrices_of, output_head, tied_pair, token_embedding
 from quantplug.hf.naming import Naming
 from quantplug.hf.replace import choose_modules, warn_of_dense
 from quantplug.hf.source import harmless, is_known_to_transformers, load_configs, skeleton_of
@@ -208,25 +208,27 @@ def _plan_quantizing(
 
     if unfound := [name for name in chosen if name not in located]:
         raise CheckpointError(f"{unfound[0]} is stored in a layout of its own; skip it, or use quantize_model")
-    jobs, is_auto = [], recipe.least_decibels is not None
+    jobs, is_auto, ends = [], recipe.least_decibels is not None, (output_head(skeleton), token_embedding(skeleton))
     for name in track(list(chosen), "Choosing widths") if is_auto else chosen:
-        if (weights := quantized(name, recipe) if is_auto else _blank(chosen[name], recipe)) is None:
+        own = recipe.for_vocabulary() if chosen[name] in ends else recipe
+        if (weights := quantized(name, own) if is_auto else _blank(name, chosen[name], own)) is None:
             if sources[name] != located[name]:
                 raise CheckpointError(f"not even 8 bits keep {recipe.least_decibels:g} dB in {name}; drop +head")
             warn_of_dense(name, recipe)
             continue
         layer = replace(located[name], fused=located[name].fused and is_llama4(chosen[name]))
         replaces = located[name].keys(source, None) + (dropped if tied and name == tied[0] else [])
-        scheme = replace(recipe.scheme, bits=weights[0].scheme.bits)
+        scheme = replace(own.scheme, bits=weights[0].scheme.bits)
         make: Any = partial(quantized, name, Recipe(scheme))
         plan = Layer(scheme, [weight.shape for weight in weights])
         jobs.append(_Job(layer, replaces, layer.outlines(format, weights), make, name, plan))
     return jobs
 
 
-def _blank(module: Any, recipe: Recipe) -> list[QuantWeight]:
+def _blank(name: str, module: Any, recipe: Recipe) -> list[QuantWeight]:
     shapes, meta = (matrix.shape for matrix in matrices_of(module)), torch.device("meta")
-    return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
+    with blaming(name):
+        return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
 
 
 def _read_dense(source: Checkpoint, naming: Naming, layer: StoredLayer, module: Any) -> list[Tensor]:

@@ -61,7 +61,7 @@ def load_by_recipe(
 def _parse(recipe: str) -> tuple[Callable[[nn.Module, Callable[[nn.Module, str], bool]], None], bool]:
     """A function that applies it to the modules that pass a filter, and whether the head is among them."""
     name, options = split_options(recipe.removeprefix(PREFIX))
-    if (match := _NAMES.fullmatch(name)) is None or "embeddings" in options:
+    if (match := _NAMES.fullmatch(name)) is None or options.keys() - {"head"}:
         raise CheckpointError(
             f"unknown recipe {recipe!r}; torchao's are int4wo[-32|-64|-128|-256][-hqq], int8wo, int8dq, float8wo, "
             "float8dq[-row] and sparse, each optionally with +head"

@@ -86,6 +86,7 @@ def layer_shapes(
 
 def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[int]) -> Iterator[Finding]:
     """Saves each result as it is found, so an interrupted search keeps what it has."""
+    weight = weight.with_rotation(None)  # which happens before the GEMM
     prepared = prepare(weight, dtype)
     kernel = KERNELS[prepared.spec.kernel]
     if not isinstance(kernel, CudaKernel):

@@ -96,8 +96,9 @@ def test_any_value_is_read_or_refused(changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"rotation": "hadamard"}, "Hadamard"),
-        ({"adapter": {"rank": 8}}, "low-rank"),
+        ({"rotation": "givens"}, "'rotation'.*hadamard and random"),
+        ({"rotation": "hadamard", "format": "bitblas"}, "'rotation'.*GPTQ's layouts"),
+        ({"adapter": {"rank": 8}}, "EoRA.*Delete the key.*--lora-modules"),
         ({"is_marlin_format": True}, "Marlin"),
         ({"format": "marlin"}, "unknown checkpoint layout 'marlin'"),
         ({"quant_method": "awq"}, "'gptq_v2'.*AWQ"),

@@ -218,7 +218,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     ):
         jobs.append((choose_stack_tile(Shape(stacked, 1536, 16), tokens, gpu), stacked, gpu))
     forms = (
-        Form(torch.float16, 513, True, None, True, gpu.has_fp8),
+        Form(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True),
         Form(dtype, 1792, False, "gelu", False, False),
     )
     others = [build_routing(torch.float16, gpu), *(build_prologue(form, form.norms, gpu) for form in forms)]

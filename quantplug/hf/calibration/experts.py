@@ -40,13 +40,13 @@ def calibrate_experts(module: Any, calls: Iterable[Sequence[Tensor]], scheme: Sc
     errors = x.new_zeros(len(down[0]))
     for chunk in row_chunks(len(gate), width * max(width, 2 * len(gate[0])), values=_BATCH_VALUES):
         experts = range(chunk.start, chunk.stop)
-        batch = [Statistics([gate[expert], up[expert]]) for expert in experts]
+        batch = [Statistics([gate[expert], up[expert]], is_expert=True) for expert in experts]
         for expert, statistics in zip(experts, batch, strict=True):
             inputs, weights, _ = tokens_of(expert)
             statistics.add(inputs * weights)
         pairs = [[part.weights[0] for part in pair] for pair in quantize_calibrated(batch, scheme, dtype)]
 
-        batch = [Statistics([down[expert]]) for expert in experts]
+        batch = [Statistics([down[expert]], is_expert=True) for expert in experts]
         for expert, statistics, pair in zip(experts, batch, pairs, strict=True):
             inputs, weights, own = tokens_of(expert)
             ours = activations(inputs, *(weight.dequantize(torch.float32) for weight in pair)) * weights

@@ -157,16 +157,16 @@ class _Block:
             with self._quantized():
                 calls = [run_up_to(first, {}, each)[0] for each in self.our_passes]
             return [calibrate_experts(first, calls, scheme, self.dtype)]
-        statistics, multiple = Statistics([layer.weight for layer in layers]), terms.get(first)
+        is_expert = has_parts(self.names[first], "experts")
+        statistics, multiple = Statistics([layer.weight for layer in layers], is_expert), terms.get(first)
         multiple, terms = (multiple, terms) if multiple and len(layers) == 1 else (None, {})
-        # The two models may route other tokens to an expert that is a module of its own, so its rows do not pair up.
-        may_pair = not has_parts(self.names[first], "experts")
         for dense_pass, our_pass in zip(self.dense_passes, self.our_passes, strict=True):
             with self._quantized():
                 inputs, stream = run_up_to(first, terms, our_pass)
             if not (inputs and inputs[0].numel()):
                 continue
-            wanted, dense_stream = run_up_to(first, terms, dense_pass) if may_pair else ([], stream)
+            # The two models may route other tokens to an expert that is a module, so its rows do not pair up.
+            wanted, dense_stream = ([], stream) if is_expert else run_up_to(first, terms, dense_pass)
             x, is_paired = inputs[0].flatten(0, -2), bool(wanted) and wanted[0].shape == inputs[0].shape
             add_batch(
                 statistics, (x, stream), (wanted[0].flatten(0, -2), dense_stream) if is_paired else None, multiple

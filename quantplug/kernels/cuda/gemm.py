@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import Prologue, Shortcut
+from quantplug.kernels.base import Prepared, Prologue, Rotated, Shortcut
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.launcher import UNPACK_WARPS, Launcher, Tensors, gemm_function, problem_of
@@ -44,6 +44,14 @@ class Gemm:
         distinct = list(dict.fromkeys(tiles))
         with ThreadPoolExecutor() as pool:
             self._launchers.update(zip(distinct, pool.map(self._load, distinct), strict=True))
+
+    def load_rotation(self, prepared: Prepared) -> None:
+        """Compiles the prologues that rotate: some tiles put the columns in order themselves, and others do not."""
+        assert prepared.rotation
+        x = prepared.tensors["qweight"].new_zeros(1, prepared.spec.input_width, dtype=prepared.spec.activation_dtype)
+        for gathers in {bool(launcher and launcher.gathers) for launcher in self._by_bound}:
+            sources = None if gathers else prepared.tensors.get("gather")
+            run_prologue(x, Rotated(prepared.rotation), sources, self._quantizing, self.gpu)
 
     def __call__(self, x: Tensor, tensors: Tensors, bias: Tensor | None, prologue: Prologue | None = None) -> Tensor:
         return self._run(self._by_bound[bisect_left(self.bounds, x.shape[0])], x, tensors, bias, prologue)

@@ -78,6 +78,15 @@ class CudaKernel(Kernel):
             return super().matmul_after(prologue, x, prepared, bias)
         return gemm(x, prepared.tensors, bias, prologue)
 
+    def prepare_rotation(self, prepared: Prepared) -> None:
+        super().prepare_rotation(prepared)
+        _synchronize(prepared)
+        for tokens in (1, _ANY_BATCH):
+            if prepared.spec.experts:
+                self.grouped_gemm_for(prepared, tokens)
+            else:
+                self.gemm_for(prepared, tokens).load_rotation(prepared)
+
     def shortcut(self, x: Tensor, prepared: Prepared) -> Shortcut | None:
         tokens = x.numel() // x.shape[-1]
         return (
@@ -128,9 +137,10 @@ class CudaKernel(Kernel):
             return None
         routing = gemms[-1].route(expert_ids)
         own = [*biases[0].chunk(len(stacks) - 1, 1), biases[1]] if biases else [None] * len(stacks)
-        results = [gemm(x, stack, routing, bias) for gemm, stack, bias in zip(gemms[:-1], stacks, own, strict=False)]
+        inputs = zip(gemms[:-1], stacks, own, strict=False)
+        results = [gemm(x, stack, routing, bias, rotation=stack.rotation) for gemm, stack, bias in inputs]
         gate, up = results if len(results) == 2 else results[0].chunk(2, 1)
-        outputs = gemms[-1](gate, stacks[-1], routing, own[-1], Gate(up, activation))
+        outputs = gemms[-1](gate, stacks[-1], routing, own[-1], Gate(up, activation), stacks[-1].rotation)
         return routing.combine(outputs, weights, expert_ids.shape[1])
 
     def gemm_for(self, prepared: Prepared, tokens: int) -> Gemm:

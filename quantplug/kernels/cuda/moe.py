@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import GATES, Gate, Prepared
+from quantplug.kernels.base import GATES, Gate, Prepared, Rotated
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
@@ -16,6 +16,7 @@ from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
 from quantplug.kernels.cuda.prologue import Quantizing, aligned, run_prologue
 from quantplug.kernels.cuda.tiles import choose_stack_tile, stack_block_sizes, stack_block_tokens
 from quantplug.packing import ceil_div, round_up
+from quantplug.rotation import Rotation
 
 _THREADS = 256
 
@@ -91,10 +92,18 @@ class GroupedGemm:
         return Routing(expert_ids, self.experts, block_tokens, self.shape.encoding.activation_dtype, self.gpu)
 
     def __call__(
-        self, x: Tensor, stack: Prepared, routing: Routing, bias: Tensor | None = None, gate: Gate | None = None
+        self,
+        x: Tensor,
+        stack: Prepared,
+        routing: Routing,
+        bias: Tensor | None = None,
+        gate: Gate | None = None,
+        rotation: Rotation | None = None,
     ) -> Tensor:
         """The result is sorted. With a `gate`, so is `x`. `bias` is `[experts, out]`."""
         sources, is_sorted, token_scales = stack.tensors.get("gather"), gate is not None, None
+        if rotation:
+            x, gate = run_prologue(x, Rotated(rotation, gate), None, None, self.gpu)[0], None
         if gate and not (self._quantizing and sources is None):
             x, gate = routing.gate(x, gate), None
         x = routing.dispatch(x, sources, is_sorted)

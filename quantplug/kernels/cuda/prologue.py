@@ -1,4 +1,4 @@
-"""Makes a GEMM's input, in a launch before it: a norm or a gate, the weight's order of columns, and FP8."""
+"""Makes a GEMM's input, in a launch before it: a norm or a gate, a rotation, the weight's order of columns, and FP8."""
 
 import ctypes
 import math
@@ -9,18 +9,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import GATES, Gate, Norm, Prologue
+from quantplug.kernels.base import GATES, Gate, Norm, Prologue, Rotated
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.layout import CUDA_TYPES
 from quantplug.packing import ceil_div, round_up
+from quantplug.rotation import BLOCK
 
 _GATHER_THREADS = 512
 _GATHER_VECTORS = 4  # of 8 columns, a thread
 
 # As in csrc/prologue.cu and csrc/gather.cu.
 _Prologue = driver.structure(
-    "x other weights sources sums out scales", "x_stride other_stride", "x_width out_width", "epsilon offset limit"
+    "x other weights column_scales sources sums out scales",
+    "x_stride other_stride",
+    "x_width out_width",
+    "epsilon offset limit",
 )
 _Gather = driver.structure("x sources out", "x_stride", "x_width out_width")
 
@@ -34,6 +38,7 @@ class Form(NamedTuple):
     gate: str | None
     gathers: bool
     quantizes: bool
+    rotates: bool = False
 
     def geometry(self, few_tokens: bool) -> tuple[int, int, int]:
         """Blocks a token, threads a block, and vectors a thread. Few tokens have a multiprocessor each."""
@@ -53,6 +58,12 @@ def run_prologue(
     x: Tensor, step: Prologue | None, sources: Tensor | None, quantizing: Quantizing | None, gpu: Gpu
 ) -> tuple[Tensor, Tensor | None]:
     """The GEMM's input and, if that is quantized, each token's scale. FP8 codes come in pairs, as int16."""
+    column_scales = None
+    if isinstance(step, Rotated):
+        if step.rotation.order == BLOCK and not any(step.rotation.margins):
+            column_scales, step = step.rotation.scales, step.first
+        else:
+            x, step = step(x), None
     has_odd_weight = isinstance(step, Norm) and (step.weight.data_ptr() % 16 or step.weight.stride(0) != 1)
     if step is not None and (x.shape[1] % 8 or has_odd_weight):
         x, step = step(x), None
@@ -70,9 +81,9 @@ def run_prologue(
     vectors = max(x_width + gathers, out_width)  # the padding gathers from a vector of zeros
     weight, sums = (norm.weight, norm.sums) if norm else (None, None)
     activation, rounds = gate.activation if gate else None, ceil_div(tokens, gpu.multiprocessors)
-    form = Form(x.dtype, vectors, bool(norm), activation, gathers, bool(quantizing))
+    form = Form(x.dtype, vectors, bool(norm), activation, gathers, bool(quantizing), column_scales is not None)
     arguments = _Prologue(
-        *driver.addresses(x, other, weight, sources, sums, out, scales),
+        *driver.addresses(x, other, weight, column_scales, sources, sums, out, scales),
         *(x.stride(0) // 8, 0 if other is None else other.stride(0) // 8, x_width, out_width),
         *((norm.epsilon, norm.offset) if norm else (0, 0)),
         (quantizing and quantizing.limit) or math.inf,
@@ -91,6 +102,7 @@ def build_prologue(form: Form, few_tokens: bool, gpu: Gpu) -> bytes:
         "ACTIVATION_TYPE": CUDA_TYPES[form.dtype],
         "NORMS": int(form.norms),
         "GATE": GATES.index(form.gate) if form.gate else -1,
+        "ROTATES": int(form.rotates),
         "GATHERS": int(form.gathers),
         "QUANTIZES": int(form.quantizes),
         "THREADS": threads,

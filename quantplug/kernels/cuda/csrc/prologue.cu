@@ -1,8 +1,8 @@
-// Makes a GEMM's input in one launch: the norm or the gated activation that comes before it, the weight's order of
-// columns, and quantizing to E4M3. The GEMM starts at once, and fetches its weights meanwhile.
+// Makes a GEMM's input in one launch: the norm or the gated activation that comes before it, a rotation, the weight's
+// order of columns, and quantizing to E4M3. The GEMM starts at once, and fetches its weights meanwhile.
 //
 // A block does one token, and a thread keeps VECTORS vectors of 8 values in registers between the passes.
-// Compile-time: NORMS, GATE (an activation, or -1), GATHERS, QUANTIZES, THREADS, VECTORS.
+// Compile-time: NORMS, GATE (an activation, or -1), ROTATES, GATHERS, QUANTIZES, THREADS, VECTORS.
 #include "activations.cuh"
 #include "gather.cuh"
 
@@ -11,8 +11,9 @@ struct Prologue {
   const Octet* x;
   const Octet* other;  // a norm's residual, which may be null; or a gate's up projection
   const Octet* weights;
-  const uint4* sources;  // as in gather.cuh
-  Octet* sums;           // x + residual
+  const uint4* column_scales;  // a rotation's, in float16
+  const uint4* sources;        // as in gather.cuh
+  Octet* sums;                 // x + residual
   void* out;
   float* scales;  // by token
   i64 x_stride, other_stride;
@@ -29,6 +30,24 @@ inline float over_warps(float value, float (&by_warp)[THREADS / 32], Combine com
 #pragma unroll
   for (int warp = 0; warp < THREADS / 32; warp++) ways[warp % 4] = combine(ways[warp % 4], by_warp[warp]);
   return combine(combine(ways[0], ways[1]), combine(ways[2], ways[3]));
+}
+
+// The Hadamard transform of a block of 64 scaled columns, which eight neighbouring lanes hold. All lanes must call it.
+inline Octet rotated(const Octet& x, const uint4& scales) {
+  const u32 pairs[4] = {scales.x, scales.y, scales.z, scales.w};
+  float y[8];
+#pragma unroll
+  for (int i = 0; i < 8; i++) y[i] = x[i] * Half::half_of(pairs[i / 2], i % 2);
+#pragma unroll
+  for (int distance = 1; distance < 8; distance *= 2) {
+    const float sign = threadIdx.x & distance ? -1 : 1;
+    float across[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) across[i] = fmaf(sign, y[i], __shfl_xor_sync(~0u, y[i], distance));
+#pragma unroll
+    for (int i = 0; i < 8; i++) y[i] = across[i ^ distance] + (i & distance ? -across[i] : across[i]);
+  }
+  return Octet::of([&](int i) { return y[i] * 0.125f; });
 }
 
 #if QUANTIZES
@@ -59,8 +78,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
   };
 
   Octet weights[VECTORS] = {};
-  uint4 sources[VECTORS];
+  uint4 column_scales[VECTORS] = {}, sources[VECTORS];
   if (NORMS) for_each_vector(p.x_width, [&](int v, int index) { weights[v] = p.weights[index]; });
+  if (ROTATES) for_each_vector(p.x_width, [&](int v, int index) { column_scales[v] = p.column_scales[index]; });
   if (GATHERS) for_each_vector(p.out_width, [&](int v, int index) { sources[v] = p.sources[index]; });
   wait_for_previous_kernel();
   Octet x[VECTORS] = {}, other[VECTORS] = {};
@@ -89,6 +109,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
       x[v] = Octet::of([&](int i) { return sum(v, i) * factor * (weights[v][i] + p.weight_offset); });
     });
   }
+  if (ROTATES)
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) x[v] = rotated(x[v], column_scales[v]);
   if (GATHERS) {
     for_each_vector(p.x_width + 1, [&](int v, int index) { (Octet&)staged[index] = x[v]; });
     __syncthreads();
