@@ -1,12 +1,13 @@
-"""Have the formats' own writers make the FP8 and mixture-of-experts models in tests/data/models. Needs no GPU.
+"""Have the formats' own writers make the FP8, mixture-of-experts, rotated and EoRA models in tests/data. Needs no GPU.
 
-Run it in an environment of its own, with torch 2.14.1, transformers 5.27.1, accelerate 1.16.0, GPTQModel 7.7.0 and
-fbgemm-gpu-genai 1.9.0:
+Run it in an environment of its own, with torch 2.14.1 or 2.16.0, transformers 5.27.1, accelerate 1.16.0,
+GPTQModel 7.7.0 and fbgemm-gpu-genai 1.9.0:
 
-    python dev/write_model_fixtures.py tests/data/models
+    python dev/write_model_fixtures.py tests/data
 
 For FP8, transformers' device check is stubbed out, FBGEMM's compiled libraries are not loaded, and its PyTorch
-fallback stands in for the CUDA row quantizer. Nothing of GPTQModel is stubbed.
+fallback stands in for the CUDA row quantizer. GPTQModel runs unchanged, but its rotation's call of `.cuda()` does
+nothing.
 """
 
 import importlib.util
@@ -83,25 +84,33 @@ def write_fp8(dense, folder, skipped):
     return tensors
 
 
-def write_gptq(dense, folder):
+def quantize_by_gptqmodel(dense, folder, eora_rank=None, **options):
+    """Returns the model, as GPTQModel loads it again."""
     os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # on two cores its default is too few for its own loader
     # Imported late, because it patches transformers.
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+    from gptqmodel.adapter.adapter import Lora
 
     # GPTQModel wants a tokenizer even for calibration data that is already ids.
     words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(256)}, unk_token="t3"))
     special = {"pad_token": "t0", "bos_token": "t1", "eos_token": "t2"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(dense)
 
-    config = QuantizeConfig(bits=4, group_size=32, sym=False, desc_act=True, device="cpu", offload_to_disk=False)
+    adapter = eora_rank and Lora(path=str(folder / "eora"), rank=eora_rank)
+    config = QuantizeConfig(bits=4, group_size=32, device="cpu", offload_to_disk=False, adapter=adapter, **options)
     model = GPTQModel.load(str(dense), config, dtype=torch.float16)
     samples = torch.randint(3, 256, (32, 128), generator=torch.Generator().manual_seed(0))
     model.quantize([{"input_ids": ids.tolist(), "attention_mask": [1] * len(ids)} for ids in samples])
     model.save(str(folder))
 
-    tensors = load_file(folder / "model.safetensors")
+    adapter = eora_rank and Lora(path=str(folder / "eora"), rank=eora_rank)
     # Left to choose the dtype, it rounds the scales to bfloat16.
-    loaded = GPTQModel.load(str(folder), device="cpu", backend=BACKEND.TORCH, dtype=torch.float16)
+    return GPTQModel.load(str(folder), device="cpu", backend=BACKEND.TORCH, dtype=torch.float16, adapter=adapter)
+
+
+def write_gptq(dense, folder):
+    loaded = quantize_by_gptqmodel(dense, folder, sym=False, desc_act=True)
+    tensors = load_file(folder / "model.safetensors")
     for name, module in loaded.model.named_modules():
         if f"{name}.qweight" in tensors:
             tensors[f"{name}.weight"] = module.dequantize_weight().T.contiguous()
@@ -148,8 +157,38 @@ def write(target, config, dtype, writer, *args):
         assert not any(scratch in path.read_text() for path in target.glob("*.json"))
 
 
+def write_with_own_logits(target, **options):
+    """Here GPTQModel does more than multiply by the weights, so the logits are its own, in float16."""
+    config = transformers.LlamaConfig(
+        **SHAPE | {"num_hidden_layers": 1, "num_key_value_heads": 2}, intermediate_size=192
+    )
+    ids = torch.randint(3, 256, (24,), generator=torch.Generator().manual_seed(0))
+    with tempfile.TemporaryDirectory() as scratch:
+        dense, saved = Path(scratch, "dense"), Path(scratch, "saved")
+        write_dense(config, dense, torch.float16)
+        logits = quantize_by_gptqmodel(dense, saved, **options).model(ids[None]).logits[0].float()
+        unused = shutil.ignore_patterns("tokenizer*", "generation_config.json", "*.csv", "README.md")
+        shutil.copytree(saved, target, ignore=unused, dirs_exist_ok=True)
+        for path in target.rglob("*.json"):
+            path.write_text(path.read_text().replace(f"{scratch}/", ""))
+    save_file({"input_ids": ids, "logits": logits}, f"{target}.expected.safetensors")
+
+
+def write_transforms(folder):
+    from gptqmodel.quantization.rotation.hadamard_utils import matmul_hadU
+
+    with mock.patch("torch.Tensor.cuda", lambda tensor: tensor):
+        write_with_own_logits(folder / "rotated", rotation="hadamard", desc_act=True)
+    write_with_own_logits(folder / "eora", eora_rank=8)
+    orders = 12, 20, 40, 28, 36, 52, 60, 108, 140, 156, 172, 512, 28 * 256
+    inputs = {order: torch.randn(order, generator=torch.Generator().manual_seed(order)) for order in orders}
+    pairs = {str(order): torch.stack([x, matmul_hadU(x)]) for order, x in inputs.items()}
+    save_file(pairs, folder / "hadamard.safetensors")
+
+
 @torch.no_grad()
-def main(root):
+def main(data):
+    root = data / "models"
     llama = transformers.LlamaConfig(**SHAPE, intermediate_size=256)
     write(root / "fp8_llama", llama, torch.bfloat16, write_fp8, None)
 
@@ -176,6 +215,7 @@ def main(root):
         norm_topk_prob=True,
     )
     write(root / "gptq_qwen3_moe_b4_g32_asym_actorder", qwen, torch.float16, write_gptq)
+    write_transforms(data / "gptqmodel")
 
 
 if __name__ == "__main__":

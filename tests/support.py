@@ -106,6 +106,12 @@ def writers_fixture(name):
     return DATA / "models2" / name, expected["input_ids"].tolist(), logits
 
 
+def gptqmodel_fixture(name):
+    """Its folder, token ids, and the logits that GPTQModel gives."""
+    expected = load_file(DATA / "gptqmodel" / f"{name}.expected.safetensors")
+    return DATA / "gptqmodel" / name, expected["input_ids"].tolist(), expected["logits"]
+
+
 def changed_fixture(name, folder, config=None, tensors=None):
     """A copy of a `writers_fixture`. The two functions change its quantization_config and its tensors in place."""
     shutil.copytree(DATA / "models2" / name, folder)

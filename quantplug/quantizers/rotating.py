@@ -18,12 +18,12 @@ def plain_rotation(order: int, columns: int, device: torch.device) -> Rotation:
 
 
 def balancing_rotation(order: int, dense: Tensor, input_squares: Tensor) -> Rotation:
-    """Makes each column as strong in the inputs as in the weights.
+    """Evens out the columns before the blocks mix them.
 
-    After the blocks have mixed them, the output's error goes with the product of the two mean squares. This makes
-    that product the least.
+    Were all rounding errors made up for, the best scale would be a column's strength in the weights. Were none, it
+    would be the root of that over its strength in the inputs. Halfway between the two does best.
     """
     of_weights, of_inputs = (own + _FLOOR * own.median() for own in (dense.square().sum(0), input_squares))
-    scales = (of_weights / of_inputs) ** 0.25
+    scales = of_weights**0.375 / of_inputs**0.125
     scales = (scales / scales.nanmedian()).nan_to_num(1).clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
     return Rotation(order, plain_rotation(order, len(scales), dense.device).scales.copy_(scales))

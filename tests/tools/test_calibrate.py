@@ -30,7 +30,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "recipe"), [("llama", "int4-g32-sym+head"), ("qwen3", "int3-g32"), ("llama", "nvfp4")]
+    ("kind", "recipe"), [("llama", "int4-g32-sym+head"), ("qwen3", "int3-g32"), ("llama", "nvfp4+rotate+head")]
 )
 def test_the_command_writes_what_quantize_model_gives(kind, recipe, source, tmp_path):
     if kind == "qwen3":

@@ -1,0 +1,57 @@
+"""Rotated checkpoints in the real engine."""
+
+import pytest
+import torch
+
+from quantplug import dequantize_model, quantize_model, save_model
+from tests.checkpoints import write_lora
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, several_ranks
+from tests.support import gptqmodel_fixture, tiny_llama, tiny_model
+
+pytestmark = pytest.mark.engine
+each_size = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=several_ranks)])
+IDS = list(range(3, 200, 7))
+
+
+def write_calibrated(model, folder, recipe):
+    """Returns its dense twin."""
+    limit, model.config.max_position_embeddings = model.config.max_position_embeddings, 16  # for short samples
+    quantize_model(model.half(), recipe, calibration="self", kernel="torch")
+    model.config.max_position_embeddings = limit
+    save_model(model, folder)
+    return dequantize_model(model).float()
+
+
+@each_size
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_our_rotation_is_served_with_no_flag(engines, kind, ranks, tmp_path):
+    """Two ranks cut a block of the down projection."""
+    torch.manual_seed(0)
+    model = tiny_llama(num_key_value_heads=2) if kind == "llama" else tiny_model(kind)
+    twin = write_calibrated(model, tmp_path / "model", "int4-g32+rotate")
+    has_lora = (kind, ranks) == ("llama", 1)
+    steps = [{"lora": write_lora(tmp_path / "adapter", twin)} if has_lora else {}]
+    options = {"enable_lora": True, "max_lora_rank": 8} if has_lora else {}
+    (served,) = engines.run(tmp_path / "model", IDS, steps, tensor_parallel_size=ranks, **options)
+    assert largest_gap(served, logits_of(twin, IDS)) <= LOGPROB_TOLERANCE and "int4-g32+rotate" in engines.log
+
+
+def test_stock_vllm_refuses_it(engines, tmp_path, monkeypatch):
+    save_model(quantize_model(tiny_llama().half(), "int4-g64-sym+rotate"), tmp_path / "model")
+    monkeypatch.setenv("VLLM_PLUGINS", "")
+    with pytest.raises(Exception, match="Unknown quantization method: quantplug"):
+        engines.run(tmp_path / "model", IDS)
+
+
+@each_size
+def test_gptqmodels_rotation_is_served_with_no_flag(engines, ranks):
+    folder, ids, logits = gptqmodel_fixture("rotated")
+    (served,) = engines.run(folder, ids, tensor_parallel_size=ranks, max_model_len=64)
+    assert largest_gap(served, logits) <= LOGPROB_TOLERANCE
+
+
+def test_eora_is_served_as_lora(engines):
+    folder, ids, logits = gptqmodel_fixture("eora")
+    options = {"quantization": "quantplug", "enable_lora": True, "max_lora_rank": 8, "max_model_len": 64}
+    plain, adapted = engines.run(folder, ids, [{}, {"lora": folder / "eora"}], **options)
+    assert largest_gap(adapted, logits) <= LOGPROB_TOLERANCE < largest_gap(plain, logits)
