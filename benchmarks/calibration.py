@@ -96,7 +96,8 @@ class Makers:
         for recipe in self.options.recipes:
             makers[f"rounded-{recipe}"] = partial(self.rounded, recipe)
             makers[f"calibrated-{recipe}"] = partial(self.calibrated, recipe)
-            makers |= {f"{peer}-{recipe}": partial(self.by_peer, peer, recipe) for peer in self.options.peers}
+            peers = () if Recipe.parse(recipe).scheme.rotation else self.options.peers
+            makers |= {f"{peer}-{recipe}": partial(self.by_peer, peer, recipe) for peer in peers}
         if self.options.budget:
             makers |= {f"wide-{half}-half": partial(self.halves, half) for half in ("first", "last")}
             makers["same-size"] = self.sized
