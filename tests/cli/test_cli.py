@@ -144,7 +144,8 @@ def test_eval(tmp_path):
     assert plain["kl_divergence"] == 0 < fine["kl_divergence"] < coarse["kl_divergence"] / 10
     command("quantize", dense, tmp_path / "saved", "--recipe", "int3-g64")
     stored = as_json("eval", tmp_path / "saved", *options, "--reference", dense)["results"][1]
-    assert stored | {"name": "int3-g64"} == coarse
+    assert stored | {"name": "int3-g64", "disk_bytes": None} == coarse
+    assert stored["disk_bytes"] == sum(path.stat().st_size for path in (tmp_path / "saved").glob("*.safetensors"))
     assert "Perplexity" in command("eval", tmp_path / "saved", *options)
 
 

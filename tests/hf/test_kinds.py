@@ -53,7 +53,9 @@ def test_model_is_quantized_saved_and_loaded_as_what_it_is(kind, tmp_path):
     assert not any(re.search("vision|visual", name) for name in packed_names(model))
     for folder in ("out", "saved"):
         assert_same_weights(loaded := load_model(tmp_path / folder, device="cpu"), model)
-        assert torch.equal(loaded(IDS)[0], model(IDS)[0]) and not as_json("inspect", tmp_path / folder)["faults"]
+        # The last bit of a dense product depends on where the file has put the weight.
+        torch.testing.assert_close(loaded(IDS)[0], model(IDS)[0], rtol=0, atol=1e-6)
+        assert not as_json("inspect", tmp_path / folder)["faults"]
 
 
 def test_experts_are_read_as_transformers_transposes_them(tmp_path):
