@@ -10,7 +10,7 @@ import torch
 from quantplug import QuantLinear, kernels, quantize
 from quantplug.kernels.cuda import gemm as launch
 from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
-from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, tiles_to_try
+from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, BatchMmaTile, tiles_to_try
 from tests.support import assert_right, grouped_down_columns, make_weight
 
 pytestmark = pytest.mark.gpu
@@ -93,6 +93,22 @@ def test_every_tile_that_tuning_may_pick(kernel, tokens):
     gemm.load(tiles)
     for tile in tiles:
         x = activations(tokens * 3 // 4, 2300)
+        assert_right(gemm.run(tile, x, prepared.tensors, bias), x, weight, bias)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "recipe", ["int3-g16", "int4-g64-hqq", "int8-sym", "nvfp4", "mxfp4", "nf4", "fp8", "fp8-block"]
+)
+def test_odd_shapes_on_warps_that_share_x(few_tiles, recipe, dtype):
+    weight, bias = quantize(activations(203, 1152, dtype=dtype) * 0.02, recipe), activations(203, dtype=dtype)
+    prepared = kernels.KERNELS["cuda"].pack(weight, dtype)
+    torch.cuda.synchronize()
+    gemm = kernels.KERNELS["cuda"].gemm_for(prepared, 1)
+    tiles = [tile for tile in tiles_to_try(gemm.shape, 96, gemm.gpu) if isinstance(tile, BatchMmaTile)]
+    gemm.load(ends := (tiles[0], tiles[-1]))
+    for tile in ends:
+        x = activations(71, 1152, dtype=dtype)
         assert_right(gemm.run(tile, x, prepared.tensors, bias), x, weight, bias)
 
 

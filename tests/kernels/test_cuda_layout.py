@@ -21,6 +21,7 @@ from quantplug.kernels.cuda.moe import build_routing
 from quantplug.kernels.cuda.prologue import Form, build_gather, build_prologue
 from quantplug.kernels.cuda.tiles import (
     BATCH_BOUNDS,
+    BatchMmaTile,
     WgmmaTile,
     choose_stack_tile,
     choose_tile,
@@ -158,6 +159,10 @@ def assert_can_launch(tile, encoding, gpu):
         assert all(count % 8 == 0 and 24 <= count <= 255 for count in (launch, consumer, producer))
         assert producer <= launch <= consumer and consumer >= tile.tiles * (tile.tokens // 2 + 4 + 2 * encoding.bits)
         assert tile.tokens % 8 == 0 and tile.tokens <= 256 and tile.split <= 8
+    elif isinstance(tile, BatchMmaTile):
+        threads, staged = 32 * tile.warps * tile.teams, 16 * tile.warps * tile.tiles * row_bytes + x_bytes
+        staged *= tile.teams * tile.depth
+        assert tile.tiles * (tile.tokens // 2 + 4 + 2 * encoding.bits) <= 255 <= (1 << 16) // threads
     else:
         threads, staged = 32 * tile.warps, tile.warps * (16 * tile.tiles * row_bytes + x_bytes)
         assert 1 <= tile.blocks_per_sm <= 1536 // threads
@@ -174,7 +179,7 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
         if isinstance(tile, WgmmaTile):
             assert gpu.uses_hopper and rows % 8 == 0 and tile.ways <= steps
         else:
-            assert tile.tiles <= shape.row_tiles
+            assert tile.block_tiles <= shape.row_tiles
 
 
 @given(ENCODINGS, st.integers(1, 20_000), st.integers(1, 300), st.sampled_from(GPUS))
@@ -213,6 +218,9 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         each = replace(each, activation_dtype=(torch.float16, torch.bfloat16)[(index + tokens) % 2])
         each = replace(each, fp8_x=gpu.has_fp8 and tokens == 4096 and (gpu.uses_hopper or not each.fp8_groups))
         jobs.append((choose_tile(Shape(each, 6144, 32), tokens, gpu), each, gpu))
+    for each in (encoding, fp8, *FLOAT_ENCODINGS):
+        offered = tiles_to_try(Shape(each, 6144, 32), 64, gpu)
+        jobs += [(tile, each, gpu) for tile in offered if isinstance(tile, BatchMmaTile)][:1]
     for stacked, tokens in product(
         (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu, encoding)[::2]
     ):

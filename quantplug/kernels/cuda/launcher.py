@@ -11,7 +11,7 @@ from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding, Shape
-from quantplug.kernels.cuda.tiles import Tile, WgmmaTile
+from quantplug.kernels.cuda.tiles import MmaTile, Tile, WgmmaTile
 
 UNPACK_WARPS = 4
 
@@ -29,7 +29,7 @@ class Launcher:
     def __init__(self, tile: Tile, shape: Shape, gpu: Gpu, device_index: int) -> None:
         self.tile, self._device_index = tile, device_index
         self.function = gemm_function(tile, shape.encoding, gpu, device_index)
-        self.gathers = not isinstance(tile, WgmmaTile) and tile.gathered_steps > 0
+        self.gathers = isinstance(tile, MmaTile) and tile.gathered_steps > 0
         self._grid = lru_cache(1024)(lambda tokens: tile.grid(tokens, shape.row_tiles, gpu))
         self._threads, self._maps_codes = tile.threads, shape.encoding.is_row_major and tile.bulk
         self._box_tokens = tile.tokens if isinstance(tile, WgmmaTile) else 0

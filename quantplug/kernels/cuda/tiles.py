@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import product
+from math import hypot, prod
 from typing import ClassVar
 
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
@@ -69,6 +70,46 @@ class MmaTile:
 
     def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
         return ceil_div(row_tiles, self.tiles), ceil_div(tokens, self.tokens)
+
+    def defines(self, encoding: Encoding) -> dict[str, int | str]:
+        return _defines(self, encoding)
+
+
+@dataclass(frozen=True)
+class BatchMmaTile:
+    """See csrc/batch_mma_gemm.cu."""
+
+    source: ClassVar[str] = "batch_mma_gemm"
+    split: ClassVar[int] = 1
+    bulk: ClassVar[bool] = False
+
+    tokens: int
+    tiles: int
+    warps: int
+    teams: int
+    depth: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps * self.teams
+
+    @property
+    def block_tiles(self) -> int:
+        return self.warps * self.tiles
+
+    def stage_bytes(self, encoding: Encoding) -> int:
+        return round_up(self.block_tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2, 128)
+
+    def shared_bytes(self, encoding: Encoding) -> int:
+        sums = self.tokens * (self.block_tiles * TILE_ROWS + 4) * 4
+        return self.teams * max(self.depth * self.stage_bytes(encoding), sums)
+
+    def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
+        registers = self.tiles * (self.tokens // 2 + 2 * encoding.bits + 12)  # sums, codes and unpacked weights
+        return registers <= 208 and self.shared_bytes(encoding) <= gpu.shared_bytes_of_block()
+
+    def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
+        return ceil_div(tokens, self.tokens), ceil_div(row_tiles, self.block_tiles)
 
     def defines(self, encoding: Encoding) -> dict[str, int | str]:
         return _defines(self, encoding)
@@ -147,7 +188,7 @@ class WgmmaTile:
         }
 
 
-Tile = MmaTile | WgmmaTile
+Tile = MmaTile | BatchMmaTile | WgmmaTile
 
 
 def _defines(tile: Tile, encoding: Encoding) -> dict[str, int | str]:
@@ -200,7 +241,7 @@ def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
 
 def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
     """What tuning searches: `choose_tile`'s own answer first, and no tile that is estimated to be far behind."""
-    unlikely = _wgmma_tiles(shape, tokens, gpu)[12 if tokens > 8 else 3 :]
+    unlikely = *_wgmma_tiles(shape, tokens, gpu)[12 if tokens > 8 else 3 :], *_batch_mma_tiles(shape, tokens, gpu)[8:]
     return [tile for tile in valid_tiles(shape, tokens, gpu) if tile not in unlikely]
 
 
@@ -217,6 +258,7 @@ def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
                 tiles.append(tile)
     if shape.encoding.code is Code.E4M3:  # its steps are short, so plain copies can win
         tiles += [replace(tile, bulk=False) for tile in tiles if isinstance(tile, MmaTile)]
+    tiles += _batch_mma_tiles(shape, tokens, gpu)
     if tokens > _LARGEST_MMA_BATCH // 2:
         tiles.append(None)
     return list(dict.fromkeys(tiles))
@@ -268,6 +310,24 @@ def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
         small = _mma_heights(shape, tokens, registers=20)
         return next((tiles for tiles in small if waves(tiles, 7) == 1), 1), 4, 7
     return min(heights, key=lambda tiles: waves(tiles, 2) * (tiles + 0.5 * ceil_div(tokens, 8))), warps // 2, 2
+
+
+def _batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
+    """All that can serve, the likely fastest first. None has been timed, so only tuning picks them."""
+    if gpu.uses_hopper or not 32 <= tokens <= 512:
+        return []
+    fitting = []
+    for own_tokens, tiles, warps in product((32, 48, 64), (2, 3, 4), (2, 4, 8)):
+        if own_tokens <= tokens and tiles * warps <= shape.row_tiles:
+            options = (BatchMmaTile(own_tokens, tiles, warps, 8 // warps, depth) for depth in (4, 3, 2))
+            fitting += [option for option in options if option.fits(shape.encoding, gpu)][:1]
+
+    def cycles(tile: BatchMmaTile) -> float:
+        """Of a step. A multiprocessor reads about 24 bytes of the L2 a cycle, when all do."""
+        arithmetic, reads = tile.block_tiles * (1.6 * tile.tokens + 16), tile.stage_bytes(shape.encoding) / 24
+        return ceil_div(prod(tile.grid(tokens, shape.row_tiles, gpu)), gpu.multiprocessors) * hypot(arithmetic, reads)
+
+    return sorted(fitting, key=cycles)
 
 
 def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:

@@ -38,6 +38,18 @@ inline void copy_4(u32 to, const void* from) {
 }
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Copies can also be waited for in groups: for all but the last PENDING that were committed.
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+inline void wait_for_commits() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Barrier 0 is that of `__syncthreads`.
+inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 inline void load_matrices(u32* four, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(row) : "memory");

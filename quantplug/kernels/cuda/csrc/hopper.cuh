@@ -36,11 +36,6 @@ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.alig
 inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 inline void fence_barriers_for_cluster() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-template <int THREADS>
-inline void sync_first_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
-}
-
 // `to` and `done` name places in the shared memory of block `rank` of the cluster, by their twins in this block.
 inline void send_to_rank(int rank, float4* to, float4 values, Barrier& done) {
   asm volatile("{ .reg .u32 to, done; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 done, %2, %0;"

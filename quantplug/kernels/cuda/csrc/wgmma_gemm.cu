@@ -293,7 +293,7 @@ struct Consumer {
       if (!OWN_INBOX) cluster_arrive();
       cluster_wait();
     } else if (!OWN_INBOX) {
-      sync_first_threads<32 * CONSUMER_WARPS>();
+      sync_threads(1, 32 * CONSUMER_WARPS);
     }
 #pragma unroll
     for (int piece = 0; piece < WARP_PIECES; piece++) {
@@ -311,7 +311,7 @@ struct Consumer {
         }
     }
     if (SPLIT > 1) shared.delivered.wait(0);
-    else sync_first_threads<32 * CONSUMER_WARPS>();
+    else sync_threads(1, 32 * CONSUMER_WARPS);
   }
 
   // The teams' sums meet in a fixed order, so the same input gives the same bits.
