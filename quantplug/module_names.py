@@ -9,7 +9,9 @@ ROUTERS = (".gate", ".router", ".shared_expert_gate")  # beside a layer's expert
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")  # of an expert that is a module
 FUSED_WEIGHTS = ("gate_up_proj", "down_proj")  # where two tensors hold all experts of a layer
 EXPERT_BIASES = tuple(f"{weight}_bias" for weight in FUSED_WEIGHTS)
-CACHE_SCALES = tuple(f".{name}_scale" for name in ("q", "k", "v", "kv", "prob"))  # for a KV cache in FP8
+# For a KV cache in FP8. Older files call them the scales of outputs.
+OLD_CACHE_SCALES = {f".{name}_proj.output_scale": f".{name}_scale" for name in "qkv"}
+CACHE_SCALES = (*(f".{name}_scale" for name in ("q", "k", "v", "kv", "prob")), *OLD_CACHE_SCALES)
 
 _FUSED_PART = re.compile(r"(?<=\.)((?P<experts>experts)\.\d+\.\w+|(?P<qkv>[qkv]_proj)|(?P<gate_up>(gate|up)_proj))$")
 

@@ -1,13 +1,13 @@
 """Which of a checkpoint's modules are quantized, and which dense. Only the names and dtypes of its tensors tell."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 
 from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS, Format
-from quantplug.module_names import CACHE_SCALES, EMBEDDING, FUSED_WEIGHTS
+from quantplug.module_names import CACHE_SCALES, EMBEDDING, FUSED_WEIGHTS, ROUTERS
 from quantplug.scheme import FP8
 
 Dtypes = Mapping[str, torch.dtype]  # of all tensors, by key
@@ -30,8 +30,21 @@ def quantized_modules(dtypes: Dtypes, fmt: Format) -> dict[str, bool]:
             and not is_scaled
             and not fmt.is_dense("weight", dtype)
         ):
+            if f"{key}_scale_inv" in dtypes:
+                raise CheckpointError(f"{key} holds all experts, but quantplug reads {fmt.name} experts only as layers")
             raise CheckpointError(f"{key} is {_kind(dtype)}, but {module}.{marker} is missing. Is a shard absent?")
+    _refuse_unknown_tensors(dtypes, {module for module, is_fused in found.items() if not is_fused}, fmt)
     return found
+
+
+def _refuse_unknown_tensors(keys: Iterable[str], layers: Collection[str], fmt: Format) -> None:
+    """Writers put them there to change what a layer computes. A router may have parameters of its own."""
+    known = {"weight", "bias", *fmt.unused_names, *(tensor.name for tensor in fmt.stored_tensors())}
+    for key in keys:
+        module, name = fmt.split_key(key)
+        is_unknown = name not in known if module in layers else module.rpartition(".")[0] in layers
+        if is_unknown and not (module.endswith(ROUTERS) or key.endswith(CACHE_SCALES)):
+            raise CheckpointError(f"{key} is no tensor of any {fmt.name} layer. Unless the model needs it, delete it")
 
 
 def check_dense(dtypes: Dtypes) -> None:

@@ -80,6 +80,7 @@ def format_of(config: Mapping[str, Any]) -> Format:
     check_limits(config, "quantization_config")
     keys = Keys(config, "quantization_config")
     if cls := next((cls for cls in FORMATS.values() if cls.layout_of(keys)), None):
+        keys.refuse_transforms("rotation_config", "hadamard_config", "spinquant_config")  # auto-round exports to many
         return cls.from_config(keys)
     method = keys.text("quant_method", "method")
     cause = f"quant_method is {method!r:.80}" if method else "quantization_config has no 'quant_method' and no 'bits'"

@@ -19,10 +19,9 @@ from quantplug.weight import QuantWeight
 _AWQ = "awq"
 # Each packing, and the GPTQ layout that means the same.
 _LAYOUTS = {
-    "auto_round": "gptq_v2",
-    "auto_round:gptqmodel": "gptq_v2",
-    "auto_round:auto_gptq": "gptq",
-    "auto_round:auto_awq": _AWQ,
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), "gptq"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), _AWQ),
 }
 _DENSE_BITS = 16
 _OVERRIDES, _BLOCKS = "extra_config", "block_name_to_quantize"
@@ -37,11 +36,10 @@ class AutoRoundFormat(Format):
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        if (layout := _LAYOUTS.get(config.text("packing_format") or "")) is None:
-            raise config.invalid("packing_format", config.text("packing_format"), f"one of {', '.join(_LAYOUTS)}")
-        for key in ("rotation_config", "hadamard_config", "transform_config"):
-            if config.first(key):
-                raise config.unsupported(key, "quantplug runs no such transform with the model")
+        packing = config.text("packing_format", "backend") or "auto"  # older files have only the latter
+        if (layout := _LAYOUTS.get(packing)) is None:
+            raise config.invalid("packing_format", packing, f"one of {', '.join(_LAYOUTS)}")
+        config.refuse_transforms("transform_config")
         if config.whole("bits") is None:
             raise config.invalid("bits", None, "1 to 8")
         default = _settings(config, GPTQSettings(Scheme(8)), layout)

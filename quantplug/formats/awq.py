@@ -1,12 +1,13 @@
 """AWQ files in the `gemm` packing: 4-bit codes and zero-points, both packed along the outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from quantplug.errors import CheckpointError
 from quantplug.formats.base import Format, Outline, StoredTensor, require, require_shape
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule
 from quantplug.formats.gptq_config import GPTQSettings, layer_settings, method_and_layout
@@ -37,6 +38,7 @@ class AWQFormat(Format):
                 raise config.unsupported(key, "of AWQ's packings, quantplug reads only gemm")
         if config.text("backend") in ("llm-awq", "llm_awq"):
             raise config.unsupported("backend", "of AWQ's packings, quantplug reads only AutoAWQ's gemm")
+        config.refuse_transforms("rotation", "adapter")
         settings = layer_settings(config, GPTQSettings(Scheme(_BITS), group_size=128, symmetric=False))
         if settings.bits != _BITS:
             raise config.invalid("bits", settings.bits, "4, the only width that AWQ packs")
@@ -49,6 +51,12 @@ class AWQFormat(Format):
             StoredTensor("qzeros", torch.int32, output_axis=1, packed_axis=1),
             StoredTensor("scales", torch.float16, output_axis=1),
         )
+
+    def check_keys(self, keys: Collection[str]) -> None:
+        """AutoAWQ cannot fold its smoothing into an MLP with no gate, such as Falcon's."""
+        for key in keys:
+            if key.endswith((".act.scales", ".gelu_impl.scales")):
+                raise CheckpointError(f"{key} divides that activation as the model runs, which quantplug does not do")
 
     def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
         return outline_awq(tensors, self.config.default.scheme)

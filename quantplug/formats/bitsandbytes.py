@@ -77,7 +77,7 @@ class BitsAndBytesFormat(Format):
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
-        return scheme.code is Code.NF4 and not (scheme.activations or is_embedding)
+        return scheme.code is Code.NF4 and not (scheme.activations or scheme.rotation or is_embedding)
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:

@@ -83,6 +83,8 @@ class CompressedTensorsFormat(Format):
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
+        if scheme.rotation:
+            return False
         if scheme.code is Code.INTEGER:
             return scheme.zero_point is not ZeroPoint.FLOAT and scheme.bits > 1 and not scheme.int8_input
         return scheme.fp8 or replace(scheme, activations=None) in _FP4_SCALES

@@ -55,6 +55,7 @@ class CheckpointConfig:
     _: KW_ONLY
     notes: tuple[str, ...] = ()  # for the log: what the checkpoint offers, and is served without
     fp8_cache: bool = False  # it asks for a KV cache in FP8, under scales that it stores
+    rotated: bool = False  # as by GPTQModel's `rotation`, which is read but not written
 
     def settings_for(self, module: str) -> LayerSettings | None:
         parts = module.split(".")
@@ -140,12 +141,18 @@ class Keys:
         }
 
     def sizes(self, name: str) -> tuple[int, int] | None:
-        """Rows and columns."""
-        if (texts := self.names(name)) is None:
+        """Rows and columns, as a list or as `128x128`."""
+        value = self.first(name)
+        if (texts := value.split("x") if isinstance(value, str) else self.names(name)) is None:
             return None
         if len(texts) != 2 or not all(re.fullmatch(r"[1-9][0-9]{0,8}(\.0*)?", text) for text in texts):
             raise self.invalid(name, self.first(name), "two positive whole numbers")
         return int(float(texts[0])), int(float(texts[1]))
+
+    def refuse_transforms(self, *names: str) -> None:
+        for name in names:
+            if self.first(name) and self.text(name) != "false":
+                raise self.unsupported(name, "quantplug runs no such transform with the model")
 
     def unsupported(self, name: str, reason: str) -> CheckpointError:
         return CheckpointError(f"{name!r} in {self.where} is {self.first(name)!r:.80}: {reason}")

@@ -19,6 +19,7 @@ class FbgemmFp8Format(Format):
     name = "fbgemm_fp8"
     marker_name = "weight_scale"
     fused_names = (*FUSED_WEIGHTS, *(f"{weight}_scale" for weight in FUSED_WEIGHTS))
+    unused_names = ("input_scale", "input_scale_ub")
     default_recipe = "fp8"
     stock_vllm_fault = "stock vLLM has deprecated it"
 

@@ -23,7 +23,7 @@ class Fp8Format(Format):
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        config.choice("fmt", ["e4m3"])
+        config.choice("fmt", ["e4m3", "float8_e4m3fn"])
         config.choice("activation_scheme", ["dynamic", "static"])
         settings = LayerSettings(fp8_scheme(config.sizes("weight_block_size"), activations=True))
         skipped = config.names("ignored_layers") or config.names("modules_to_not_convert") or ()

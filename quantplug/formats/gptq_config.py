@@ -78,7 +78,6 @@ class GPTQConfig(CheckpointConfig):
     gptqmodel_version: str | None = None
     zeros_mode: str | None = None
     interleaved: bool | None = None
-    rotated: bool = False  # GPTQModel's `rotation`
 
     def candidates_for(self, module: str | None) -> list[GPTQSettings]:
         """The settings that a quantized layer may have, likeliest first. With no name, all that there are.

@@ -58,7 +58,7 @@ class Quantizer(HfQuantizer):
         elif (named := formats.recognized_format(raw)) and named.needs_calibration:
             raise CheckpointError("quantplug has no calibration, which this config asks for; use quantize_model")
         fmt = formats.format_of(raw)
-        self.format, self._config = fmt.name if fmt.is_written() else None, fmt.config
+        self.format, self._config = fmt.name if fmt.is_written() and not fmt.config.rotated else None, fmt.config
         self.quantization_config = StoredConfig(**raw | {"quant_method": raw.get("quant_method", fmt.config.method)})
         if self.pre_quantized:
             self._placeholders = PlaceholderLayers(model, Checkpoint(map(Path, checkpoint_files)), fmt, activations)

@@ -17,7 +17,7 @@ from quantplug.errors import blaming
 from quantplug.formats import Format
 from quantplug.methods.base_config import CheckpointQuantConfig
 from quantplug.methods.tracking import Stored, TrackedWeight
-from quantplug.module_names import CACHE_SCALES, EMBEDDING, EXPERT_BIASES, HEAD
+from quantplug.module_names import CACHE_SCALES, EMBEDDING, EXPERT_BIASES, HEAD, OLD_CACHE_SCALES
 from quantplug.weight import QuantWeight
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -69,6 +69,7 @@ class _LoadWeights:
         waiting: dict[str, dict[str, Tensor]] = {}
         fused_names = (*fmt.fused_names, *EXPERT_BIASES) if fmt.has_expert_biases else ()
         for key, tensor in weights:
+            key = next((key.replace(old, new) for old, new in OLD_CACHE_SCALES.items() if key.endswith(old)), key)
             module, name = fmt.split_key(key)
             is_dense = fmt.is_dense(name, tensor.dtype) and not index.is_quantized(module)
             if name in fmt.unused_names:

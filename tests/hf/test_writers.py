@@ -144,6 +144,9 @@ def transform_at(location):
         ("fp8_block", lambda c: c.update(weight_block_size=[128.0, "128"], fmt=None, scale_fmt="ue8m0")),
         ("autoround_b4_g64_one_b8", lambda c: c.update(extra_config={".*o_proj": {"bits": 8, "group_size": 32}})),
         ("autoround_b4_g64_one_b8", lambda c: c.update(block_name_to_quantize=["model.layers"])),
+        ("autoround_b4_g64_one_b8", lambda c: c.update(packing_format="auto_round:gptq")),
+        ("fp8_block", lambda c: c.update(fmt="float8_e4m3fn")),
+        ("ct_fp8_block", lambda c: weights_of(c).update(block_structure="128x128")),
         ("modelopt_nvfp4", lambda c: c.update(quant_method="modelopt_fp4", ignore=["model.layers.9*"])),
     ],
 )
@@ -197,6 +200,9 @@ def test_older_places_of_the_config(name, key, file, content, tmp_path):
             lambda c: c.update(packing_format="auto_round", extra_config={}),
             "zero-points|contradict",
         ),
+        ("autoround_b4_g64_one_b8", lambda c: c.update(spinquant_config={"r3": True}), "'spinquant_config'"),
+        ("fp8_block", lambda c: c.update(spinquant_config={"r3": True}), "'spinquant_config'"),
+        ("awq_gemm_g64", lambda c: c.update(rotation="hadamard"), "'rotation'"),
         ("modelopt_fp8", lambda c: c.update(quant_algo="NVFP4"), "disagree on 'quant_algo'"),
         ("bnb_nf4_double", lambda c: c.update(bnb_4bit_quant_type="fp4"), "'fp4'.*only nf4"),
         ("bnb_nf4_double", lambda c: c.update(load_in_4bit=False, _load_in_4bit=False), "LLM.int8"),
@@ -207,6 +213,13 @@ def test_older_places_of_the_config(name, key, file, content, tmp_path):
 def test_refused_configs(name, change, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         loaded(changed_fixture(name, tmp_path / "model", change))
+
+
+def test_auto_round_with_no_packing():
+    config = {"quant_method": "auto-round", "bits": 4}
+    assert quantplug.formats.format_of(config).config.layout == "gptq"
+    with pytest.raises(CheckpointError, match="exllamav2"):
+        quantplug.formats.format_of(config | {"backend": "auto_round:exllamav2"})
 
 
 def test_unknown_modelopt_algorithm():
@@ -260,6 +273,9 @@ def test_codes_with_no_config_are_not_taken_for_weights(name, tmp_path):
     [
         ("modelopt_fp8", {}, "pre_quant_scale", "scales that layer's input"),
         ("bitnet_bitlinear", {"linear_class": "autobitlinear"}, "bias", "scale their bias"),
+        ("awq_gemm_g64", {}, "act.scales", "divides that activation"),
+        ("autoround_b4_g64_one_b8", {}, "spinquant_r4_type", "no tensor of any auto-round layer"),
+        ("ct_nvfp4", {}, "v_input.weight", "no tensor of any compressed-tensors layer"),
     ],
 )
 def test_tensors_that_change_what_a_layer_means(name, config, key, message, tmp_path):
@@ -268,8 +284,9 @@ def test_tensors_that_change_what_a_layer_means(name, config, key, message, tmp_
         loaded(changed_fixture(name, tmp_path / "model", lambda c: c.update(config), lambda t: t.update(added)))
 
 
-def test_cache_scales_are_named_where_they_would_be_lost(tmp_path, caplog):
-    scales = {f"model.layers.0.self_attn.{side}_scale": torch.tensor([0.5]) for side in "kv"}
+@pytest.mark.parametrize("leaf", ["scale", "proj.output_scale"])
+def test_cache_scales_are_named_where_they_would_be_lost(leaf, tmp_path, caplog):
+    scales = {f"model.layers.0.self_attn.{side}_{leaf}": torch.tensor([0.5]) for side in "kv"}
     folder = changed_fixture("ct_fp8_tensor_static", tmp_path / "model", tensors=lambda t: t.update(scales))
     assert_gives_its_logits(loaded(folder), "ct_fp8_tensor_static")
     assert "KV-cache scales are for vLLM" in caplog.text

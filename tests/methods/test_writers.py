@@ -84,12 +84,14 @@ def cache_scales(model):
     [
         ("ct_fp8_tensor_static", ("k_scale", "v_scale"), {"kv_cache_scheme": {"type": "float", "num_bits": 8}}),
         ("modelopt_fp8", ("k_proj.k_scale", "v_proj.v_scale"), {"kv_cache_quant_algo": "FP8"}),
+        ("fp8_block", ("k_proj.output_scale", "v_proj.output_scale"), {}),
     ],
 )
 def test_cache_scales_reach_attention(engines, name, keys, config, tmp_path):
     scales = {f"model.layers.0.self_attn.{key}": torch.tensor([s]) for key, s in zip(keys, (0.25, 0.5), strict=True)}
     folder = changed_fixture(name, tmp_path / "model", lambda c: c.update(config), lambda t: t.update(scales))
     options = {"quantization": "quantplug", "enforce_eager": True, "dtype": "bfloat16", "max_model_len": 64}
+    options["kv_cache_dtype"] = "auto" if config else "fp8"
     (((dtype, *found),),) = engines.run(folder, [], [{"ask": cache_scales}], **options)
     assert dtype.startswith("fp8") and found == [0.25, 0.5]
 
