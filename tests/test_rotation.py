@@ -133,6 +133,19 @@ def test_experts(kernel, inner):
         )
 
 
+@pytest.mark.gpu
+def test_first_use_in_a_graph_compiles_nothing(monkeypatch):
+    weight = quantize(torch.randn(320, 320, device=DEVICE) / 320**0.5, "int4-g64+rotate")
+    linear = QuantLinear.from_weight(weight, dtype=torch.float16)
+    experts = QuantExperts.from_weights([concat_rows([weight] * 2)], [weight], torch.float16, activation="gelu")
+    x, ids = torch.randn(5, 320, device=DEVICE).half(), torch.zeros(5, 1, dtype=torch.int32, device=DEVICE)
+    monkeypatch.delattr("quantplug.kernels.cuda.jit.build")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = linear(x), experts(x, ids, ids + 1.0)
+    graph.replay()
+    assert all(map(torch.equal, results, (linear(x), experts(x, ids, ids + 1.0))))
+
+
 def test_layers_keep_their_rotation_wherever_they_go():
     parts = [rotated(make_weight(8, 128, group=32)).slice_columns(10, 100) for _ in range(2)]
     layer, dense = QuantLinear(parts, None, torch.float32), torch.cat([w.dequantize(torch.float32) for w in parts])
@@ -173,6 +186,7 @@ def test_only_our_own_format_holds_a_rotation(recipe, tmp_path):
     for name in set(formats.written_formats()) - {"quantplug"}:
         with pytest.raises(CheckpointError, match="a rotation needs the format quantplug"):
             formats.encode(weight, name)
+        assert not formats.named(name).holds(weight.scheme, False)
     model = quantize_model(tiny_llama(num_hidden_layers=1), f"{recipe}+rotate+head", kernel="torch")
     save_model(model, tmp_path / "model")
     assert_same_weights(load_model(tmp_path / "model", device="cpu", kernel="torch"), model)
@@ -238,7 +252,9 @@ def test_gptqmodels_rotated_file_gives_its_logits_and_saves(tmp_path):
     model = load_model(gptqmodel_fixture("rotated")[0], dtype=torch.float16)
     assert logit_error(model, "rotated") < 3e-3
     save_model(model, tmp_path / "model")
-    assert_same_weights(load_model(tmp_path / "model", dtype=torch.float16), model)
+    model.save_pretrained(tmp_path / "again")
+    for name in ("model", "again"):
+        assert_same_weights(load_model(tmp_path / name, dtype=torch.float16), model)
 
 
 def test_gptqmodels_rotation_is_never_dropped(tmp_path):

@@ -108,7 +108,7 @@ def _factorize(statistics: Statistics) -> tuple[Tensor, Tensor]:
     if not (statistics.hessian.isfinite().all() and statistics.misses.isfinite().all()):
         raise CheckpointError("its inputs overflow or hold NaN on the calibration samples")
     order = statistics.hessian.diagonal().argsort(stable=True)
-    hessian = statistics.hessian[order[:, None], order]
+    hessian = statistics.hessian[order][:, order]  # in one step, CUDA would expand both indices to its size
     share = _LEAST_DAMPING + _DAMPING_AT_ONE_TOKEN * len(order) / max(statistics.tokens, 1)
     damping = share * hessian.diagonal().mean().item() or 1.0  # inputs may be all zero
     for growth in (1, 10, 100, 1000):  # rounding can leave a singular Hessian slightly indefinite

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,8 @@ def write_samples(model: Any, tokenizer: Any, device: torch.device, seed: int) -
         evaluating(model, device),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         patch.object(model, "generation_config", settings),
+        # On a GPU, it would copy an expert's matrices for each of the many tokens.
+        patch.object(model, "_optimize_model_for_decode", nullcontext, create=True),
         substituting(outside(model, blocks), partial(copy_to, device=device, dtype=dtype)),
         intercepting(blocks, _Int8Blocks(blocks, device, dtype).run),
         progress_bar(batches * steps, "Writing samples") as advance,
@@ -163,5 +166,7 @@ class _Int8Blocks:
 
 
 def _free_bytes(device: torch.device) -> int:
-    """With what torch holds but does not use."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    """With what torch holds but does not use, and within the share that it may take."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

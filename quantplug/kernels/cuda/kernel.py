@@ -81,11 +81,9 @@ class CudaKernel(Kernel):
     def prepare_rotation(self, prepared: Prepared) -> None:
         super().prepare_rotation(prepared)
         _synchronize(prepared)
+        gemm_for = self.grouped_gemm_for if prepared.spec.experts else self.gemm_for
         for tokens in (1, _ANY_BATCH):
-            if prepared.spec.experts:
-                self.grouped_gemm_for(prepared, tokens)
-            else:
-                self.gemm_for(prepared, tokens).load_rotation(prepared)
+            gemm_for(prepared, tokens).load_rotation(prepared)
 
     def shortcut(self, x: Tensor, prepared: Prepared) -> Shortcut | None:
         tokens = x.numel() // x.shape[-1]

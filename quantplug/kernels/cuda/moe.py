@@ -87,6 +87,13 @@ class GroupedGemm:
         self.kernels = {tokens: Launcher(tile, shape, gpu, device_index) for tokens, tile in tiles.items()}
         load_routing(shape.encoding.activation_dtype, gpu, device_index)
 
+    def load_rotation(self, stack: Prepared) -> None:
+        """Compiles the prologues that rotate, alone and after any gate."""
+        assert stack.rotation
+        x = stack.tensors["qweight"].new_zeros(1, stack.spec.input_width, dtype=stack.spec.activation_dtype)
+        for gate in (None, *(Gate(x, activation) for activation in GATES)):
+            run_prologue(x, Rotated(stack.rotation, gate), None, None, self.gpu)
+
     def route(self, expert_ids: Tensor) -> Routing:
         block_tokens = stack_block_tokens(expert_ids.numel(), self.experts, list(self.kernels))
         return Routing(expert_ids, self.experts, block_tokens, self.shape.encoding.activation_dtype, self.gpu)

@@ -67,6 +67,8 @@ def run_prologue(
     has_odd_weight = isinstance(step, Norm) and (step.weight.data_ptr() % 16 or step.weight.stride(0) != 1)
     if step is not None and (x.shape[1] % 8 or has_odd_weight):
         x, step = step(x), None
+    if step is None and column_scales is None and sources is None and quantizing is None:
+        return aligned(x), None
     x, norm, gate = aligned(x), step if isinstance(step, Norm) else None, step if isinstance(step, Gate) else None
     other = gate.up if gate else norm.residual if norm else None
     other = None if other is None else aligned(other)

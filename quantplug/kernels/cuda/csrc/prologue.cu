@@ -80,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
   Octet weights[VECTORS] = {};
   uint4 column_scales[VECTORS] = {}, sources[VECTORS];
   if (NORMS) for_each_vector(p.x_width, [&](int v, int index) { weights[v] = p.weights[index]; });
-  if (ROTATES) for_each_vector(p.x_width, [&](int v, int index) { column_scales[v] = p.column_scales[index]; });
+  auto load_scales = [&](int v, int index) { column_scales[v] = p.column_scales[index]; };
+  if (ROTATES && VECTORS <= 2) for_each_vector(p.x_width, load_scales);  // more would spill while they wait
   if (GATHERS) for_each_vector(p.out_width, [&](int v, int index) { sources[v] = p.sources[index]; });
   wait_for_previous_kernel();
   Octet x[VECTORS] = {}, other[VECTORS] = {};
@@ -109,6 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
       x[v] = Octet::of([&](int i) { return sum(v, i) * factor * (weights[v][i] + p.weight_offset); });
     });
   }
+  if (ROTATES && VECTORS > 2) for_each_vector(p.x_width, load_scales);
   if (ROTATES)
 #pragma unroll
     for (int v = 0; v < VECTORS; v++) x[v] = rotated(x[v], column_scales[v]);
