@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from vllm_layers import stock_linear
 
 from quantplug import QuantLinear
 from quantplug.kernels.bitblas.kernel import rejects_weight
@@ -183,6 +184,17 @@ def _by_fbgemm(x, codes, scales, limit):
     return torch.ops.fbgemm.f8f8bf16_rowwise(tokens, codes, token_scales, scales, use_fast_accum=True)
 
 
+def stock(weight, backend):
+    """Some backends need a compiler or a GPU that this machine may lack."""
+    make = stock_linear(weight, backend)
+    try:
+        make()(torch.zeros(64, weight.in_features, dtype=DTYPE, device=weight.device))
+    except Exception as error:
+        print(f"Stock {backend} cannot run {weight} here: {error!r:.300}")
+        return None
+    return make
+
+
 def ours_always_quantizing(weight):
     with patch.dict(os.environ, QUANTPLUG_FP8_ACTIVATIONS="always"):
         return ours(weight, activations="fp8")
@@ -202,6 +214,14 @@ PEERS = {
 W4A8_PEERS = {
     **({"humming W4A8": partial(humming, activations="float8e4m3")} if find_spec("humming") else {}),
     **({"CUTLASS W4A8": cutlass_w4a8} if find_spec("vllm") else {}),
+}
+FLOAT_PEERS = {
+    recipe: {f"stock {backend}": partial(stock, backend=backend) for backend in backends if find_spec("vllm")}
+    for recipe, backends in {
+        "nvfp4": ("humming", "marlin"),
+        "mxfp4": ("humming", "marlin"),
+        "fp8-block": ("deep_gemm", "cutlass", "triton", "humming", "marlin"),
+    }.items()
 }
 FP8_PEERS = {
     name: partial(_fp8_peer, multiply=multiply)

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import contenders
 import torch
-from contenders import DTYPE, FP8_PEERS, PEERS, W4A8_PEERS, dtype_of
-from report import gemm_tables
+from contenders import DTYPE, FLOAT_PEERS, FP8_PEERS, PEERS, W4A8_PEERS, dtype_of
+from report import PEER_NAMES, gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
 from quantplug.kernels import base
@@ -34,7 +34,7 @@ MAIN_MODEL, *OTHER_MODELS = MODELS
 BATCHES = (1, 16, 32, 64, 128, 256, 1024, 4096)
 BETWEEN = (2, 8, 24, 48, 100, 500)
 TOLERANCE = 4e-3
-FP8_TOLERANCES = {"FP8": 3e-2, "W4A8": base.FP8_TOLERANCE}  # what rounding to FP8 costs
+FP8_TOLERANCES = {"FP8": 3e-2, "fp8-block": 3e-2, "W4A8": base.FP8_TOLERANCE}  # what rounding to FP8 costs
 ROUNDS = 9
 
 
@@ -52,7 +52,7 @@ SUITES = {
     "models": [Case(model, 4, BATCHES[:6]) for model in OTHER_MODELS],
     "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096), thorough=True)],
     "invariance": [Case(MAIN_MODEL, "4 bits in any batch", (1, 16, 64, 256, 1024, 4096))],
-    "floats": [Case(MAIN_MODEL, "float codes", BATCHES)],
+    "floats": [Case(MAIN_MODEL, name, BATCHES) for name in (*FLOAT_PEERS, "4 bits in groups of 64")],
     "w4a8": [Case(MAIN_MODEL, "W4A8", (1, 32, 48, 56, 64, 100, 128, 256, 500, 1024, 4096))],
 }
 
@@ -81,9 +81,12 @@ def entrants(case, dense):
         field |= {"quantplug, always quantizing": contenders.ours_always_quantizing, "cuBLAS bf16": contenders.cublas}
         weight = quantize(dense, "fp8")
         return {name: (contender, weight) for name, contender in field.items()}
-    if case.bits == "float codes":
-        recipes = "int4-g64", "nvfp4", "mxfp4", "nf4", "fp8-block"
-        field = {recipe: (contenders.ours, quantize(dense, recipe)) for recipe in recipes}
+    if case.bits in FLOAT_PEERS:
+        field = {"quantplug": contenders.ours, **FLOAT_PEERS[case.bits], "cuBLAS bf16": contenders.cublas}
+        weight = quantize(dense, case.bits)
+        return {name: (contender, weight) for name, contender in field.items()}
+    if case.bits == "4 bits in groups of 64":
+        field = {recipe: (contenders.ours, quantize(dense, recipe)) for recipe in ("int4-g64", "nf4", "int4-g64-hqq")}
         field["HQQ's axis 0, group 64"] = contenders.ours, along_axis_0(dense)
         return field | {"cuBLAS bf16": (contenders.cublas, field["int4-g64"][1])}
     if isinstance(case.bits, str):
@@ -137,9 +140,8 @@ def measure(case, shape):
             expected = x.float() @ references[name].dequantize(torch.float32).T
             errors[name] = ((running[name][-1](inputs[name]) - expected).norm() / expected.norm()).item()
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
-            limit = FP8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEERS else 1))
+            limit = FP8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEER_NAMES else 1))
             limit *= 1.5 if name in W4A8_PEERS else 1
-            limit = FP8_TOLERANCES["FP8"] if name == "fp8-block" else limit
             if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
         for chained in (False, True) if case.thorough and tokens <= 256 else (False,):
@@ -189,7 +191,7 @@ def main():
 
     problems = [(case, shape) for suite in options.suite for case in SUITES[suite] for shape in MODELS[case.model]]
     slow_to_build = [
-        name for name in ("quantplug", *PEERS, *W4A8_PEERS) if name.startswith(("quantplug", "humming", "BitBLAS"))
+        name for name in ("quantplug", *PEER_NAMES) if any(part in name for part in ("quantplug", "humming", "BitBLAS"))
     ]
     if options.jobs > 1:
         with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:

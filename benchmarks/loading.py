@@ -7,7 +7,6 @@ Files are in the page cache, and kernels are compiled by a first load that is no
 
 import gc
 import json
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 import torch
 from report import markdown
 from synthetic import LLAMA, write_checkpoint
+from vllm_layers import configured
 
 SOURCES = {  # recipe, format and --quantization
     "GPTQ file": ("int4-g128-sym", "gptq", "gptq_torch"),
@@ -48,17 +48,9 @@ def first_layers(whole, depth):
 
 def load(folder, flag):
     """Seconds, and the GiB held at the end, allocated at the peak and reserved at the peak."""
-    from vllm import EngineArgs, distributed
-    from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
-    config = EngineArgs(
-        str(folder), quantization=flag, skip_tokenizer_init=True, enforce_eager=True
-    ).create_engine_config()
-    with set_current_vllm_config(config):
-        if not distributed.model_parallel_is_initialized():
-            distributed.init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0)
-            distributed.initialize_model_parallel()
+    with configured(folder, quantization=flag) as config:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -73,7 +65,6 @@ def load(folder, flag):
 def main():
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "WARNING"}
     rows = []
     for source, (recipe, format, flag) in SOURCES.items():
         with tempfile.TemporaryDirectory() as temporary:

@@ -11,6 +11,7 @@ from pathlib import Path
 PEER_NAMES = (
     *("humming", "humming, PDL", "machete", "marlin", "BitBLAS"),
     *("humming W4A8", "CUTLASS W4A8", "vLLM's CUTLASS", "torch._scaled_mm", "FBGEMM"),
+    *(f"stock {backend}" for backend in ("humming", "marlin", "deep_gemm", "cutlass", "triton")),
 )
 
 

@@ -22,8 +22,8 @@ from report import markdown
 from synthetic import HEAD_WIDTH, MODELS, write_checkpoint
 
 INT4, FP8 = ("int4-g128-sym",), ("int4-g128-sym", "fp8")  # the FP8 file holds the same model, rounded once more
-AWQ = ("int4-g128",)
-FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq"}
+AWQ, ROTATED = ("int4-g128",), ("int4-g128-sym+rotate",)
+FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq", ROTATED: "quantplug"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ SIDES = {
 ON_REQUEST = {
     "quantplug-awq": ours(AWQ),
     "awq": Side(AWQ),
+    "quantplug-rotated": ours(ROTATED),
     "quantplug-unfused": ours(INT4, fuse=False),
     "quantplug-ngram": ours(INT4, {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}),
 }
