@@ -6,7 +6,7 @@
 
 The samples are made once, outside the times, and the peers get the same tokens. PYTHON needs the packages llmcompressor
 and auto-round. --budget compares `--size` with giving 4 bits to one half of the blocks, and 3 to the other. Checkpoints
-that are already in --work are only scored. docs/calibration.md names the texts.
+that are already in --work are only scored. docs/performance.md names the text.
 """
 
 import argparse

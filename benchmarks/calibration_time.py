@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from report import markdown
 from synthetic import LLAMA, write_checkpoint
 
 from quantplug.tools.calibrate import Calibration
@@ -37,8 +38,8 @@ def main():
         quantize_checkpoint(dense, Path(folder, "out"), RECIPE, device="cuda", calibration=calibration)
         seconds = time.perf_counter() - began
     allocated, reserved = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30
-    print(f"{torch.cuda.get_device_name()}, {options.layers} layers, {RECIPE}: {seconds:.0f} s")
-    print(f"Peak GPU memory: {allocated:.1f} GiB allocated, {reserved:.1f} GiB reserved")
+    header = ["Layers", "Seconds", "Peak allocated, GiB", "Peak reserved"]
+    print(markdown(header, [[options.layers, f"{seconds:.0f}", f"{allocated:.1f}", f"{reserved:.1f}"]]))
 
 
 if __name__ == "__main__":

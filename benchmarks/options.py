@@ -2,7 +2,7 @@
 
     python benchmarks/options.py TEXT [--model MODEL]
 
-docs/recipes.md names the text.
+docs/performance.md names the text.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from quantplug.tools.score import read_tokens, score, windows_of
 
 RECIPE, HEAD_RECIPE, TOKENS = "int4-g64", "int8-g128-sym", 16384
 ROWS = {
-    "No option": (None, False),
+    "None": (None, False),
     "An int8 head": (None, True),
     "FP8 activations": ("fp8", False),
     "Both": ("fp8", True),
@@ -41,9 +41,8 @@ def main():
     windows = windows_of(*read_tokens(options.model, dense.config, options.text, TOKENS, None))
     scores = score({row: with_options(options.model, *asked) for row, asked in ROWS.items()}, dense, windows)
     rows = [[row, f"{own.perplexity:.2f}", f"{own.kl_divergence:.4f}"] for row, own in scores.items()]
-    print(
-        f"{options.model}, {torch.cuda.get_device_name()}\n\n{markdown([RECIPE, 'Perplexity', 'KL divergence'], rows)}"
-    )
+    print(f"{options.model}, {torch.cuda.get_device_name()}\n")
+    print(markdown(["Option", "Perplexity", "KL divergence"], rows))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,6 @@
-"""Turns the JSON of gemm.py into Markdown tables and a chart.
+"""The benchmarks' results as Markdown tables."""
 
-python benchmarks/report.py FILE [--chart docs/speed.svg]
-"""
-
-import argparse
-import json
 from collections import defaultdict
-from pathlib import Path
 
 PEER_NAMES = (
     *("humming", "humming, PDL", "machete", "marlin", "BitBLAS"),
@@ -56,53 +50,3 @@ def gemm_tables(results):
         sections.append("Back to back, with the speed over the best peer:")
         sections.append(markdown(["Tokens", *columns], rows))
     return "\n\n".join(sections)
-
-
-def draw_chart(results, path):
-    import matplotlib
-
-    matplotlib.use("agg")
-    from matplotlib import pyplot
-
-    (model, bits, _), times = next(iter(layer_times(results).items()))
-    dense = times["cuBLAS bf16"]
-    pyplot.rcParams |= {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "fixed",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
-    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
-    for name in ("quantplug", *PEER_NAMES):
-        if name in times:
-            speeds = [dense[tokens] / us for tokens, us in times[name].items()]
-            axes.plot(
-                list(times[name]),
-                speeds,
-                marker="o",
-                markersize=4,
-                linewidth=3 if name == "quantplug" else 1.3,
-                label=name,
-            )
-    axes.axhline(1, color="grey", linestyle="--", linewidth=1, label="cuBLAS bf16")
-    axes.axhline(
-        dense[1] / times["floor"][1], color="grey", linestyle=":", linewidth=1, label="only reading the weights"
-    )
-    axes.set_xscale("log", base=2)
-    ticks = [4**power for power in range(7)]
-    axes.set_xticks(ticks, map(str, ticks))
-    axes.set(xlabel="Tokens in the batch", ylabel="Speed over cuBLAS bf16", ylim=(0, None))
-    axes.set_title(f"One {model} layer, {bits}-bit weights, {results['gpu']}")
-    axes.legend(loc="upper right", bbox_to_anchor=(1, 0.94), frameon=False)
-    figure.savefig(path, metadata={"Date": None})
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--chart", type=Path, help="needs the main suite")
-    options = parser.parse_args()
-    measured = json.loads(options.file.read_text())
-    print(gemm_tables(measured))
-    if options.chart:
-        draw_chart(measured, options.chart)

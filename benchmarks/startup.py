@@ -10,6 +10,7 @@ import time
 
 import torch
 from gemm import MAIN_MODEL, MODELS
+from report import markdown
 
 from quantplug import QuantLinear, quantize
 from quantplug.kernels import KERNELS
@@ -23,17 +24,17 @@ def seconds_to_prepare():
         KERNELS["cuda"].pack(weight, torch.bfloat16)
     torch.cuda.synchronize()
     start = time.perf_counter()
-    layers = [QuantLinear.from_weight(weight, dtype=torch.bfloat16) for weight in weights]
-    return time.perf_counter() - start, layers[0].kernels[0]
+    for weight in weights:
+        QuantLinear.from_weight(weight, dtype=torch.bfloat16)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"QUANTPLUG_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has a cache of its own
-        for state in ("cold", "warm"):
+        rows = []
+        for state in ("Cold", "Warm"):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                seconds, kernel = pool.apply(seconds_to_prepare)
-            count = len(os.listdir(f"{cache}/kernels"))
-            print(
-                f"{state} cache: {seconds:.2f} s for {count} kernels ({kernel}, {len(os.sched_getaffinity(0))} cores)"
-            )
+                seconds = pool.apply(seconds_to_prepare)
+            rows.append([state, len(os.listdir(f"{cache}/kernels")), f"{seconds:.2f}"])
+    print(markdown(["Cache", "Kernels", "Seconds"], rows))

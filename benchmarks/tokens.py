@@ -28,33 +28,36 @@ FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq", ROTATED: "quantplug"}
 
 @dataclass(frozen=True)
 class Side:
+    title: str
     recipes: tuple[str, ...]
     options: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
 
 
-def ours(recipes, speculation=None, **options):
+def ours(title, recipes, speculation=None, **options):
     given = {"quantization": "quantplug", "additional_config": {"quantplug": options}}
-    return Side(recipes, given | {"speculative_config": speculation}, {"VLLM_PLUGINS": "quantplug"})
+    return Side(
+        f"quantplug, {title}", recipes, given | {"speculative_config": speculation}, {"VLLM_PLUGINS": "quantplug"}
+    )
 
 
+HUMMING, HUMMING_FP8 = {"quantization": "humming"}, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}
 SIDES = {
-    "quantplug": ours(INT4),
-    "quantplug-a8": ours(INT4, activations="fp8", head="int8"),
-    "quantplug-fp8": ours(FP8),
-    "gptq": Side(INT4),
-    "humming": Side(INT4, {"quantization": "humming"}),
-    "humming-a8": Side(
-        INT4, {"quantization": "humming"}, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}
-    ),
-    "fp8": Side(FP8, {"allow_deprecated_quantization": True}),
+    "quantplug": ours("4 bits", INT4),
+    "quantplug-a8": ours("4 bits, both options", INT4, activations="fp8", head="int8"),
+    "quantplug-fp8": ours("FP8 weights", FP8),
+    "gptq": Side("Stock GPTQ", INT4),
+    "humming": Side("Stock Humming", INT4, HUMMING),
+    "humming-a8": Side("Stock Humming, FP8 activations", INT4, HUMMING, HUMMING_FP8),
+    "fp8": Side("Stock FP8 weights", FP8, {"allow_deprecated_quantization": True}),
 }
 ON_REQUEST = {
-    "quantplug-awq": ours(AWQ),
-    "awq": Side(AWQ),
-    "quantplug-rotated": ours(ROTATED),
-    "quantplug-unfused": ours(INT4, fuse=False),
-    "quantplug-ngram": ours(INT4, {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}),
+    "quantplug-awq": ours("AWQ", AWQ),
+    "awq": Side("Stock AWQ", AWQ),
+    "quantplug-rotated": ours("4 bits, rotated", ROTATED),
+    "quantplug-unfused": ours("4 bits, no compiler pass", INT4, fuse=False),
+    "quantplug-ngram": ours("4 bits, n-gram speculation", INT4, NGRAM),
 }
 BATCHES, PROFILED_BATCHES = (1, 16, 64), (1, 64)
 NEW_TOKENS, CHAT_REQUESTS, CHAT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 256, 64, 1024, 4096
@@ -204,17 +207,17 @@ def main():
     model = replace(model, layers=options.layers or model.layers)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
 
-    columns, gaps, first_logprobs = {}, {}, {}
+    results, gaps, first_logprobs = {}, {}, {}
     with tempfile.TemporaryDirectory() as work:
         for name, (figures, logprobs) in run_sides(sides, model, Path(work), options.logs or Path(work)):
             first = first_logprobs.setdefault(sides[name].recipes[0], logprobs)  # that serves the same model
             gaps[name] = (torch.tensor(logprobs) - torch.tensor(first)).abs().max().item()
-            columns[name] = figures | {"Largest logprob gap to the first side": f"{gaps[name]:.3f}"}
-            print(name, columns[name], flush=True)
-    labels = max(columns.values(), key=len, default=())
-    rows = [[label, *(column.get(label, "") for column in columns.values())] for label in labels]
+            results[name] = figures | {"Logprob gap": f"{gaps[name]:.3f}"}
+            print(name, results[name], flush=True)
+    labels = max(results.values(), key=len, default=())
+    rows = [[sides[name].title, *(own.get(label, "") for label in labels)] for name, own in results.items()]
     print(f"\n{options.model}, {model.layers} layers, {torch.cuda.get_device_name()}\n")
-    print(markdown(["", *columns], rows))
+    print(markdown(["", *labels], rows))
     if failed := [name for name in sides if not gaps.get(name, float("inf")) <= TOLERANCE]:
         raise SystemExit(f"These failed or gave wrong logprobs, so their figures do not count: {', '.join(failed)}")
 

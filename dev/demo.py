@@ -12,10 +12,10 @@ QUESTION = "What is the capital of France?"
 def main() -> None:
     if not HAS_GPU:
         print("No GPU found: the real vLLM engine runs on CPU stand-ins, and the layers on the slow torch kernel.")
-    print(f"Starting: vllm serve {MODEL} --quantization bitblas   (a minute or two)", flush=True)
+    print(f"Starting: vllm serve {MODEL} --quantization quantplug   (a minute or two)", flush=True)
     with (
         tempfile.TemporaryDirectory() as folder,
-        serve(MODEL, "--quantization", "bitblas", log=Path(folder) / "log") as server,
+        serve(MODEL, "--quantization", "quantplug", log=Path(folder) / "log") as server,
     ):
         for line in server.log.read_text().splitlines():
             if "quantizing its linear layers" in line or " serves int" in line:

@@ -1,8 +1,11 @@
-"""The manual's Python examples run as they stand."""
+"""The manual's Python examples run as they stand, its links hold, and its tables are those that were measured."""
 
+import json
 import re
 from pathlib import Path
 
+import figures
+import publish
 import pytest
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -21,7 +24,7 @@ def test_example(name, tmp_path, monkeypatch):
     assert variables["y"].isfinite().all() if "y" in variables else list(tmp_path.glob("*/tokenizer.json"))
 
 
-@pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*publish.PAGES, DOCS.parent / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)
@@ -29,3 +32,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_tables_are_those_of_the_results_file(page):
+    assert publish.filled(page.read_text(), json.loads(figures.FILE.read_text())) == page.read_text()
+
+
+def test_a_benchmarks_tables_are_recorded_unless_it_fails(tmp_path):
+    table = ["| | a |", "|---|---|", "| b | 1 |"]
+    output = "\n".join(["A log line", "", *table, "", "A caption:", "", *table])
+    (script := tmp_path / "benchmark.py").write_text(f"import sys; print({output!r}); sys.exit(len(sys.argv) - 1)")
+    assert figures.run([script]) == [table, ["A caption:", *table]]
+    assert figures.run([script, "fail"]) is None

@@ -1,4 +1,4 @@
-"""Recipes: how to quantize, as one word. docs/recipes.md gives the grammar."""
+"""Recipes: how to quantize, as one word. docs/quantize.md gives the grammar."""
 
 import re
 from dataclasses import dataclass, replace

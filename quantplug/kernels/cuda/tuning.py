@@ -1,4 +1,10 @@
-"""The tuning file: tiles that were measured to beat the built-in choice. docs/tuning.md gives its format."""
+"""The tuning file: tiles that were measured to beat the built-in choice.
+
+    {"version": 1, "entries": [{"layer": {...}, "tokens": 4096, "tile": {"kernel": "unpack"}}]}
+
+An entry applies when `layer` equals `_layer_key`. `tokens` is one of `BATCH_BOUNDS`. `tile` names a kernel, with the
+fields of its class in tiles.py.
+"""
 
 import json
 import logging
