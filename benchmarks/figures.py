@@ -30,7 +30,7 @@ COMMANDS = {
     "options": "options.py TEXT",
     "calibration-time": "calibration_time.py",
 }
-PACKAGES = ("torch", "vllm", "humming-kernels")
+PACKAGES = ("torch", "vllm", "humming-kernels", "torchao", "fbgemm-gpu-genai", "bitblas")
 
 
 def tables_in(output):
@@ -40,13 +40,21 @@ def tables_in(output):
 
 
 def run(command):
-    """Its tables, or None if it failed. The output is shown as it comes."""
+    """Its tables and the peers that it had to leave out, or None if it failed. The output is shown as it comes."""
     script, *arguments = command
     with subprocess.Popen(
         [sys.executable, "-u", HERE / script, *arguments], stdout=subprocess.PIPE, text=True
     ) as child:
         output = "".join(print(line, end="", flush=True) or line for line in child.stdout)
-    return None if child.returncode else tables_in(output)
+    absent = re.findall(r"^(Stock \w+) cannot run", output, re.MULTILINE)
+    return None if child.returncode else {"tables": tables_in(output), "absent": sorted(set(absent))}
+
+
+def commit():
+    """With a mark if the code has changed since. The docs may have."""
+    git = "git", "-C", HERE.parent
+    changes = subprocess.check_output([*git, "status", "--porcelain", "quantplug", "benchmarks"])
+    return subprocess.check_output([*git, "rev-parse", "--short", "HEAD"], text=True).strip() + "-dirty" * bool(changes)
 
 
 def main():
@@ -64,17 +72,17 @@ def main():
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need a CUDA GPU.")
 
-    describe = "git", "-C", HERE, "describe", "--always", "--dirty"
     installed = {each.name.replace("_", "-"): each.version for each in reversed(list(distributions()))}
     setting = {
         "hardware": f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} CPU cores",
         "versions": {"CUDA": torch.version.cuda} | {name: installed[name] for name in PACKAGES if name in installed},
-        "commit": options.commit or subprocess.check_output(describe, text=True).strip(),
+        "commit": options.commit or commit(),
     }
     figures, failed = json.loads(options.out.read_text()) if options.out.exists() else {}, []
+    options.out.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
-        if tables := run([options.text if word == "TEXT" else word for word in COMMANDS[name].split()]):
-            figures[name] = {"command": f"python benchmarks/{COMMANDS[name]}", **setting, "tables": tables}
+        if result := run([options.text if word == "TEXT" else word for word in COMMANDS[name].split()]):
+            figures[name] = {"command": f"python benchmarks/{COMMANDS[name]}", **setting, **result}
             options.out.write_text(json.dumps(figures, indent=1) + "\n")
         else:
             failed.append(name)

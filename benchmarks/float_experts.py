@@ -124,7 +124,7 @@ def main():
         if peers := times[0].keys() - {"quantplug"}:
             ratios = (min(us[name] for name in peers) / us["quantplug"] for us in times)
             rows.append(["**speed over the best peer**", *(f"**{ratio:.2f}**" for ratio in ratios)])
-        print(f"\n{model}, {torch.cuda.get_device_name()}. Microseconds a layer.\n")
+        print(f"\n{model}, in microseconds a layer:\n")
         print(markdown(["Tokens", *BATCHES], rows))
 
 

@@ -5,6 +5,7 @@
 It fills all between `<!-- NAME -->` and `<!-- end -->`. `<!-- NAME 0 -->` takes only that entry's first table.
 """
 
+import argparse
 import json
 import re
 
@@ -24,7 +25,8 @@ def cells(table):
 
 def source(entry):
     versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
-    return f"{entry['hardware']}; {versions}; commit {entry['commit']}."
+    absent = "".join(f" {name} could not run." for name in entry.get("absent", ()))
+    return f"{entry['hardware']}; {versions}; commit {entry['commit']}.{absent}"
 
 
 def headline(entry):
@@ -36,8 +38,8 @@ def headline(entry):
         return f"{sides[best][column]} ({best.removeprefix('Stock ')})"
 
     rows = [[name, *(sides[name][column] for column in HEADLINE_COLUMNS)] for name in HEADLINE_ROWS]
-    rows.append(["The best of stock vLLM", *map(best_stock, HEADLINE_COLUMNS)])
-    return [markdown(["Llama-3.1-8B's shape", *HEADLINE_COLUMNS], rows), source(entry)]
+    rows.append(["The best stock setup measured", *map(best_stock, HEADLINE_COLUMNS)])
+    return [markdown(["", *HEADLINE_COLUMNS], rows), source(entry)]
 
 
 def paragraphs(figures, name, index):
@@ -56,7 +58,9 @@ def filled(page, figures):
     def fill(match):
         return "\n\n".join([match[1], *paragraphs(figures, match[2], match[3]), "<!-- end -->"])
 
-    return re.sub(r"^(<!-- ([\w-]+) ?(\d?) -->)\n.*?<!-- end -->", fill, page, flags=re.DOTALL | re.MULTILINE)
+    return re.sub(
+        r"^(<!-- ([\w-]+) ?(\d?) -->)\n(?:(?!<!--).)*<!-- end -->", fill, page, flags=re.DOTALL | re.MULTILINE
+    )
 
 
 def draw_chart(entry, path):
@@ -87,6 +91,7 @@ def draw_chart(entry, path):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     measured = json.loads(FILE.read_text())
     for each in PAGES:
         each.write_text(filled(each.read_text(), measured))

@@ -41,7 +41,7 @@ def test_tables_are_those_of_the_results_file(page):
 
 def test_a_benchmarks_tables_are_recorded_unless_it_fails(tmp_path):
     table = ["| | a |", "|---|---|", "| b | 1 |"]
-    output = "\n".join(["A log line", "", *table, "", "A caption:", "", *table])
+    output = "\n".join(["Stock triton cannot run here: no compiler", "", *table, "", "A caption:", "", *table])
     (script := tmp_path / "benchmark.py").write_text(f"import sys; print({output!r}); sys.exit(len(sys.argv) - 1)")
-    assert figures.run([script]) == [table, ["A caption:", *table]]
+    assert figures.run([script]) == {"tables": [table, ["A caption:", *table]], "absent": ["Stock triton"]}
     assert figures.run([script, "fail"]) is None
