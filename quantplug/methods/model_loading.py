@@ -49,9 +49,10 @@ class _LoadWeights:
             if loader := getattr(layer, "quantplug_loader", None):
                 loader.adopt_weight_loader(layer)
         joined = weights if self._config.recipe else self._joined(weights)
-        if self._ignores_tie():
-            joined = _with_embedding_as_head(joined)
-        return type(self._model).load_weights(self._model, joined, *args, **kwargs)
+        if ignores_tie := self._ignores_tie():
+            joined = _with_embedding_as_head(joined, self._model.lm_head.weight)
+        loaded = type(self._model).load_weights(self._model, joined, *args, **kwargs)
+        return {*loaded, "lm_head.weight"} if ignores_tie and loaded else loaded
 
     def _ignores_tie(self) -> bool:
         """As gpt-oss's class does. Its head would stay unloaded, and vLLM reports that for dense models only."""
@@ -115,11 +116,12 @@ class _LoadWeights:
         yield f"{module}.weight", weight.t() if is_conv1d else weight
 
 
-def _with_embedding_as_head(weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+def _with_embedding_as_head(weights: NamedTensors, head: Any) -> Iterator[tuple[str, Tensor]]:
+    """Past the class, which may skip the head of a tied model."""
     for key, tensor in weights:
         yield key, tensor
         if EMBEDDING.search(key.removesuffix(".weight")):
-            yield "lm_head.weight", tensor
+            head.weight_loader(head, tensor)
 
 
 def _decode(fmt: Format, module: str, tensors: dict[str, Tensor], device: torch.device) -> QuantWeight:
