@@ -42,6 +42,7 @@ class Statistics:
         self.hessian = self.dense.new_zeros(columns, columns)
         self.misses = self.dense.new_zeros(2, columns, rows)  # inputs times missed outputs, for each half of the tokens
         self.tokens = 0
+        self.probe = self.dense.new_zeros(0, columns)  # the tokens for which each one's error is wanted
 
     def add(self, x: Tensor, input_error: Tensor | None = None, output_error: Tensor | None = None) -> None:
         """All have a row a token. The errors are the dense model's values minus the quantized model's."""
@@ -58,7 +59,7 @@ class Statistics:
         rotation = plain_rotation(order, len(self.hessian), self.hessian.device)
         if self.tokens and not self.is_expert:
             rotation = balancing_rotation(order, self.dense, self.hessian.diagonal())
-        for matrix in (self.hessian, self.hessian.T, *self.misses.mT):
+        for matrix in (self.hessian, self.hessian.T, *self.misses.mT, self.probe):
             for rows in working_chunks(matrix):
                 matrix[rows] = rotation(matrix[rows])
         self.dense = rotation.of_weights(self.dense)
@@ -69,6 +70,7 @@ class Statistics:
 class Rounded:
     weights: list[QuantWeight]
     errors: Tensor  # for each output: the square of what rounding adds to it, summed over the tokens
+    token_errors: Tensor  # for each token of the probe: the same, summed over the outputs
 
 
 def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torch.dtype) -> list[list[Rounded]]:
@@ -96,10 +98,13 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
     for couplings in (upper, *[upper.mT @ upper] * _REFINEMENTS):
         codes = _round_columns(targets, errors, couplings, scales, zeros, groups, scheme)
     results, losses = [], (upper @ errors).square_().sum(1)
-    for statistics, own_grids, order, own_codes, own_losses in zip(batch, grids, orders, codes, losses, strict=True):
-        fields = own_codes[order.argsort()].T.contiguous().split(statistics.heights)
-        parts = zip(own_grids, fields, own_losses.split(statistics.heights), strict=True)
-        results.append([Rounded([replace(grid, codes=pack(own, scheme.bits))], loss) for grid, own, loss in parts])
+    for index, (statistics, order) in enumerate(zip(batch, orders, strict=True)):
+        fields = codes[index, order.argsort()].T.contiguous().split(statistics.heights)
+        weights = [
+            [replace(grid, codes=pack(own, scheme.bits))] for grid, own in zip(grids[index], fields, strict=True)
+        ]
+        probed = (statistics.probe[:, order] @ errors[index]).square_().split(statistics.heights, 1)
+        results.append(list(map(Rounded, weights, losses[index].split(statistics.heights), (p.sum(1) for p in probed))))
     return results
 
 

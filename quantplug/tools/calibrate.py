@@ -15,9 +15,9 @@ from quantplug import formats
 from quantplug.atomic import draft_of
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.errors import CheckpointError, blaming, refusing
-from quantplug.hf.calibration.harm import fisher_information, harm_of
+from quantplug.hf.calibration.harm import Fisher, fisher_information, harm_of
 from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
-from quantplug.hf.calibration.sequential import Calibrated, calibrate, check_calibratable, layers_in_blocks
+from quantplug.hf.calibration.sequential import Calibrated, batches_of, calibrate, check_calibratable, layers_in_blocks
 from quantplug.hf.load import load_model
 from quantplug.hf.source import load_tokenizer
 from quantplug.quantizers import Recipe, random_weight
@@ -26,8 +26,8 @@ from quantplug.scheme import ActivationQuant, Code, Scheme, ZeroPoint
 from quantplug.version import __version__
 from quantplug.weight import QuantWeight
 
-_TRIAL_SHARE = 3  # of every so many samples, one measures the harm before the widths are chosen
-_STORED_TYPES: list[Any] = [Calibrated, QuantWeight, Scheme, Code, ZeroPoint, ActivationQuant]
+_TRIAL_SHARE = 3  # of every so many batches, one measures the harm before the widths are chosen
+_STORED_TYPES: list[Any] = [Calibrated, Fisher, QuantWeight, Scheme, Code, ZeroPoint, ActivationQuant]
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ def calibrate_checkpoint(
     fisher = memo("Fisher", partial(fisher_information, model, schemes, samples, device, options.seed))
     if options.size is not None:
         uniform = {name: replace(scheme, bits=max(fitting)) for name, scheme in schemes.items()}
-        trial = calibrate(model, uniform, samples[::_TRIAL_SHARE], device, memo, "Measuring harm")
+        trial = calibrate(
+            model, uniform, torch.cat(batches_of(samples)[::_TRIAL_SHARE]), device, memo, "Measuring harm"
+        )
         chosen = _widths_by_group(trial, harm_of(trial, fisher), sizes, max(fitting), options.size - other_bytes)
         schemes = {name: replace(scheme, bits=chosen[name]) for name, scheme in schemes.items()}
     results = calibrate(model, schemes, samples, device, memo)
@@ -139,7 +141,9 @@ def _widths_by_group(
     for name, group in groups.items():
         group_sizes[group].update(sizes[name])
         group_harm[group] += harm[name]
-    widths = choose_widths(group_sizes, group_harm, measured_bits, budget)
+    # Later layers mend most of a large error and little of a small one, so the harm a byte counts by its root.
+    lasting = {group: (own * group_sizes[group][measured_bits]) ** 0.5 for group, own in group_harm.items()}
+    widths = choose_widths(group_sizes, lasting, measured_bits, budget)
     return {name: widths[group] for name, group in groups.items()}
 
 

@@ -186,7 +186,8 @@ LINES = [f"Line {number} costs {number} €,\u2028or more." for number in range(
 @pytest.mark.parametrize(("name", "spell"), [("a.txt", str), ("a.jsonl", lambda line: json.dumps({"text": line}))])
 def test_a_file_as_windows_saves_it_gives_the_same_samples(read, name, spell):
     clean = read(name, "\n".join(map(spell, LINES)))
-    assert len(clean) == 192 and clean[0].startswith("Line 0 costs 0 €") and "Line 39" in clean[-1] + clean[-2]
+    assert len(clean) == 192 and clean[0].startswith("Line 0 costs 0 €")
+    assert "Line 39" in "".join(clean) and " 37" in clean[15]  # the first 16 span the file
     assert read(name, "\ufeff\r\n" + "\r\n".join(map(spell, LINES)) + "\r\n\r\n") == clean
 
 

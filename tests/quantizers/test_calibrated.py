@@ -85,6 +85,18 @@ def test_a_hessian_that_is_not_finite_is_refused(value):
         rounded(torch.randn(16, COLUMNS), "int4-g64", correlated(64).index_fill(0, torch.tensor(5), value))
 
 
+@pytest.mark.parametrize("rotation", [0, 64])
+def test_each_tokens_error_is_reported_for_each_matrix(rotation):
+    x, matrices = torch.randn(512, 128) * torch.rand(512, 1), torch.randn(40, 128).split([24, 16])
+    statistics = Statistics(matrices)
+    statistics.add(x)
+    statistics.probe = x[:9].clone()
+    (results,) = quantize_calibrated([statistics], Scheme(3, 64, rotation=rotation), torch.float32)
+    for dense, result in zip(matrices, results, strict=True):
+        actual = (x[:9] @ (dense - result.weights[0].dequantize(torch.float32)).T).square().sum(1)
+        torch.testing.assert_close(result.token_errors, actual, rtol=1e-3, atol=0)
+
+
 @pytest.mark.parametrize("budget", [10, 13, 17, 24, 40, 99])
 def test_widths_are_the_best_that_fit(budget):
     harm, widths = dict(zip("abcde", (1.0, 30.0, 0.01, 5.0, 0.4), strict=True)), (2, 3, 4, 8)

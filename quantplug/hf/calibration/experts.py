@@ -57,7 +57,8 @@ def calibrate_experts(module: Any, calls: Iterable[Sequence[Tensor]], scheme: Sc
             routed = shares[ids == expert].square().sum()
             errors += last.errors * routed / (routed + borrowed_shares.square().sum())
             results.append((*pair, *last.weights))
-    return Rounded([weight for projection in zip(*results, strict=True) for weight in projection], errors)
+    matrices = [weight for projection in zip(*results, strict=True) for weight in projection]
+    return Rounded(matrices, errors, x.new_zeros(0))
 
 
 def _routes(count: int, x: Tensor, ids: Tensor | None = None, shares: Tensor | None = None) -> tuple[Tensor, ...]:

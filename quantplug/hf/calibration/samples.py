@@ -71,7 +71,9 @@ def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
     if found < count:
         logger.warning("%s has %d tokens; %d, or '%s', would give a better model", path, len(ids), count * step, SELF)
     check_tokens(model.config, ids)
-    offsets = [index * found // min(count, found) * step for index in range(min(count, found))]
+    count = min(count, found)
+    spread = sorted(range(count), key=lambda index: index % (count // _MIN_SAMPLES))  # the first ones span the file too
+    offsets = [index * found // count * step for index in spread]
     return torch.tensor([start + ids[offset : offset + step] for offset in offsets])
 
 

@@ -39,6 +39,7 @@ class Calibrated:
 
     weights: list[QuantWeight]
     errors: Tensor  # for each output: the mean square of what rounding adds to it
+    token_errors: Tensor  # for each token of the first batch: that square, summed over the outputs. Empty for experts
     group: str  # the first of the layers with the same input, which vLLM may fuse
 
 
@@ -77,6 +78,10 @@ def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
             module.training = mode
 
 
+def batches_of(samples: Tensor) -> tuple[Tensor, ...]:
+    return samples.split(max(_BATCH_TOKENS // samples.shape[1], 1))
+
+
 def calibrate(
     model: Any,
     schemes: Mapping[str, Scheme],
@@ -87,7 +92,7 @@ def calibrate(
 ) -> dict[str, Calibrated]:
     """For each layer that `schemes` names. `memo` is asked for each block."""
     names = {model.get_submodule(name): name for name in schemes}
-    batches = samples.split(max(_BATCH_TOKENS // samples.shape[1], 1))
+    batches = batches_of(samples)
     done: dict[str, Calibrated] = {}
     with (
         evaluating(model, device),
@@ -108,7 +113,7 @@ def calibrate(
         if name not in done:  # its block is for images, for instance
             warn_once(logger, _UNREACHED)
             weights = [quantize(matrix.to(device), schemes[name]).to("cpu") for matrix in matrices_of(layer)]
-            done[name] = Calibrated(weights, torch.zeros((), device="cpu"), name)
+            done[name] = Calibrated(weights, torch.zeros((), device="cpu"), torch.zeros(0, device="cpu"), name)
     return done
 
 
@@ -133,12 +138,10 @@ class _Block:
                 layers, group = [layer for layer in stage if schemes[layer] == scheme], self.names[stage[0]]
                 with blaming(group):
                     rounded = self._round(layers, scheme, wiring.terms)
-                new = {
-                    self.names[layer]: Calibrated([w.to("cpu") for w in own.weights], own.errors.cpu() / tokens, group)
-                    for layer, own in zip(layers, rounded, strict=True)
-                }
-                self._adopt(new)
-                results |= new
+                for layer, own in zip(layers, rounded, strict=True):
+                    weights, errors = [weight.to("cpu") for weight in own.weights], own.errors.cpu() / tokens
+                    results[self.names[layer]] = Calibrated(weights, errors, own.token_errors.cpu(), group)
+                self._adopt(results)
         return results
 
     def finish(self, done: Mapping[str, Calibrated]) -> None:
@@ -168,6 +171,8 @@ class _Block:
             # The two models may route other tokens to an expert that is a module, so its rows do not pair up.
             wanted, dense_stream = ([], stream) if is_expert else run_up_to(first, terms, dense_pass)
             x, is_paired = inputs[0].flatten(0, -2), bool(wanted) and wanted[0].shape == inputs[0].shape
+            if not (statistics.tokens or is_expert):
+                statistics.probe = x.clone()
             add_batch(
                 statistics, (x, stream), (wanted[0].flatten(0, -2), dense_stream) if is_paired else None, multiple
             )
