@@ -7,7 +7,12 @@ from torch.nn.functional import pad
 
 from quantplug.hadamard import hadamard
 
-BLOCK = 64  # the order of `+rotate`, which the CUDA prologue fuses
+BLOCK = 64  # the order of `+rotate`
+
+
+def is_fusible(order: int, margins: tuple[int, int]) -> bool:
+    """Whether the CUDA prologue can do it."""
+    return order == BLOCK and not any(margins)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from quantplug.kernels import ACTIVATIONS, Spec
-from quantplug.rotation import BLOCK
+from quantplug.rotation import is_fusible
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class FusionPass(CustomGraphPass):
         for matmul in graph.find_nodes(op="call_function", target=ours.matmul.default):
             spec = Spec.parse(matmul.args[3])
             # Other rotations run as plain ops, and the step before them would too.
-            if spec.kernel in self._kernels and spec.rotation in (0, BLOCK) and not any(spec.margins):
+            if spec.kernel in self._kernels and (not spec.rotation or is_fusible(spec.rotation, spec.margins)):
                 counts["norms" if _fuse_norm(matmul) else "gates" if _fuse_gate(matmul) else "others"] += 1
         graph.eliminate_dead_code()
         if counts:

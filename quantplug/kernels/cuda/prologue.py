@@ -14,7 +14,7 @@ from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.layout import CUDA_TYPES
 from quantplug.packing import ceil_div, round_up
-from quantplug.rotation import BLOCK
+from quantplug.rotation import is_fusible
 
 _GATHER_THREADS = 512
 _GATHER_VECTORS = 4  # of 8 columns, a thread
@@ -60,7 +60,7 @@ def run_prologue(
     """The GEMM's input and, if that is quantized, each token's scale. FP8 codes come in pairs, as int16."""
     column_scales = None
     if isinstance(step, Rotated):
-        if step.rotation.order == BLOCK and not any(step.rotation.margins):
+        if is_fusible(step.rotation.order, step.rotation.margins):
             column_scales, step = step.rotation.scales, step.first
         else:
             x, step = step(x), None

@@ -36,6 +36,13 @@ inline void copy_16_or_zeros(u32 to, const void* from, bool in_bounds) {
 inline void copy_4(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
+template <int BYTES, int THREAD_COUNT, typename Index>
+inline void copy_together(void* to, const void* from, Index thread) {
+#pragma unroll
+  for (int done = 0; done < BYTES; done += 16 * THREAD_COUNT)
+    if (done + 16 * THREAD_COUNT <= BYTES || done + thread * 16 < BYTES)
+      copy_16(shared_address(to) + thread * 16 + done, (const char*)from + thread * 16 + done);
+}
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Copies can also be waited for in groups: for all but the last PENDING that were committed.

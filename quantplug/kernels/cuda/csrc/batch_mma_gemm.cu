@@ -30,14 +30,6 @@ struct Fetcher {
   const u32 thread;
   const int first_tile, first_token;
 
-  template <int BYTES>
-  void copy(void* to, const void* from) const {
-#pragma unroll
-    for (int done = 0; done < BYTES; done += 16 * TEAM_THREADS)
-      if (done + 16 * TEAM_THREADS <= BYTES || done + thread * 16 < BYTES)
-        copy_16(shared_address(to) + thread * 16 + done, (const char*)from + thread * 16 + done);
-  }
-
   void weights(Stage& stage, int step) const {
 #if FP8
     const u8* from = (const u8*)p.tile_at(step, first_tile) + thread / 8 * p.row_bytes() + thread % 8 * 16;
@@ -45,9 +37,10 @@ struct Fetcher {
 #pragma unroll
     for (int row = 0; row < ROWS; row += TEAM_THREADS / 8) copy_16(to + row * STEP_COLUMNS, from + row * p.row_bytes());
 #else
-    copy<sizeof(stage.codes)>(stage.codes, p.tile_at(step, first_tile));
+    copy_together<sizeof(stage.codes), TEAM_THREADS>(stage.codes, p.tile_at(step, first_tile), thread);
 #endif
-    if (!FP8_BY_ROW) copy<sizeof(stage.groups)>(stage.groups, p.groups + i64(step) * p.group_stride + first_tile);
+    const GroupTile* groups = p.groups + i64(step) * p.group_stride + first_tile;
+    if (!FP8_BY_ROW) copy_together<sizeof(stage.groups), TEAM_THREADS>(stage.groups, groups, thread);
   }
 
   void x(Stage& stage, int step) const {

@@ -38,14 +38,6 @@ static_assert(WARPS * sizeof(WarpMemory) + (GATHERED_STEPS ? 256 * GATHERED_STEP
                   GLOBAL_SCALES * ROWS * sizeof(float) <= SHARED_BYTES,
               "tiles.py reserves too little shared memory");
 
-template <int BYTES>
-inline void copy_by_warp(void* to, const void* from, int lane) {
-#pragma unroll
-  for (int done = 0; done < BYTES; done += 512)
-    if (done + 512 <= BYTES || done + lane * 16 < BYTES)
-      copy_16(shared_address(to) + lane * 16 + done, (const char*)from + lane * 16 + done);
-}
-
 // Fills one warp's stage. With BULK, the weights go by Hopper's copy engine.
 struct Fetcher {
   const Problem& p;
@@ -97,9 +89,9 @@ struct Fetcher {
       copy_16(swizzled(shared_address(stage.codes) + (row + lane / 8) * STEP_COLUMNS, lane % 8),
               from + row * p.row_bytes());
 #else
-    copy_by_warp<sizeof(stage.codes)>(stage.codes, codes, lane);
+    copy_together<sizeof(stage.codes), 32>(stage.codes, codes, lane);
 #endif
-    copy_by_warp<sizeof(stage.groups)>(stage.groups, groups, lane);
+    copy_together<sizeof(stage.groups), 32>(stage.groups, groups, lane);
 #endif
     codes = FP8 ? (const CodeTile*)((const u8*)codes + WARPS * STEP_COLUMNS) : codes + WARPS * p.stored_tiles;
     groups += WARPS * p.group_stride;
