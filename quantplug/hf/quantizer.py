@@ -56,7 +56,7 @@ class Quantizer(HfQuantizer):
         elif self.pre_quantized:
             raw = _completed(raw, model, checkpoint_files)
         elif (named := formats.recognized_format(raw)) and named.needs_calibration:
-            raise CheckpointError("quantplug has no calibration, which this config asks for; use quantize_model")
+            raise CheckpointError("from_pretrained does no calibration here; use quantize_model(calibration='self')")
         fmt = formats.format_of(raw)
         self.format, self._config = fmt.name if fmt.is_written() and not fmt.config.rotated else None, fmt.config
         self.quantization_config = StoredConfig(**raw | {"quant_method": raw.get("quant_method", fmt.config.method)})
