@@ -157,6 +157,18 @@ def cutlass_w4a8(weight):
     )
 
 
+def cutlass_w8a8(weight):
+    from vllm import _custom_ops as ops
+
+    def run(codes, scales, x):
+        tokens, token_scales, _ = ops.scaled_int8_quant(x)
+        return ops.cutlass_scaled_mm(tokens, codes.T, token_scales, scales, DTYPE)
+
+    if weight.scheme.bits != 8:
+        return None
+    return lambda: partial(run, (weight.codes ^ 0x80).view(torch.int8), weight.scales.float())
+
+
 def _fp8_peer(weight, multiply):
     """`multiply(x, codes, scales, limit)` quantizes `x` too."""
     limit = torch.tensor([weight.scheme.activation_limit], device="cuda")
@@ -215,6 +227,7 @@ W4A8_PEERS = {
     **({"humming W4A8": partial(humming, activations="float8e4m3")} if find_spec("humming") else {}),
     **({"CUTLASS W4A8": cutlass_w4a8} if find_spec("vllm") else {}),
 }
+INT8_PEERS = {"vLLM's CUTLASS": cutlass_w8a8} if find_spec("vllm") else {}
 FLOAT_PEERS = {
     recipe: {f"stock {backend}": partial(stock, backend=backend) for backend in backends if find_spec("vllm")}
     for recipe, backends in {

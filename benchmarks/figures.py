@@ -25,7 +25,7 @@ COMMANDS = {
     "variants": "tokens.py --sides quantplug quantplug-awq awq quantplug-rotated quantplug-ngram",
     "gemm": "gemm.py --suite main",
     "widths": "gemm.py --suite widths models",
-    **{suite: f"gemm.py --suite {suite}" for suite in ("w4a8", "fp8", "floats", "invariance")},
+    **{suite: f"gemm.py --suite {suite}" for suite in ("w4a8", "fp8", "int8", "floats", "invariance")},
     **{name.replace("_", "-"): f"{name}.py" for name in ("experts", "float_experts", "decode", "loading", "startup")},
     "options": "options.py TEXT",
     "calibration-time": "calibration_time.py",

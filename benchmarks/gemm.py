@@ -16,12 +16,13 @@ from pathlib import Path
 
 import contenders
 import torch
-from contenders import DTYPE, FLOAT_PEERS, FP8_PEERS, PEERS, W4A8_PEERS, dtype_of
+from contenders import DTYPE, FLOAT_PEERS, FP8_PEERS, INT8_PEERS, PEERS, W4A8_PEERS, dtype_of
 from report import PEER_NAMES, gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
 from quantplug.kernels import base
 from quantplug.packing import pack
+from quantplug.scheme import ActivationQuant
 from quantplug.tools.timing import Replay, cold_copy_count
 
 MODELS = {  # rows and columns of qkv, o, gate_up and down
@@ -34,7 +35,9 @@ MAIN_MODEL, *OTHER_MODELS = MODELS
 BATCHES = (1, 16, 32, 64, 128, 256, 1024, 4096)
 BETWEEN = (2, 8, 24, 48, 100, 500)
 TOLERANCE = 4e-3
-FP8_TOLERANCES = {"FP8": 3e-2, "fp8-block": 3e-2, "W4A8": base.FP8_TOLERANCE}  # what rounding to FP8 costs
+A8_TOLERANCES = {"FP8": 3e-2, "fp8-block": 3e-2, "W4A8": base.FP8_TOLERANCE}  # what rounding to 8 bits costs
+INT8_BITS = {"W8A8": 8, "W2A8, as BitNet": 2}
+A8_TOLERANCES |= dict.fromkeys(INT8_BITS, 1.5e-2)
 ROUNDS = 9
 
 
@@ -53,6 +56,7 @@ SUITES = {
     "fp8": [Case(MAIN_MODEL, "FP8", (1, 8, 16, 32, 64, 100, 128, 160, 256, 500, 1024, 4096), thorough=True)],
     "invariance": [Case(MAIN_MODEL, "4 bits in any batch", (1, 16, 64, 256, 1024, 4096))],
     "floats": [Case(MAIN_MODEL, name, BATCHES) for name in (*FLOAT_PEERS, "4 bits in groups of 64")],
+    "int8": [Case(MAIN_MODEL, name, BATCHES) for name in INT8_BITS],
     "w4a8": [Case(MAIN_MODEL, "W4A8", (1, 32, 48, 56, 64, 100, 128, 256, 500, 1024, 4096))],
 }
 
@@ -85,6 +89,12 @@ def entrants(case, dense):
         field = {"quantplug": contenders.ours, **FLOAT_PEERS[case.bits], "cuBLAS bf16": contenders.cublas}
         weight = quantize(dense, case.bits)
         return {name: (contender, weight) for name, contender in field.items()}
+    if case.bits in INT8_BITS:
+        plain = quantize(dense, f"int{INT8_BITS[case.bits]}-sym")
+        weight = replace(plain, scheme=replace(plain.scheme, activations=ActivationQuant(int8=True)))
+        field = {"quantplug": (contenders.ours, weight), "16-bit activations": (contenders.ours, plain)}
+        field |= {name: (peer, plain) for name, peer in INT8_PEERS.items()}
+        return field | {"cuBLAS bf16": (contenders.cublas, plain)}
     if case.bits == "4 bits in groups of 64":
         field = {recipe: (contenders.ours, quantize(dense, recipe)) for recipe in ("int4-g64", "nf4", "int4-g64-hqq")}
         field["HQQ's axis 0, group 64"] = contenders.ours, along_axis_0(dense)
@@ -140,7 +150,7 @@ def measure(case, shape):
             expected = x.float() @ references[name].dequantize(torch.float32).T
             errors[name] = ((running[name][-1](inputs[name]) - expected).norm() / expected.norm()).item()
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
-            limit = FP8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEER_NAMES else 1))
+            limit = A8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEER_NAMES else 1))
             limit *= 1.5 if name in W4A8_PEERS else 1
             if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")

@@ -81,12 +81,16 @@ class ZeroPoint(StrEnum):
 class ActivationQuant:
     """Permission to quantize each token to FP8, under the scale `min(its largest magnitude, limit) / 448`.
 
-    A kernel uses it at the batch sizes where that is faster.
+    With `int8`, it is to int8 instead, under `its largest magnitude / 127`. A kernel uses the permission at the batch
+    sizes where that is faster.
     """
 
     limit: float | None = None
+    int8: bool = False
 
     def __post_init__(self) -> None:
+        if self.int8 and self.limit is not None:
+            raise ValueError("an activation limit is for FP8 only")
         if self.limit is not None and not self.limit > 0:
             raise ValueError(f"an activation limit is positive, not {self.limit}")
 
@@ -168,6 +172,15 @@ class Scheme:
         return self.activations.limit if self.activations else None
 
     @property
+    def int8_activations(self) -> bool:
+        return bool(self.activations and self.activations.int8)
+
+    @property
+    def fits_int8_gemm(self) -> bool:
+        """Whether integer tensor cores can add up a whole row, from codes that each lie within a byte."""
+        return self.code is Code.INTEGER and self.symmetric and not self.group_size and 8 % self.bits == 0
+
+    @property
     def symmetric(self) -> bool:
         return self.zero_point is ZeroPoint.SYMMETRIC
 
@@ -207,6 +220,8 @@ class Scheme:
             names = (name for name, named in FLOAT_SCHEMES.items() if named == replace(self, activations=None))
             name = next(names, ("fp8" if self.fp8 else self.code) + group)
         activations = "-weight-only" * (not self.activations) if self.fp8 else "-a8" * bool(self.activations)
+        if self.int8_activations:
+            activations = " (int8 activations)" * (not self.int8_input)
         zeros = " (float zero-points)" * (self.zero_point is ZeroPoint.FLOAT)
         return f"{name}{activations}{zeros}{' (int8 input)' * self.int8_input}"
 

@@ -11,10 +11,11 @@ from quantplug.formats.base import Format, Outline, StoredTensor, require
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
 from quantplug.formats.floats import scalar
 from quantplug.packing import pack, row_chunks
-from quantplug.scheme import Scheme, ZeroPoint
+from quantplug.scheme import ActivationQuant, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
 
-TERNARY = Scheme(2, None, ZeroPoint.SYMMETRIC, int8_input=True)  # the codes 1, 2 and 3
+# The codes 1, 2 and 3.
+TERNARY = Scheme(2, None, ZeroPoint.SYMMETRIC, activations=ActivationQuant(int8=True), int8_input=True)
 
 _DIVIDING, _MULTIPLYING = "bitlinear", "autobitlinear"  # what the two classes of layer do with the scale
 _SHIFTS = (0, 2, 4, 6)  # each holds a quarter of the rows

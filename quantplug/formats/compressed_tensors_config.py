@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from quantplug.errors import CheckpointError
@@ -23,8 +23,8 @@ _FORMATS = (
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _FOLDED_TRANSFORMS = ("weight_input", "weight_output")
 _REGEX, _CLASS = "re:", re.compile(r"[A-Z]\w*")
-# By group, the FP8 activations that other readers would refuse or that the format cannot say, with their limit.
-_OWN_KEY = "quantplug_fp8_activations"
+# By group, the activations that other readers would refuse beside our layout, or that the format cannot say.
+_OWN_KEY = "quantplug_activations"
 _W4A8 = Scheme(4, 128, ZeroPoint.SYMMETRIC)  # the only integers with which stock vLLM takes FP8 activations
 
 
@@ -54,8 +54,7 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
         (group if group.first("format") else keys).choice("format", _FORMATS)
         settings, inputs = _weight_settings(group.section("weights")), group.section("input_activations")
         kind = f"{'FP' if inputs.text('type') == 'float' else 'int'}{inputs.whole('num_bits') or 8}"
-        if name in own or kind == "FP8":
-            allowed = ActivationQuant(own[name].limit("limit") if name in own else None)
+        if allowed := _own_activations(own[name]) if name in own else _activations(inputs, kind, settings.scheme):
             settings = replace(settings, scheme=replace(settings.scheme, activations=allowed))
         elif group.first("input_activations"):
             notes.add(unused_activations(kind))
@@ -103,7 +102,7 @@ def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) ->
             "input_activations": _input_arguments(scheme) if scheme.activations and is_standard else None,
         }
         if scheme.activations and (scheme.activation_limit or not is_standard):
-            own[name] = {"limit": scheme.activation_limit}
+            own[name] = asdict(scheme.activations)
     formats = {_format_of(settings.scheme) for settings in modules}
     return {
         "quant_method": METHOD,
@@ -113,6 +112,18 @@ def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) ->
         "ignore": [*dense, *(() if any(map(HEAD.search, weights)) else ("lm_head",))],
         **({_OWN_KEY: own} if own else {}),
     }
+
+
+def _own_activations(keys: Keys) -> ActivationQuant:
+    return ActivationQuant(int8=True) if keys.flag("int8") else ActivationQuant(keys.limit("limit"))
+
+
+def _activations(inputs: Keys, kind: str, scheme: Scheme) -> ActivationQuant | None:
+    """Ours have a scale a token and no zero-point, so int8 must not have been finer than that."""
+    is_as_coarse = inputs.text("strategy") in ("token", "tensor") and inputs.flag("symmetric") is not False
+    if kind == "int8" and is_as_coarse and scheme.fits_int8_gemm:
+        return ActivationQuant(int8=True)
+    return ActivationQuant() if kind == "FP8" else None
 
 
 def _refuse_unsupported(keys: Keys) -> None:

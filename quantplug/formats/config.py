@@ -162,7 +162,7 @@ class Keys:
 
 
 def unused_activations(kind: str) -> str:
-    return f"The checkpoint allows {kind} activations, for which quantplug has no kernel: it keeps 16 bits"
+    return f"The checkpoint allows {kind} activations, of a kind that quantplug has no kernel for: it keeps 16 bits"
 
 
 def check_limits(config: Any, where: str) -> None:

@@ -48,7 +48,7 @@ class Spec:
     scale_dtype: torch.dtype
     zero_dtype: torch.dtype | None
     granule: int | None = None  # columns that share a stored scale, where a kernel regroups them
-    quantizes_from: int | None = None  # the fewest tokens that are quantized to FP8; in a stack, once an expert
+    quantizes_from: int | None = None  # the fewest tokens that are quantized; in a stack, once an expert
     experts: int | None = None  # for a stack; the features are those of one expert
     tuned_for: tuple[int, ...] = ()  # batch sizes, where a library tunes as it builds
     interleaved: bool = False  # as `packing.interleave` leaves the codes
@@ -227,7 +227,7 @@ class Kernel(ABC):
         quantizes_from: int | None = None,
         experts: int | None = None,
     ) -> Prepared:
-        if weight.scheme.activations is None:
+        if weight.scheme.activations is None or (weight.scheme.int8_activations and not quantizes_from):
             quantizes_from = None
         elif settings.always_quantizes_activations() or (quantizes_from and settings.is_batch_invariant()):
             quantizes_from = 1

@@ -145,5 +145,5 @@ def _describe_choice(weight: QuantWeight, spec: Spec, refusals: Mapping[str, str
             if spec.quantizes_from
             else "no batch"
         )
-        message += f", with FP8 activations in {batches}"
+        message += f", with {'int8' if weight.scheme.int8_activations else 'FP8'} activations in {batches}"
     return message

@@ -107,6 +107,8 @@ class QuantplugLinearMethod(LinearMethodBase):
     def _prepare(self, layer: Any, device: torch.device) -> None:
         loader: LinearLoader = layer.quantplug_loader
         weights, staged = [weight.to(device) for weight in self._loaded_parts(layer, device)], nn.Module()
+        if loader.columns < loader.whole_columns:
+            weights = list(map(_rounding_once, weights))
         parts = prepare_parts(staged, weights, loader.dtype, for_lookups=loader.is_embedding)
         if loader.is_head_too and (copy := _head_copy(staged, weights[0], parts[0], loader.dtype)):
             parts += (copy,)
@@ -257,6 +259,13 @@ class LinearLoader(LayerLoader[ShardId]):
         if rows != sum(self.part_rows):
             raise wrong_row_count(rows)
         return [RowRange(0, rows, 0)], first_column_of_rank(layer, self.vllm_loader, self.columns, self.whole_columns)
+
+
+def _rounding_once(shard: Weight) -> Weight:
+    """BitNet's input is rounded under the peak of all ranks. A kernel would round it again, under this rank's."""
+    if isinstance(shard, QuantWeight) and shard.scheme.int8_input:
+        return replace(shard, scheme=replace(shard.scheme, activations=None))
+    return shard
 
 
 def _head_copy(host: nn.Module, table: Weight, for_lookups: Part, dtype: torch.dtype) -> Part | None:

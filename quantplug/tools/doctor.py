@@ -30,6 +30,7 @@ _SAMPLES: dict[str, tuple[Scheme, int, dict[str, bool]]] = {  # the scheme, the 
     "int4 axis 0": (Scheme(4, 64, ZeroPoint.FLOAT), 1, {"down_columns": True}),
     "fp8": (Scheme.of_fp8(), 1, {}),
     "int4-a8": (Scheme(4, 128, activations=ActivationQuant()), 1, {}),
+    "int8 activations": (Scheme(8, None, ZeroPoint.SYMMETRIC, activations=ActivationQuant(int8=True)), 1, {}),
     **{recipe: (parse_recipe(recipe), 1, {}) for recipe in FLOAT_SCHEMES},
     "int4 experts": (Scheme(4, 128), 4, {}),
     "mxfp4 experts": (MXFP4, 4, {}),

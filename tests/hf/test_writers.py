@@ -61,7 +61,7 @@ def test_inspect_agrees_with_the_loaded_model(name):
     weights = [w for m in loaded(folder).modules() if isinstance(m, PackedModule) for w in m.all_weights()]
     described = sorted((layer.shape, layer.scheme.partition(",")[0]) for layer in report.layers if layer.kernel)
     assert not report.faults and described == sorted((weight.shape, str(weight.scheme)) for weight in weights)
-    assert bool(report.notes) == (name in ("ct_w8a8_int8", "ct_nvfp4", "ct_mxfp4", "modelopt_nvfp4"))
+    assert bool(report.notes) == (name in ("ct_nvfp4", "ct_mxfp4", "modelopt_nvfp4"))
 
 
 @each_fixture

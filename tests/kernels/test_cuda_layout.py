@@ -228,6 +228,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     forms = (
         Form(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True),
         Form(dtype, 1792, False, "gelu", False, False),
+        Form(dtype, 512, False, None, False, True, to_int8=True),
     )
     others = [build_routing(torch.float16, gpu), *(build_prologue(form, form.norms, gpu) for form in forms)]
     others += [column_scales.build(bits, (dtype, zero, dtype), gpu) for bits, zero in ((3, torch.uint8), (4, dtype))]
@@ -236,6 +237,9 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         for each in (Encoding(3, 32, dtype, dtype, dtype), fp8)[: gpu.has_fp8 + gpu.uses_hopper]
     ):
         jobs.append((choose_tile(Shape(quantizing, 6144, 32), 128, gpu), quantizing, gpu))
+    if gpu.uses_hopper:
+        int8 = Encoding(2, 128, dtype, None, dtype, fp8_x=True, int8_x=True)
+        jobs.append((choose_tile(Shape(int8, 6144, 32), 4096, gpu), int8, gpu))
     with ThreadPoolExecutor() as pool:
         unpacking = (defines_for(make_weight(1, 16, group=group), torch.bfloat16) for group in (1, 8))
         cubins = [

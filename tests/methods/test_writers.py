@@ -37,7 +37,7 @@ def test_logprobs(engines, name):
     assert set(re.findall(r"Kernel (\w+) serves", engines.log)) < (
         {"cuda_hopper", "cuda"} if HAS_GPU else {"torch", ""}
     )
-    assert ("it keeps 16 bits" in engines.log) == (name in ("ct_w8a8_int8", "ct_nvfp4", "ct_mxfp4", "modelopt_nvfp4"))
+    assert ("it keeps 16 bits" in engines.log) == (name in ("ct_nvfp4", "ct_mxfp4", "modelopt_nvfp4"))
 
 
 @pytest.mark.engine

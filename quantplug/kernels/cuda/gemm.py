@@ -30,7 +30,7 @@ class Gemm:
     def __init__(self, shape: Shape, gpu: Gpu, device_index: int, batches: range, limit: float | None = None) -> None:
         """It is called with `batches` tokens only. `limit` is that of `ActivationQuant`."""
         self.shape, self.gpu, self.device_index = shape, gpu, device_index
-        self._quantizing = Quantizing(shape.steps * STEP_COLUMNS, limit) if shape.encoding.fp8_x else None
+        self._quantizing = Quantizing.of(shape, limit)
         first, last = (min(bisect_left(BATCH_BOUNDS, batches[end]), len(BATCH_BOUNDS) - 1) for end in (0, -1))
         self.bounds, tuned = BATCH_BOUNDS[first : last + 1], {} if gpu.batch_invariant else tuned_tiles(shape, gpu)
         self.tiles = [tuned[tokens] if tokens in tuned else choose_tile(shape, tokens, gpu) for tokens in self.bounds]

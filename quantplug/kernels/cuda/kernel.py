@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _MAX_PADDING = 3  # as a multiple of the real columns
 _MAX_EXPERTS = 1024  # the sort gives each a thread
 _MAX_FP8_ZERO_POINT = 1024
+_MAX_INT8_COLUMNS = 1 << 17  # more could overflow the sums
 _MIN_FP8_GROUP_SCALE, _MAX_FP8_GROUP_SCALE = 1e-20, 128
 _MIN_FP4_SCALE_IN_FLOAT16 = 2**-10  # of the largest; scales up to 64 times smaller then stay exact
 _FP8_TOKENS_AN_EXPERT = 96  # on average; from there, quantizing them is faster
@@ -47,7 +48,7 @@ class CudaKernel(Kernel):
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         gpu = self._gpu(weight.device, weight.out_features, settings.is_batch_invariant())
         has_fp8_gemm = _has_fp8_gemm([weight], gpu)
-        prepared = self.pack(weight, dtype, smallest_fp8_batch(weight.scheme.code, gpu) if has_fp8_gemm else None)
+        prepared = self.pack(weight, dtype, smallest_fp8_batch(weight.scheme, gpu) if has_fp8_gemm else None)
         _synchronize(prepared)
         self.gemm_for(prepared, 1)
         if has_fp8_gemm and (fault := _fp8_gemm_fault(self.gemm_for(prepared, _ANY_BATCH), prepared, weight)):
@@ -216,7 +217,9 @@ def _rejects_fp4_scales(weight: QuantWeight, dtype: torch.dtype) -> str | None:
 
 def _has_fp8_gemm(weights: Sequence[QuantWeight], gpu: Gpu) -> bool:
     """Rounding to E4M3 would cost integers of more than 4 bits their precision. They are unpacked through float16."""
-    scheme = weights[0].scheme
+    scheme, (rows, columns) = weights[0].scheme, weights[0].shape
+    if scheme.int8_activations:  # they take the same path, on `wgmma` alone
+        return gpu.uses_hopper and scheme.fits_int8_gemm and rows % 8 == 0 and columns <= _MAX_INT8_COLUMNS
     if not (scheme.activations and gpu.has_fp8 and (scheme.fp8 or scheme.bits <= 4)):
         return False
     if scheme.fp8 and not is_fp8_by_row(scheme):

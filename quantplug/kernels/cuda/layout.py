@@ -77,6 +77,7 @@ class Encoding:
     stacked: bool = False
     fp8_x: bool = False  # the activations are quantized, and the FP8 tensor cores multiply
     fp8_groups: bool = False  # FP8 codes have scales by group, and not by row
+    int8_x: bool = False  # with `fp8_x`: to int8 instead, for the integer tensor cores
 
     @property
     def is_row_major(self) -> bool:
@@ -117,6 +118,7 @@ class Encoding:
             "FP8_BY_ROW": int(self.is_fp8_by_row),
             "GLOBAL_SCALES": int(self.has_global_scales),
             "FP8_X": int(self.fp8_x),
+            "INT8_X": int(self.int8_x),
             "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
             "GROUP_STARTS": sum(1 << start // 8 for start in granule_starts(self.granule)),
@@ -182,6 +184,9 @@ def fp8_row_scales(weights: Sequence[QuantWeight]) -> Tensor:
         return torch.ones(
             len(weights) * round_up(weights[0].out_features, TILE_ROWS), device=weights[0].device, dtype=torch.float32
         )
+    if weights[0].scheme.int8_activations:  # the codes themselves are multiplied
+        by_row = (weight.with_scales_by_row().scales.float()[:, 0] for weight in weights)
+        return torch.cat([pad(each, (0, -len(each) % TILE_ROWS), value=1) for each in by_row])
     scales = []
     for weight in (weight.with_scales_by_row() for weight in weights):
         steps = weight.scales.float().abs()
@@ -228,7 +233,8 @@ def shape_of(spec: Spec, code_bytes: int, fp8_x: bool = False) -> Shape:
     assert spec.granule is not None
     dtypes = spec.scale_dtype, spec.zero_dtype, spec.activation_dtype
     scheme, fp8_groups = spec.scheme, spec.scheme.fp8 and not is_fp8_by_row(spec.scheme)
-    encoding = Encoding(scheme.bits, spec.granule, *dtypes, scheme.code, spec.experts is not None, fp8_x, fp8_groups)
+    flags = spec.experts is not None, fp8_x, fp8_groups, fp8_x and scheme.int8_activations
+    encoding = Encoding(scheme.bits, spec.granule, *dtypes, scheme.code, *flags)
     stored_tiles = (spec.experts or 1) * ceil_div(spec.out_features, TILE_ROWS)
     steps = code_bytes // encoding.code_tile_bytes // stored_tiles
     return Shape(encoding, spec.out_features, steps, "gather" in spec.tensor_names)

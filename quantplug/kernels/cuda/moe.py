@@ -9,7 +9,6 @@ from torch import Tensor
 
 from quantplug.kernels.base import GATES, Gate, Prepared, Rotated
 from quantplug.kernels.cuda import driver, jit
-from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.launcher import Launcher, problem_of
 from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
@@ -82,7 +81,7 @@ class GroupedGemm:
     def __init__(self, shape: Shape, experts: int, gpu: Gpu, device_index: int, limit: float | None = None) -> None:
         """As `Gemm`'s."""
         self.shape, self.experts, self.gpu = shape, experts, gpu
-        self._quantizing = Quantizing(shape.steps * STEP_COLUMNS, limit) if shape.encoding.fp8_x else None
+        self._quantizing = Quantizing.of(shape, limit)
         tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(gpu, shape.encoding)}
         self.kernels = {tokens: Launcher(tile, shape, gpu, device_index) for tokens, tile in tiles.items()}
         load_routing(shape.encoding.activation_dtype, gpu, device_index)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from quantplug.kernels.base import GATES, Gate, Norm, Prologue, Rotated
 from quantplug.kernels.cuda import driver, jit
+from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.layout import CUDA_TYPES
+from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
 from quantplug.packing import ceil_div, round_up
 from quantplug.rotation import is_fusible
 
@@ -39,6 +40,7 @@ class Form(NamedTuple):
     gathers: bool
     quantizes: bool
     rotates: bool = False
+    to_int8: bool = False
 
     def geometry(self, few_tokens: bool) -> tuple[int, int, int]:
         """Blocks a token, threads a block, and vectors a thread. Few tokens have a multiprocessor each."""
@@ -52,6 +54,11 @@ class Form(NamedTuple):
 class Quantizing:
     width: int  # of the codes, in whole steps
     limit: float | None
+    to_int8: bool
+
+    @classmethod
+    def of(cls, shape: Shape, limit: float | None) -> "Quantizing | None":
+        return cls(shape.steps * STEP_COLUMNS, limit, shape.encoding.int8_x) if shape.encoding.fp8_x else None
 
 
 def run_prologue(
@@ -83,7 +90,8 @@ def run_prologue(
     vectors = max(x_width + gathers, out_width)  # the padding gathers from a vector of zeros
     weight, sums = (norm.weight, norm.sums) if norm else (None, None)
     activation, rounds = gate.activation if gate else None, ceil_div(tokens, gpu.multiprocessors)
-    form = Form(x.dtype, vectors, bool(norm), activation, gathers, bool(quantizing), column_scales is not None)
+    rotates, to_int8 = column_scales is not None, bool(quantizing and quantizing.to_int8)
+    form = Form(x.dtype, vectors, bool(norm), activation, gathers, bool(quantizing), rotates, to_int8)
     arguments = _Prologue(
         *driver.addresses(x, other, weight, column_scales, sources, sums, out, scales),
         *(x.stride(0) // 8, 0 if other is None else other.stride(0) // 8, x_width, out_width),
@@ -107,6 +115,7 @@ def build_prologue(form: Form, few_tokens: bool, gpu: Gpu) -> bytes:
         "ROTATES": int(form.rotates),
         "GATHERS": int(form.gathers),
         "QUANTIZES": int(form.quantizes),
+        "TO_INT8": int(form.to_int8),
         "THREADS": threads,
         "VECTORS": vectors,
     }

@@ -11,7 +11,7 @@ from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.layout import PTX_TYPES, TILE_ROWS, Encoding, Shape
 from quantplug.packing import ceil_div, round_up
-from quantplug.scheme import Code
+from quantplug.scheme import Code, Scheme
 
 _WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 # A batch runs on the tile chosen for the first bound that it does not exceed, or else for the last.
@@ -175,16 +175,21 @@ class WgmmaTile:
     def defines(self, encoding: Encoding) -> dict[str, int | str]:
         count, registers = self.tokens // 2, self.registers()
         assert registers is not None
-        kind = "e4m3" if encoding.fp8_x else PTX_TYPES[encoding.activation_dtype]
+        if encoding.int8_x:
+            kinds, signs, register = "k32.s32.s8.s8", "", "r"
+        elif encoding.fp8_x:
+            kinds, signs, register = "k32.f32.e4m3.e4m3", ",1,1", "f"
+        else:
+            kinds, signs, register = "k16.f32.{0}.{0}".format(PTX_TYPES[encoding.activation_dtype]), ",1,1,0", "f"
         d = ",".join(f"%{i}" for i in range(count))
         a = ",".join(f"%{count + i}" for i in range(4))
         return _defines(self, encoding) | {
             "LAUNCH_REGISTERS": registers[0],
             "CONSUMER_REGISTERS": registers[1],
             "PRODUCER_REGISTERS": _PRODUCER_REGISTERS,
-            "WGMMA_SHAPE": f'"m64n{self.tokens}k{32 if encoding.fp8_x else 16}.f32.{kind}.{kind}"',
-            "WGMMA_OPERANDS": f'"{{{d}}},{{{a}}},%{count + 4},1,1,1{"" if encoding.fp8_x else ",0"}"',
-            "WGMMA_ACCUMULATORS": ",".join(f'"+f"(d[{i}])' for i in range(count)),
+            "WGMMA_SHAPE": f'"m64n{self.tokens}{kinds}"',
+            "WGMMA_OPERANDS": f'"{{{d}}},{{{a}}},%{count + 4},1{signs}"',
+            "WGMMA_ACCUMULATORS": ",".join(f'"+{register}"(d[{i}])' for i in range(count)),
         }
 
 
@@ -209,11 +214,11 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
     return _mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None
 
 
-def smallest_fp8_batch(code: Code, gpu: Gpu) -> int:
-    """From this many tokens, quantizing them for the FP8 tensor cores is faster."""
+def smallest_fp8_batch(scheme: Scheme, gpu: Gpu) -> int:
+    """From this many tokens, quantizing them for the 8-bit tensor cores is faster."""
     if gpu.uses_hopper:
-        return 129 if code is Code.E4M3 else 49
-    return 17 if code is Code.E4M3 else _LARGEST_MMA_BATCH + 1
+        return 129 if scheme.bits == 8 else 49
+    return 17 if scheme.fp8 else _LARGEST_MMA_BATCH + 1
 
 
 def stack_block_tokens(pairs: int, experts: int, sizes: Sequence[int]) -> int:
@@ -249,7 +254,7 @@ def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
     """All that a tuning file may name. It must only ever grow, or stored files would lose entries."""
     tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)]
     if shape.encoding.fp8_x:
-        return list(dict.fromkeys(tiles if shape.encoding.fp8_groups else [*tiles, None]))
+        return list(dict.fromkeys(tiles if shape.encoding.fp8_groups or shape.encoding.int8_x else [*tiles, None]))
     if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
         for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
             blocks_per_sm = _resident_warps(tokens) // warps

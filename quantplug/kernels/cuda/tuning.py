@@ -87,6 +87,7 @@ def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
         "scale_bytes": encoding.scale_dtype.itemsize,
         "zero_bytes": encoding.zero_dtype.itemsize if encoding.zero_dtype else 0,
         **({"fp8_activations": True} if encoding.fp8_x else {}),
+        **({"int8_activations": True} if encoding.int8_x else {}),
         **({"fp8": True} if encoding.code is Code.E4M3 else {}),
         **({"fp8_groups": True} if encoding.fp8_groups else {}),
         **({"code": encoding.code.value} if encoding.code in (Code.E2M1, Code.NF4) else {}),

@@ -118,7 +118,9 @@ inline void unpack_fragment(u32 (&a)[4], int f, const LaneCodes& codes, const Gr
   }
 #pragma unroll
   for (int i = 0; i < 4; i++)
-#if FP8_X
+#if INT8_X
+    a[i] = int8_x4(codes, f * FRAGMENT_PAIRS + i / 2 * 4 + i % 2);
+#elif FP8_X
     a[i] = e4m3_x4(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2]);
 #else
     a[i] = pairs[i];

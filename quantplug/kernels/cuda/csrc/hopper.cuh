@@ -15,8 +15,14 @@ inline void wgmma_wait() {
 inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+#if INT8_X
+using Sum = u32;
+#else
+using Sum = float;
+#endif
+
 // d += a @ b. The operand lists grow with TOKENS, so tiles.py spells them out.
-inline void wgmma(float (&d)[TOKENS / 2], const u32 (&a)[4], u64 b) {
+inline void wgmma(Sum (&d)[TOKENS / 2], const u32 (&a)[4], u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE " " WGMMA_OPERANDS ";"
                : WGMMA_ACCUMULATORS
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));

@@ -45,6 +45,15 @@ inline u32 centering_x2(u8 zero, int row) {
   return zero * (BOTH_HALVES << code_position(row)) + minus_code_bias_x2(row);
 }
 
+// Registers `index` and `index + 2` as four signed bytes, for symmetric codes whose width divides 8.
+inline u32 int8_x4(const LaneCodes& codes, int index) {
+  constexpr u32 ALL_BYTES = 0x01010101;
+  const int low = index * BITS, high = low + 2 * BITS;  // their first bits
+  const u32 bytes = __byte_perm(codes.words[low / 16] >> low % 8, codes.words[high / 16] >> high % 8,
+                                0x6420 + low / 8 % 2 * 0x11 + high / 8 % 2 * 0x1100);
+  return ((bytes & LARGEST_CODE * ALL_BYTES) + (0x80 - MIDDLE_CODE) * ALL_BYTES) ^ 0x80 * ALL_BYTES;
+}
+
 inline u32 codes_x2(const LaneCodes& codes, int index) {
   return add_x2(biased_x2(codes, index), centering_x2(u8(0), index % 2));
 }

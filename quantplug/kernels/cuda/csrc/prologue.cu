@@ -1,8 +1,8 @@
 // Makes a GEMM's input in one launch: the norm or the gated activation that comes before it, a rotation, the weight's
-// order of columns, and quantizing to E4M3. The GEMM starts at once, and fetches its weights meanwhile.
+// order of columns, and quantizing to 8 bits. The GEMM starts at once, and fetches its weights meanwhile.
 //
 // A block does one token, and a thread keeps VECTORS vectors of 8 values in registers between the passes.
-// Compile-time: NORMS, GATE (an activation, or -1), ROTATES, GATHERS, QUANTIZES, THREADS, VECTORS.
+// Compile-time: NORMS, GATE (an activation, or -1), ROTATES, GATHERS, QUANTIZES, TO_INT8 (else to E4M3), THREADS, VECTORS.
 #include "activations.cuh"
 #include "gather.cuh"
 
@@ -50,13 +50,27 @@ inline Octet rotated(const Octet& x, const uint4& scales) {
   return Octet::of([&](int i) { return y[i] * 0.125f; });
 }
 
-#if QUANTIZES
+#if TO_INT8
+// int8 has no code for NaN, so the peak keeps it, and hands it to the scale.
+inline float larger(float a, float b) { return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b))); }
+inline float scale_for(float peak, float) { return peak / 127 + 1e-30f; }
+// Adding 1.5 * 2^23 rounds, and leaves the integer in the lowest bits.
+inline u32 codes_x2(float low, float high) {
+  return __byte_perm(__float_as_uint(low + 0x1.8p23f), __float_as_uint(high + 0x1.8p23f), 0x40) & 0xffff;
+}
+#elif QUANTIZES
 constexpr float FP8_MAX = 448, MIN_SCALE = 1 / (FP8_MAX * 512);  // FBGEMM's
 
+inline float larger(float a, float b) { return fmaxf(a, b); }
+inline float scale_for(float peak, float limit) { return fmaxf(fminf(peak, limit) / FP8_MAX, MIN_SCALE); }
+inline u32 codes_x2(float low, float high) { return e4m3_x2(low, high); }
+#endif
+
+#if QUANTIZES
 // Two lanes hold a run of 16 columns, and trade halves, so that it leaves as the GEMM's lanes hold their weights:
 // 0 1 8 9 2 3 10 11...
 inline uint2 quantized(const Octet& x, float factor) {
-  auto two = [&](int i) { return e4m3_x2(x[i] * factor, x[i + 1] * factor); };
+  auto two = [&](int i) { return codes_x2(x[i] * factor, x[i + 1] * factor); };
   const bool is_right = threadIdx.x % 2;
   const u32 low = two(0) | two(2) << 16, high = two(4) | two(6) << 16;
   const u32 traded = __shfl_xor_sync(~0u, is_right ? low : high, 1);
@@ -128,11 +142,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
   float peak = 0;
   for_each_vector(p.out_width, [&](int v, int) {
 #pragma unroll
-    for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(x[v][i]));
+    for (int i = 0; i < 8; i++) peak = larger(peak, fabsf(x[v][i]));
   });
   peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));  // their bits are in the same order
-  peak = over_warps(peak, peaks_by_warp, [](float a, float b) { return fmaxf(a, b); });
-  const float scale = fmaxf(fminf(peak, p.limit) / FP8_MAX, MIN_SCALE), factor = 1 / scale;
+  peak = over_warps(peak, peaks_by_warp, [](float a, float b) { return larger(a, b); });
+  const float scale = scale_for(peak, p.limit), factor = 1 / scale;
   if (threadIdx.x == 0) p.scales[token] = scale;
   uint2 codes[VECTORS];
 #pragma unroll

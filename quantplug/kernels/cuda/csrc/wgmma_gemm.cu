@@ -5,7 +5,8 @@
 // warp, and feed them to `wgmma` as A; B is x, read from shared memory.
 //
 // With FP8_X, x is E4M3 under a scale a token, and each weight is rounded to E4M3 under a scale a row. FP8 weights
-// in blocks stay exact instead: between steps, the sums are rescaled to the next block's scale.
+// in blocks stay exact instead: between steps, the sums are rescaled to the next block's scale. With INT8_X too,
+// x is int8, and the codes are multiplied as they are.
 //
 // Teams that share a patch of the output (see schedule.cuh) add their sums through shared memory.
 #include "dequantize.cuh"
@@ -115,11 +116,12 @@ struct Consumer {
   float total[TILES][TOKENS / 2];
   float row_scales[TILES][2];  // while weights are rounded to E4M3, their reciprocals
 
-  void pin_totals() {
+  template <typename T>
+  static void pin_all(T (&sums)[TILES][TOKENS / 2]) {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
-      for (int i = 0; i < TOKENS / 2; i++) pin(total[tile][i]);
+      for (int i = 0; i < TOKENS / 2; i++) pin(sums[tile][i]);
   }
 
   void release(int slot) {
@@ -151,7 +153,7 @@ struct Consumer {
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) total[tile][i / 2 * 4 + half * 2 + i % 2] = start;
       }
-    pin_totals();
+    pin_all(total);
   }
 
   float token_scale(int token) const {
@@ -194,15 +196,21 @@ struct Consumer {
       row_scales[i / 2][i % 2] = scale;
     }
     wgmma_wait<0>();
-    pin_totals();
+    pin_all(total);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
       for (int i = 0; i < TOKENS / 2; i++) total[tile][i] *= ratios[tile][i / 2 % 2];
-    pin_totals();
+    pin_all(total);
   }
 
   void multiply(int steps) {
+#if INT8_X
+    Sum sums[TILES][TOKENS / 2] = {};
+    pin_all(sums);
+#else
+    auto& sums = total;
+#endif
     int previous_slot = -1;
 #pragma unroll 1
     for (int step = 0; step < steps; step++, at.advance()) {
@@ -238,7 +246,7 @@ struct Consumer {
         for (int f = first; f < first + BATCH; f++) {
           const u64 b = operand_descriptor(x + f / 4 * sizeof(Ring::x[0][0]) / 16 + f % 4 * 2);
 #pragma unroll
-          for (int tile = 0; tile < TILES; tile++) wgmma(total[tile], a[f - first][tile], b);
+          for (int tile = 0; tile < TILES; tile++) wgmma(sums[tile], a[f - first][tile], b);
         }
         wgmma_commit();
         wgmma_wait<1>();
@@ -247,8 +255,14 @@ struct Consumer {
       previous_slot = slot;
     }
     wgmma_wait<0>();
-    pin_totals();
+    pin_all(sums);
     release(previous_slot);
+#if INT8_X
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+      for (int i = 0; i < TOKENS / 2; i++) total[tile][i] = int(sums[tile][i]);
+#endif
   }
 
   // The accumulators hold y transposed, so a piece turns over in shared memory on its way out.
