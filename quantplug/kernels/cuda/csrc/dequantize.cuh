@@ -105,6 +105,10 @@ constexpr int FRAGMENT_PAIRS = FP8_X ? 8 : 4;  // a fragment is 32 columns of E4
 // lie 8 apart, and prologue.cu orders x to match.
 inline void unpack_fragment(u32 (&a)[4], int f, const LaneCodes& codes, const GroupTile& groups, int lane,
                             const float (&factors)[2], Dequantizer& dequantizer) {
+#if INT8_X
+#pragma unroll
+  for (int i = 0; i < 4; i++) a[i] = int8_x4(codes, f * FRAGMENT_PAIRS + i / 2 * 4 + i % 2);
+#else
   u32 pairs[FRAGMENT_PAIRS];
 #pragma unroll
   for (int i = 0; i < FRAGMENT_PAIRS; i++) {
@@ -118,11 +122,10 @@ inline void unpack_fragment(u32 (&a)[4], int f, const LaneCodes& codes, const Gr
   }
 #pragma unroll
   for (int i = 0; i < 4; i++)
-#if INT8_X
-    a[i] = int8_x4(codes, f * FRAGMENT_PAIRS + i / 2 * 4 + i % 2);
-#elif FP8_X
+#if FP8_X
     a[i] = e4m3_x4(pairs[i / 2 * 4 + i % 2], pairs[i / 2 * 4 + i % 2 + 2]);
 #else
     a[i] = pairs[i];
+#endif
 #endif
 }
