@@ -44,6 +44,7 @@ class Side:
         cls.decoder = Decoder(cls.model, 1, PROMPT_TOKENS + NEW_TOKENS, Sampling(), compile=True)
         cls.prompt = torch.randint(LLAMA.vocabulary, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
         cls.runs = []
+        cls.run()  # compiles
 
     @classmethod
     def run(cls):
@@ -82,7 +83,7 @@ def main():
         torch.cuda.empty_cache()
         for started in [side.submit(Side.start, folder, recipe) for recipe, side in sides.items()]:
             started.result()
-        for side in [*sides.values()] * (1 + ROUNDS):
+        for side in [*sides.values()] * ROUNDS:
             side.submit(Side.run).result()
         results = {recipe: side.submit(Side.finish).result() for recipe, side in sides.items()}
 
