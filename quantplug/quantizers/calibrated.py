@@ -110,7 +110,7 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
 
 def _factorize(statistics: Statistics) -> tuple[Tensor, Tensor]:
     """The columns by rising importance, and the Cholesky factor of the damped Hessian in that order."""
-    if not (statistics.hessian.isfinite().all() and statistics.misses.isfinite().all()):
+    if not (statistics.hessian.diagonal().isfinite().all() and statistics.misses.isfinite().all()):
         raise CheckpointError("its inputs overflow or hold NaN on the calibration samples")
     order = statistics.hessian.diagonal().argsort(stable=True)
     hessian = statistics.hessian[order][:, order]  # in one step, CUDA would expand both indices to its size
@@ -119,7 +119,7 @@ def _factorize(statistics: Statistics) -> tuple[Tensor, Tensor]:
     for growth in (1, 10, 100, 1000):  # rounding can leave a singular Hessian slightly indefinite
         hessian.diagonal().add_(damping * growth)
         factor, failure = torch.linalg.cholesky_ex(hessian)
-        if not failure and factor.isfinite().all():
+        if not failure and factor.diagonal().isfinite().all():
             return order, factor
     raise CheckpointError("the Hessian of its inputs cannot be factorized")
 

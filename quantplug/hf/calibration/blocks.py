@@ -135,16 +135,19 @@ def paused_passes(model: Any, batches: Sequence[Tensor], device: torch.device) -
     def stop(*_: Any, **__: Any) -> None:
         raise Stop
 
-    blocks, head = find_blocks(model), model.get_output_embeddings()
+    blocks, head, embedding = find_blocks(model), model.get_output_embeddings(), model.get_input_embeddings()
+    load = partial(copy_to, device=device)
+    torch.cuda.empty_cache()  # or the hidden states would pin the large segments of earlier work
     with ExitStack() as stack:
-        stack.enter_context(substituting(outside(model, [*blocks, head]), partial(copy_to, device=device)))
+        stack.enter_context(substituting(outside(model, [*blocks, head, embedding]), load))
         stack.enter_context(intercepting(blocks, PausedPass.pause))
         stack.enter_context(intercepting([head], stop))
         passes = [PausedPass(model, ids.to(device)) for ids in batches]
-        for each in passes:
-            each.start()
-            stack.callback(each.cancel)
-            each.wait()
+        with substituting(embedding.modules(), load):  # it may take gigabytes, and the blocks do not need it
+            for each in passes:
+                each.start()
+                stack.callback(each.cancel)
+                each.wait()
         yield passes
 
 

@@ -147,6 +147,7 @@ class _Block:
     def finish(self, done: Mapping[str, Calibrated]) -> None:
         """Sends every pass on to the next block."""
         self._adopt(done)
+        torch.cuda.empty_cache()  # or the new hidden states would pin the Hessians' segments
         for each in self.dense_passes:
             each.resume(each.call_block())
         for each in self.our_passes:
