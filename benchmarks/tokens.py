@@ -73,7 +73,7 @@ def cache_bytes(model):
 
 
 def profile_step(llm, run, layers):
-    """Microseconds of the GPU for one layer of the last step. The log gets each kernel's share of a whole step."""
+    """Microseconds of the GPU for one layer, in the median step. The log gets each kernel's share of a whole step."""
     llm.collective_rpc("start_trace")
     run()
     (ends,) = llm.collective_rpc("stop_trace")
@@ -83,8 +83,10 @@ def profile_step(llm, run, layers):
         shares.setdefault(ends[index][0][:80], []).append(ends[index][1] - ends[index - 1][1])
     for name, times in sorted(shares.items(), key=lambda item: -sum(item[1])):
         print(f"Profile: {sum(times):9.1f} us {len(times):4}x {name}")
-    starts = [ends[index][1] for index in marks[-layers:]]
-    return (starts[-1] - starts[0]) / (layers - 1)
+    steps = zip(
+        marks[::layers], marks[layers - 1 :: layers], strict=True
+    )  # the first and last have a part of the batch
+    return statistics.median(ends[last][1] - ends[first][1] for first, last in steps) / (layers - 1)
 
 
 def measure(side, model, folder, gate, log):
