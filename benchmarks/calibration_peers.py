@@ -34,8 +34,8 @@ def by_auto_round(model, tokenizer, samples, options):
 
     scheme = {"bits": options.bits, "group_size": options.group_size, "sym": options.symmetric}
     data = {"dataset": list(samples.split(1)), "nsamples": len(samples), "seqlen": samples.shape[1]}
-    # Its mixed precision is bfloat16, which most CPUs only emulate.
-    rounder = AutoRound(model, tokenizer, **scheme, **data, device_map=options.device, amp=options.device != "cpu")
+    # In float32, as the others are. Its own choice is bfloat16, which itself harms small models.
+    rounder = AutoRound(model, tokenizer, **scheme, **data, device_map=options.device, amp=False)
     return rounder.quantize()[0]
 
 

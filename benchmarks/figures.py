@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 FILE = HERE.parent / "docs/figures.json"
 COMMANDS = {
     "serving": "tokens.py",
-    "serving-32b": "tokens.py --model Qwen3-32B --sides quantplug quantplug-a8 gptq humming humming-a8 fp8",
+    "serving-32b": "tokens.py --model Qwen3-32B --sides quantplug quantplug-a8 humming humming-a8 fp8",
     "variants": "tokens.py --sides quantplug quantplug-awq awq quantplug-rotated quantplug-ngram",
     "gemm": "gemm.py --suite main",
     "widths": "gemm.py --suite widths models",

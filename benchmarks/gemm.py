@@ -17,7 +17,7 @@ from pathlib import Path
 import contenders
 import torch
 from contenders import DTYPE, FLOAT_PEERS, FP8_PEERS, INT8_PEERS, PEERS, W4A8_PEERS, dtype_of
-from report import PEER_NAMES, gemm_tables
+from report import OURS_A8, PEER_NAMES, gemm_tables
 
 from quantplug import QuantWeight, Scheme, ZeroPoint, quantize
 from quantplug.kernels import base
@@ -87,6 +87,8 @@ def entrants(case, dense):
         return {name: (contender, weight) for name, contender in field.items()}
     if case.bits in FLOAT_PEERS:
         field = {"quantplug": contenders.ours, **FLOAT_PEERS[case.bits], "cuBLAS bf16": contenders.cublas}
+        if case.bits == "mxfp4":  # stock Humming rounds its activations, unasked
+            field = {"quantplug": contenders.ours, OURS_A8: partial(contenders.ours, activations="fp8")} | field
         weight = quantize(dense, case.bits)
         return {name: (contender, weight) for name, contender in field.items()}
     if case.bits in INT8_BITS:
@@ -151,7 +153,8 @@ def measure(case, shape):
             errors[name] = ((running[name][-1](inputs[name]) - expected).norm() / expected.norm()).item()
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
             limit = A8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEER_NAMES else 1))
-            limit *= 1.5 if name in W4A8_PEERS else 1
+            if name == OURS_A8 or name in W4A8_PEERS or name.startswith("stock"):  # DeepGEMM rounds weights again
+                limit = base.FP8_TOLERANCE * (1.5 if name in PEER_NAMES else 1)
             if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
         for chained in (False, True) if case.thorough and tokens <= 256 else (False,):

@@ -7,6 +7,7 @@ PEER_NAMES = (
     *("humming W4A8", "CUTLASS W4A8", "vLLM's CUTLASS", "torch._scaled_mm", "FBGEMM"),
     *(f"stock {backend}" for backend in ("humming", "marlin", "deep_gemm", "cutlass", "triton")),
 )
+OURS_A8 = "quantplug, FP8 activations"
 
 
 def layer_times(results):
@@ -17,9 +18,9 @@ def layer_times(results):
     return times
 
 
-def speedups(times):
+def speedups(times, ours="quantplug"):
     peers = [times[name] for name in PEER_NAMES if name in times]
-    own = times["quantplug"] if peers else {}
+    own = times.get(ours, {}) if peers else {}
     return {tokens: min(peer[tokens] for peer in peers) / us for tokens, us in own.items()}
 
 
@@ -41,6 +42,8 @@ def gemm_tables(results):
         rows = [[name, *(f"{us[m]:.1f}" if m in us else "" for m in batches)] for name, us in times.items()]
         if ratios:
             rows.append(["**speed over the best peer**", *(f"**{ratio:.2f}**" for ratio in ratios.values())])
+        if with_a8 := speedups(times, OURS_A8):
+            rows.append(["**the same, with FP8 activations**", *(f"**{ratio:.2f}**" for ratio in with_a8.values())])
         width = bits if isinstance(bits, str) else f"{bits} bits"
         sections.append(f"{model}, {width}, {'after ordinary kernels' if chained else 'back to back'}:")
         sections.append(markdown(["Tokens", *batches], rows))

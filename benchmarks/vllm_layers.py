@@ -30,21 +30,25 @@ def configured(folder, **arguments):
 
 def stock_linear(weight, backend):
     """As `vllm serve --linear-backend` would run the weight, from a compressed-tensors file."""
+    from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.linear import RowParallelLinear
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     (tensors, stated), (rows, columns) = quantplug.encode(weight, "compressed-tensors"), weight.shape
 
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA.config() | {"quantization_config": stated}))
+        with configured(folder, kernel_config={"linear_backend": backend}) as config:
+            pass
+
     def make():
-        with tempfile.TemporaryDirectory() as folder, set_default_torch_dtype(torch.bfloat16):
-            Path(folder, "config.json").write_text(json.dumps(LLAMA.config() | {"quantization_config": stated}))
-            with configured(folder, kernel_config={"linear_backend": backend}) as config:
-                with weight.device:
-                    layer = RowParallelLinear(columns, rows, False, quant_config=config.quant_config, return_bias=False)
-                for name, parameter in layer.named_parameters():
-                    stored = tensors[name]
-                    parameter.data.copy_(stored.view(parameter.dtype) if stored.itemsize == 1 else stored)
-                layer.quant_method.process_weights_after_loading(layer)
+        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+            with weight.device:
+                layer = RowParallelLinear(columns, rows, False, quant_config=config.quant_config, return_bias=False)
+            for name, parameter in layer.named_parameters():
+                stored = tensors[name]
+                parameter.data.copy_(stored.view(parameter.dtype) if stored.itemsize == 1 else stored)
+            layer.quant_method.process_weights_after_loading(layer)
         return layer
 
     return make

@@ -105,6 +105,6 @@ def test_stock_vllm_serves_what_we_write(engines, recipe, tmp_path, monkeypatch)
     quantplug.save_model(model, tmp_path / "model", "compressed-tensors")
     monkeypatch.setenv("VLLM_PLUGINS", "")
     (served,) = engines.run(tmp_path / "model", ids, dtype="bfloat16", enforce_eager=True)
-    has_fp8_input = recipe in ("int4-g128-sym-a8", "fp8-block")
+    has_fp8_input = recipe in ("int4-g128-sym-a8", "fp8-block", "mxfp4")  # the last by Humming's own choice
     gap = largest_gap(served, logits_of(quantplug.dequantize_model(model).float(), ids))
     assert gap <= (0.3 if has_fp8_input else 0.08) and "quantplug" not in engines.log.replace(str(tmp_path), "").split()
