@@ -35,7 +35,9 @@ def by_auto_round(model, tokenizer, samples, options):
     scheme = {"bits": options.bits, "group_size": options.group_size, "sym": options.symmetric}
     data = {"dataset": list(samples.split(1)), "nsamples": len(samples), "seqlen": samples.shape[1]}
     # In float32, as the others are. Its own choice is bfloat16, which itself harms small models.
-    rounder = AutoRound(model, tokenizer, **scheme, **data, device_map=options.device, amp=False)
+    rounder = AutoRound(
+        model, tokenizer, **scheme, **data, device_map=options.device, amp=False, enable_torch_compile=False
+    )
     return rounder.quantize()[0]
 
 

@@ -144,10 +144,18 @@ def test_odd_shapes_and_groupings_on_the_unpacking_kernel(bits, dtype):
         assert torch.equal(rows, weight.dequantize(dtype)[ids])
 
 
+@pytest.mark.parametrize("rows", [6000, 12000, 30000])
+def test_tall_weights_grouped_down_columns(rows):
+    weight = grouped_down_columns(rows, 1120, period=rows // 60, dtype=torch.bfloat16, device="cuda")
+    assert "block_rows" in kernels.prepare(weight, torch.bfloat16).tensors
+    check(weight, None, (1, 13), biased=True)
+
+
 @pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("served", HALVES)
 def test_scales_stored_in_another_dtype(kernel, few_tiles, stored, served):
     check(gpu_weight(264, 640, zero="float", dtype=stored), kernel, dtype=served)
+    check(grouped_down_columns(264, 640, dtype=stored, device="cuda"), None, (5,), dtype=served)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

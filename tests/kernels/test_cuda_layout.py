@@ -231,7 +231,8 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         Form(dtype, 512, False, None, False, True, to_int8=True),
     )
     others = [build_routing(torch.float16, gpu), *(build_prologue(form, form.norms, gpu) for form in forms)]
-    others += [column_scales.build(bits, (dtype, zero, dtype), gpu) for bits, zero in ((3, torch.uint8), (4, dtype))]
+    for bits, zero, warps in ((3, torch.uint8, 2), (4, dtype, 16)):
+        others.append(column_scales.build(bits, (dtype, zero, dtype), warps, gpu))
     for quantizing in (
         replace(each, fp8_x=True)
         for each in (Encoding(3, 32, dtype, dtype, dtype), fp8)[: gpu.has_fp8 + gpu.uses_hopper]

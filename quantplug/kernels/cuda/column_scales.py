@@ -15,7 +15,9 @@ from quantplug.weight import QuantWeight
 
 LARGEST_BATCH = 32  # each 8 tokens read the weight again; past this, unpacking once is faster
 
-_ROWS, _WARPS, _TOKENS, _RUN_COLUMNS = 32, 16, 8, 32
+_ROWS, _TOKENS, _RUN_COLUMNS = 32, 8, 32
+_RESIDENT_WARPS = 16  # of a multiprocessor, by their registers
+EXTRA = {"PREFETCH": 2}
 _MAX_PADDING = 4  # as a multiple of the real rows
 
 # Mirrors `Product` in the source.
@@ -44,24 +46,29 @@ def multiply(x: Tensor, weight: QuantWeight, block_rows: Tensor, bias: Tensor | 
     x, y, bias = aligned(x), x.new_empty(len(x), weight.out_features), None if bias is None else bias.contiguous()
     tensors = weight.codes, weight.scales, weight.zeros, weight.row_group, block_rows, x, bias, y
     arguments = _Product(*driver.addresses(*tensors), x.stride(0), len(x), *weight.shape)
-    grid = len(block_rows), ceil_div(len(x), _TOKENS)
-    load(weight, x.dtype).launch(grid, 32 * _WARPS, 0, ctypes.addressof(arguments))
+    function, warps = load(weight, len(block_rows), x.dtype)
+    function.launch((len(block_rows), ceil_div(len(x), _TOKENS)), 32 * warps, 0, ctypes.addressof(arguments))
     return y
 
 
-def load(weight: QuantWeight, dtype: torch.dtype) -> driver.Function:
+def load(weight: QuantWeight, blocks: int, dtype: torch.dtype) -> tuple[driver.Function, int]:
+    """The kernel and the warps of its blocks: as many as leave room for all blocks at once."""
+    room = _RESIDENT_WARPS * gpu_of(weight.device).multiprocessors
+    warps = next((warps for warps in (16, 8, 4) if blocks * warps <= room), 2)
     dtypes = weight.scales.dtype, torch.uint8 if weight.zeros is None else weight.zeros.dtype, dtype
-    return _load(weight.scheme.bits, dtypes, weight.device)
+    return _load(weight.scheme.bits, dtypes, warps, weight.device), warps
 
 
-def build(bits: int, dtypes: Dtypes, gpu: Gpu) -> bytes:
+def build(bits: int, dtypes: Dtypes, warps: int, gpu: Gpu) -> bytes:
     names = "SCALE_TYPE", "ZERO_TYPE", "ACTIVATION_TYPE"
     defines: dict[str, int | str] = {name: CUDA_TYPES[dtype] for name, dtype in zip(names, dtypes, strict=True)}
-    defines |= {"BITS": bits, "ROWS": _ROWS, "WARPS": _WARPS, "ACTIVATION_PTX": f'"{PTX_TYPES[dtypes[-1]]}"'}
+    defines |= {"BITS": bits, "ROWS": _ROWS, "WARPS": warps, "BLOCKS_PER_SM": _RESIDENT_WARPS // warps, **EXTRA}
+    defines["ACTIVATION_PTX"] = f'"{PTX_TYPES[dtypes[-1]]}"'
     return jit.build(jit.SOURCES / "column_scales.cu", defines, gpu.architecture)
 
 
 @cache
-def _load(bits: int, dtypes: Dtypes, device: torch.device) -> driver.Function:
+def _load(bits: int, dtypes: Dtypes, warps: int, device: torch.device) -> driver.Function:
     gpu = gpu_of(device)
-    return driver.Function(build(bits, dtypes, gpu), "column_scales", device.index, overlap=gpu.overlaps_launches)
+    cubin = build(bits, dtypes, warps, gpu)
+    return driver.Function(cubin, "column_scales", device.index, overlap=gpu.overlaps_launches)

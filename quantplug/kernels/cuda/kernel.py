@@ -134,7 +134,7 @@ class CudaKernel(Kernel):
         gemms = [self.grouped_gemm_for(stack, pairs) for stack in stacks]
         if len({stack.spec.quantizes(pairs) for stack in stacks} | {gemm.shape.encoding.fp8_x for gemm in gemms}) > 1:
             return None
-        routing = gemms[-1].route(expert_ids)
+        routing = min(gemms, key=lambda gemm: len(gemm.kernels)).route(expert_ids)  # in blocks that all can take
         own = [*biases[0].chunk(len(stacks) - 1, 1), biases[1]] if biases else [None] * len(stacks)
         inputs = zip(gemms[:-1], stacks, own, strict=False)
         results = [gemm(x, stack, routing, bias, rotation=stack.rotation) for gemm, stack, bias in inputs]

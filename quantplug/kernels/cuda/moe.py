@@ -17,12 +17,14 @@ from quantplug.kernels.cuda.tiles import choose_stack_tile, stack_block_sizes, s
 from quantplug.packing import ceil_div, round_up
 from quantplug.rotation import Rotation
 
-_THREADS = 256
+_THREADS, _COPYING_THREADS = 256, 64
 
 # The kernels of csrc/routing.cu, and their structs.
 _ARGUMENTS = {
     "sort_pairs": driver.structure("expert_ids positions blocks", ints="pairs experts block_tokens most_blocks"),
-    "dispatch": driver.structure("x expert_ids positions sources out", "x_stride", "x_width out_width slots"),
+    "dispatch": driver.structure(
+        "x expert_ids positions sources out token_scales sorted_scales", "x_stride", "x_width out_width slots"
+    ),
     "gate": driver.structure("gate up out", ints="stride width vectors activation"),
     "combine": driver.structure("sorted positions weights y", ints="slots width"),
 }
@@ -43,17 +45,27 @@ class Routing:
         numbers = self._pairs, experts, block_tokens, most_blocks
         self._launch("sort_pairs", (1, 1), threads, (self._ids, self._positions, self.blocks), numbers)
 
-    def dispatch(self, x: Tensor, sources: Tensor | None, is_sorted: bool = False) -> Tensor:
-        """Sorted rows, each in its expert's order of columns if there are `sources`."""
+    def dispatch(
+        self, x: Tensor, token_scales: Tensor | None, sources: Tensor | None, is_sorted: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Sorted rows and their scales. With `sources`, each row is in its expert's order of columns."""
         if is_sorted and sources is None:
-            return x
+            return x, token_scales
         x, slots = aligned(x), 0 if is_sorted else self._pairs // len(x)
         out = x.new_empty(self._pairs + self.block_tokens, x.shape[1] if sources is None else sources.shape[1])
-        tensors = x, self._ids, self._positions, sources, out
+        sorted_scales = None if token_scales is None else token_scales.new_empty(len(out))
+        tensors = x, self._ids, self._positions, sources, out, token_scales, sorted_scales
         numbers = x.stride(0) // 8, x.shape[1] // 8, out.shape[1] // 8, slots
         shared_bytes = 0 if sources is None else 2 * x.shape[1] + 16
-        self._launch("dispatch", (self._pairs, 1), _THREADS, tensors, numbers, shared_bytes)
-        return out
+        self._launch(
+            "dispatch",
+            (self._pairs, 1),
+            _COPYING_THREADS if sources is None else _THREADS,
+            tensors,
+            numbers,
+            shared_bytes,
+        )
+        return out, sorted_scales
 
     def gate(self, gate: Tensor, step: Gate) -> Tensor:
         out, width = gate.new_empty(gate.shape), gate.shape[1] // 8
@@ -110,12 +122,14 @@ class GroupedGemm:
         sources, is_sorted, token_scales = stack.tensors.get("gather"), gate is not None, None
         if rotation:
             x, gate = run_prologue(x, Rotated(rotation, gate), None, None, self.gpu)[0], None
-        if gate and not (self._quantizing and sources is None):
-            x, gate = routing.gate(x, gate), None
-        x = routing.dispatch(x, sources, is_sorted)
-        y = x.new_empty(len(x), self.shape.rows)
-        if self._quantizing:
+        if self._quantizing and sources is None:  # once for all of a token's experts
             x, token_scales = run_prologue(x, gate, None, self._quantizing, self.gpu)
+        elif gate:
+            x = routing.gate(x, gate)
+        x, token_scales = routing.dispatch(x, token_scales, sources, is_sorted)
+        if self._quantizing and sources is not None:
+            x, token_scales = run_prologue(x, None, None, self._quantizing, self.gpu)
+        y = x.new_empty(len(x), self.shape.rows, dtype=self.shape.encoding.activation_dtype)
         bias = None if bias is None else bias.contiguous()
         problem = problem_of(
             self.shape, x, stack.tensors, y, bias=bias, token_scales=token_scales, blocks=routing.blocks

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import product
-from math import hypot, prod
+from math import prod
 from typing import ClassVar
 
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
@@ -17,7 +17,7 @@ _WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 # A batch runs on the tile chosen for the first bound that it does not exceed, or else for the last.
 BATCH_BOUNDS = (1, 4, 8, *_WGMMA_TOKENS, 320, 384, 448, *range(512, 2049, 128), 2560, 3072, 4096, 8192)
 
-_LARGEST_MMA_BATCH = 128  # past it, unpacking for cuBLAS is faster
+_LARGEST_MMA_BATCH, _LARGEST_BATCH_MMA_BATCH = 128, 320  # past them, unpacking for cuBLAS is faster
 _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
 _LARGEST_FP8_WEIGHT_BATCH = 256  # past it, cuBLAS is faster, and has nothing to unpack
 
@@ -27,6 +27,7 @@ _CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}
 
 _STEP_COSTS, _FP8_STEP_COSTS = (0.0714, 0.00147, 0.0022, 0.1156), (0.1, 0.0006, 0.00107, 0.123)  # microseconds
 
+EXTRA: dict[str, int | str] = {}
 _REGISTERS = 1 << 16  # of a multiprocessor
 _PRODUCER_REGISTERS = 32
 
@@ -182,13 +183,16 @@ class WgmmaTile:
         else:
             kinds, signs, register = "k16.f32.{0}.{0}".format(PTX_TYPES[encoding.activation_dtype]), ",1,1,0", "f"
         d = ",".join(f"%{i}" for i in range(count))
-        a = ",".join(f"%{count + i}" for i in range(4))
+        a_in_shared = encoding.fp8_x and encoding.fp8_groups and self.tiles == 1
+        a = f"%{count + 1}" if a_in_shared else "{" + ",".join(f"%{count + i}" for i in range(1, 5)) + "}"
         return _defines(self, encoding) | {
+            **(EXTRA if a_in_shared else {}),
+            "A_IN_SHARED": int(a_in_shared),
             "LAUNCH_REGISTERS": registers[0],
             "CONSUMER_REGISTERS": registers[1],
             "PRODUCER_REGISTERS": _PRODUCER_REGISTERS,
             "WGMMA_SHAPE": f'"m64n{self.tokens}{kinds}"',
-            "WGMMA_OPERANDS": f'"{{{d}}},{{{a}}},%{count + 4},1{signs}"',
+            "WGMMA_OPERANDS": f'"{{{d}}},{a},%{count},1{signs}"',
             "WGMMA_ACCUMULATORS": ",".join(f'"+{register}"(d[{i}])' for i in range(count)),
         }
 
@@ -211,13 +215,16 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
         return None if is_slower else next(iter(_wgmma_tiles(shape, tokens, gpu)), None)
     if tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA and (tiles := _wgmma_tiles(shape, tokens, gpu)):
         return tiles[0]
+    shares_x = shape.row_tiles * ceil_div(tokens, 32) > 3 * gpu.multiprocessors  # smaller problems need more blocks
+    if shares_x and tokens <= _LARGEST_BATCH_MMA_BATCH and (sharing := _batch_mma_tiles(shape, tokens, gpu)):
+        return sharing[0]
     return _mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None
 
 
 def smallest_fp8_batch(scheme: Scheme, gpu: Gpu) -> int:
     """From this many tokens, quantizing them for the 8-bit tensor cores is faster."""
     if gpu.uses_hopper:
-        return 129 if scheme.bits == 8 else 49
+        return 97 if scheme.bits == 8 else 49
     return 17 if scheme.fp8 else _LARGEST_MMA_BATCH + 1
 
 
@@ -229,7 +236,7 @@ def stack_block_tokens(pairs: int, experts: int, sizes: Sequence[int]) -> int:
 
 def stack_block_sizes(gpu: Gpu, encoding: Encoding) -> tuple[int, ...]:
     if encoding.fp8_x:
-        return 16, 64, 96, 128
+        return (16, 64, 96, 128, 160) if encoding.fp8_groups else (16, 64, 96, 128)
     sizes = (8, 16, 32, 64, 96) if gpu.uses_hopper else (8, 16, 32)
     return sizes[2:] if gpu.batch_invariant else sizes  # all on one kernel
 
@@ -237,7 +244,8 @@ def stack_block_sizes(gpu: Gpu, encoding: Encoding) -> tuple[int, ...]:
 def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
     """For blocks of that many tokens. The experts supply the parallelism, so no block shares its columns."""
     if gpu.uses_hopper and tokens > _LARGEST_MMA_BATCH_BESIDE_WGMMA:
-        options = (WgmmaTile(tokens, *rows, 1, 1, depth, False) for rows in ((2, 2), (2, 1)) for depth in (4, 3))
+        best = (2, 2) if not shape.encoding.fp8_groups else (3, 1) if shape.encoding.fp8_x else (2, 1)
+        options = (WgmmaTile(tokens, *rows, 1, 1, depth, False) for rows in (best, (2, 1)) for depth in (4, 3))
         return next(tile for tile in options if tile.fits(shape.encoding, gpu))
     warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
     tiles = min(_mma_heights(shape, tokens)[-1], 4)
@@ -255,6 +263,8 @@ def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
     tiles = [choose_tile(shape, tokens, gpu), *_wgmma_tiles(shape, tokens, gpu)]
     if shape.encoding.fp8_x:
         return list(dict.fromkeys(tiles if shape.encoding.fp8_groups or shape.encoding.int8_x else [*tiles, None]))
+    if not gpu.uses_hopper and tokens <= _LARGEST_MMA_BATCH:
+        tiles.append(_mma_tile(shape, tokens, gpu))
     if tokens <= (32 if gpu.uses_hopper else 2 * _LARGEST_MMA_BATCH):
         for height, warps in product(_mma_heights(shape, tokens), (4, 8, 16)):
             blocks_per_sm = _resident_warps(tokens) // warps
@@ -306,6 +316,10 @@ def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
     # FP8's tiles are large, so a short layer is served soonest by twice the warps, with one tile each.
     if shape.encoding.code is Code.E4M3 and tokens == 1 and warps // 2 < shape.steps <= 2 * warps and waves(1, 4) == 1:
         return (1, warps, 2) if waves(1, 2) == 1 else (1, warps // 2, 4)
+    # Float codes of 4 bits take longer to unpack, so they gain from more and smaller blocks.
+    if shape.encoding.code in (Code.E2M1, Code.NF4) and tokens <= 8 and shape.steps <= 2 * warps:
+        single = next((tiles for tiles in heights if waves(tiles, 1) == 1), None)
+        return (single, 8, 2) if single else (max(heights[-1] // 2, 1), 4, 4)
     for blocks_per_sm, tiles in product((1, 2) if shape.steps > warps // 2 else (2,), heights):
         if waves(tiles, blocks_per_sm) == 1:
             return tiles, warps // blocks_per_sm, blocks_per_sm
@@ -318,7 +332,7 @@ def _mma_blocks(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
 
 
 def _batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
-    """All that can serve, the likely fastest first. None has been timed, so only tuning picks them."""
+    """All that can serve, the likely fastest first."""
     if gpu.uses_hopper or not 32 <= tokens <= 512:
         return []
     fitting = []
@@ -327,12 +341,13 @@ def _batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
             options = (BatchMmaTile(own_tokens, tiles, warps, 8 // warps, depth) for depth in (4, 3, 2))
             fitting += [option for option in options if option.fits(shape.encoding, gpu)][:1]
 
-    def cycles(tile: BatchMmaTile) -> float:
-        """Of a step. A multiprocessor reads about 24 bytes of the L2 a cycle, when all do."""
-        arithmetic, reads = tile.block_tiles * (1.6 * tile.tokens + 16), tile.stage_bytes(shape.encoding) / 24
-        return ceil_div(prod(tile.grid(tokens, shape.row_tiles, gpu)), gpu.multiprocessors) * hypot(arithmetic, reads)
+    def nanoseconds(tile: BatchMmaTile) -> float:
+        """Fitted to timings on an H100, within 5%."""
+        step = tile.block_tiles * (0.83 * tile.tokens + 22) + 0.45 * tile.warps * tile.tokens
+        waves = ceil_div(prod(tile.grid(tokens, shape.row_tiles, gpu)), gpu.multiprocessors)
+        return waves * (shape.steps * step + 0.6 * tile.block_tiles * tile.tokens + 2200)
 
-    return sorted(fitting, key=cycles)
+    return sorted(fitting, key=nanoseconds)
 
 
 def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:

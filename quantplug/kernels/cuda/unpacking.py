@@ -51,7 +51,7 @@ class UnpackingKernel(TorchKernel):
         prepared = super().prepare(replace(weight, row_group=row_group, column_group=column_group), dtype)
         if settings.is_batch_invariant() or (block_rows := column_scales.plan_blocks(weight)) is None:
             return prepared
-        column_scales.load(weight, dtype)
+        column_scales.load(weight, len(block_rows), dtype)
         torch.cuda.current_stream(weight.device).synchronize()  # it reads weights before it waits for earlier work
         return self._prepared(weight, dtype, {**prepared.tensors, "block_rows": block_rows})
 

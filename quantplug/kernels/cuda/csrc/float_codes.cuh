@@ -44,17 +44,25 @@ constexpr int RAW_EXPONENT = 0;
 
 // NF4 is looked up in registers, four codes and one byte of their values at a time. A word's codes are in the order
 // of the operand. VALUE_BYTES holds the 16 values' low bytes, then their high bytes.
-inline u32 raw_x2(const LaneCodes& codes, int index) {
+inline u32 look_up_x2(u32 word, int pair) {
   constexpr u32 TABLE[] = {VALUE_BYTES};
-  const u32 word = codes.words[index / 4], half = index / 2 % 2;
-  const u32 fields = (word & 0x77777777) >> 16 * half;
-  const u32 is_upper = permute_bytes(word << 4, word, half ? 0xfbea : 0xd9c8);  // each code's top bit, as a byte
+  const u32 fields = (word & 0x77777777) >> 16 * (pair / 2);
+  const u32 is_upper = permute_bytes(word << 4, word, pair / 2 ? 0xfbea : 0xd9c8);  // each code's top bit, as a byte
   auto look_up = [&](u32 a, u32 b, u32 c, u32 d) {
     const u32 zero = threadIdx.y;  // keeps a and c in registers; constants would be copied there before every use
     return permute_bytes(a + zero, b, fields) & ~is_upper | permute_bytes(c + zero, d, fields) & is_upper;
   };
   const u32 low = look_up(TABLE[0], TABLE[1], TABLE[2], TABLE[3]);
-  return permute_bytes(low, look_up(TABLE[4], TABLE[5], TABLE[6], TABLE[7]), index % 2 ? 0x7362 : 0x5140);
+  return permute_bytes(low, look_up(TABLE[4], TABLE[5], TABLE[6], TABLE[7]), pair % 2 ? 0x7362 : 0x5140);
+}
+
+// That alone is bound by the integer units. So every other word goes by shuffle, to the lane that holds each value.
+inline u32 raw_x2(const LaneCodes& codes, int index) {
+  const u32 word = codes.words[index / 4];
+  if (index / 4 % 2) return look_up_x2(word, index % 4);
+  const u32 own = look_up_x2(threadIdx.x % 16, 0) & 0xffff;
+  auto value = [&](int code) { return __shfl_sync(~0u, own, word >> 4 * code, 16); };
+  return value(index % 4 * 2) + value(index % 4 * 2 + 1) * 0x10000;
 }
 #endif
 

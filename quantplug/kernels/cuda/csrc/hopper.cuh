@@ -2,7 +2,7 @@
 #pragma once
 #include "async.cuh"
 
-// A B operand with rows of 128 bytes, swizzled in blocks of 8 rows. The address counts 16-byte units.
+// An operand with rows of 128 bytes, swizzled in blocks of 8 rows. The address counts 16-byte units.
 inline u64 operand_descriptor(u32 address) { return 1ull << 62 | u64(1024 / 16) << 32 | address; }
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -22,11 +22,14 @@ using Sum = float;
 #endif
 
 // d += a @ b. The operand lists grow with TOKENS, so tiles.py spells them out.
+#define WGMMA "wgmma.mma_async.sync.aligned." WGMMA_SHAPE " " WGMMA_OPERANDS ";"
+#if A_IN_SHARED
+inline void wgmma(Sum (&d)[TOKENS / 2], u64 a, u64 b) { asm volatile(WGMMA : WGMMA_ACCUMULATORS : "l"(b), "l"(a)); }
+#else
 inline void wgmma(Sum (&d)[TOKENS / 2], const u32 (&a)[4], u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE " " WGMMA_OPERANDS ";"
-               : WGMMA_ACCUMULATORS
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  asm volatile(WGMMA : WGMMA_ACCUMULATORS : "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
+#endif
 
 template <int REGISTERS>
 inline void shrink_registers() {

@@ -13,6 +13,20 @@ struct Sorting {
   int pairs, experts, block_tokens, most_blocks;
 };
 
+// The block calls `store(i, load(i))` for each i below `count`. A thread has several loads in flight.
+template <int AT_ONCE, typename Load, typename Store>
+inline void for_each_loaded(int count, Load load, Store store) {
+  for (int first = threadIdx.x; first < count; first += AT_ONCE * blockDim.x) {
+    decltype(load(0)) values[AT_ONCE];
+#pragma unroll
+    for (int n = 0; n < AT_ONCE; n++)
+      if (const int i = first + n * blockDim.x; i < count) values[n] = load(i);
+#pragma unroll
+    for (int n = 0; n < AT_ONCE; n++)
+      if (const int i = first + n * blockDim.x; i < count) store(i, values[n]);
+  }
+}
+
 // One block, with at least a thread an expert.
 extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_constant__ Sorting s) {
   __shared__ int counts[1024];
@@ -22,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
   counts[expert] = 0;
   __syncthreads();
   wait_for_previous_kernel();
-  for (int pair = threadIdx.x; pair < s.pairs; pair += blockDim.x)
-    if (const u32 id = s.expert_ids[pair]; id < s.experts) s.positions[pair] = atomicAdd(&counts[id], 1);
+  auto id_of = [&](int pair) { return u32(s.expert_ids[pair]); };
+  for_each_loaded<8>(s.pairs, id_of, [&](int, u32 id) { if (id < s.experts) atomicAdd(&counts[id], 1); });
   __syncthreads();
 
   // One scan sums the pairs in the low half, and the blocks in the high half.
@@ -46,10 +60,8 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
     s.blocks[first_block + block] = {expert, first_pair + done, min(s.block_tokens, count - done), all_blocks};
   for (int block = all_blocks + threadIdx.x; block < s.most_blocks; block += blockDim.x) s.blocks[block] = {};
   __syncthreads();
-  for (int pair = threadIdx.x; pair < s.pairs; pair += blockDim.x) {
-    const u32 id = s.expert_ids[pair];
-    s.positions[pair] = id < s.experts ? counts[id] + s.positions[pair] : -1;
-  }
+  for_each_loaded<8>(s.pairs, id_of,
+                     [&](int pair, u32 id) { s.positions[pair] = id < s.experts ? atomicAdd(&counts[id], 1) : -1; });
 }
 
 struct Dispatch {
@@ -58,6 +70,8 @@ struct Dispatch {
   const int* positions;
   const uint4* sources;  // [experts, out_width], as in gather.cuh; may be null
   uint4* out;
+  const float* token_scales;  // if x is quantized; else null
+  float* sorted_scales;
   i64 x_stride;
   int x_width, out_width;
   int slots;  // the pairs of a row of x, or 0 if x is sorted already
@@ -70,10 +84,13 @@ extern "C" __global__ void dispatch(const __grid_constant__ Dispatch d) {
   let_next_kernel_start();
   const int pair = blockIdx.x, position = d.positions[pair];
   if (position < 0) return;
-  const uint4* x = d.x + (d.slots ? pair / d.slots : position) * d.x_stride;
+  const int token = d.slots ? pair / d.slots : position;
+  const uint4* x = d.x + token * d.x_stride;
   uint4* out = d.out + i64(position) * d.out_width;
   if (!d.sources) {
-    for (int i = threadIdx.x; i < d.out_width; i += blockDim.x) out[i] = x[i];
+    const float scale = d.token_scales ? d.token_scales[token] : 0;
+    for_each_loaded<4>(d.out_width, [&](int i) { return x[i]; }, [&](int i, uint4 vector) { out[i] = vector; });
+    if (d.token_scales && threadIdx.x == 0) d.sorted_scales[position] = scale;
     return;
   }
   stage_token(staged, x, d.x_width);

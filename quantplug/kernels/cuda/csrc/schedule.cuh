@@ -15,7 +15,10 @@ struct Patch {
 
 // One team's share of the work.
 struct Schedule {
-  static constexpr int BAND = 1024 / TOKENS;
+#ifndef BAND_TOKENS
+#define BAND_TOKENS 1024
+#endif
+  static constexpr int BAND = BAND_TOKENS / TOKENS;
   const Problem& p;
   int row_blocks, token_blocks, last_token_start, rank, way, first_step, end_step;
 

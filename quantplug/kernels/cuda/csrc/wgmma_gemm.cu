@@ -5,8 +5,9 @@
 // warp, and feed them to `wgmma` as A; B is x, read from shared memory.
 //
 // With FP8_X, x is E4M3 under a scale a token, and each weight is rounded to E4M3 under a scale a row. FP8 weights
-// in blocks stay exact instead: between steps, the sums are rescaled to the next block's scale. With INT8_X too,
-// x is int8, and the codes are multiplied as they are.
+// in blocks stay exact instead: between steps, the sums are rescaled to the next block's scale. They need no
+// unpacking, so where a warpgroup's rows are in order, `wgmma` reads A_IN_SHARED memory. With INT8_X too, x is int8,
+// and the codes are multiplied as they are.
 //
 // Teams that share a patch of the output (see schedule.cuh) add their sums through shared memory.
 #include "dequantize.cuh"
@@ -17,7 +18,6 @@ constexpr int WARPS = 4 * WARPGROUPS, CONSUMER_WARPS = TEAMS * WARPS;
 constexpr int WARP_ROWS = TILES * TILE_ROWS;
 constexpr int BOX_COLUMNS = 64;  // of 16 bits: the span of the 128-byte swizzle
 constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
-constexpr int BATCH = FP8_X ? 1 : 2;  // fragments unpacked while the last ones multiply
 constexpr int STEP_BOXES = FP8_X ? 1 : 2, FRAGMENTS = 4 * STEP_BOXES;
 constexpr bool HAS_ROW_SCALES = FP8_BY_ROW || FP8_X || GLOBAL_SCALES, SCALES_SUMS = HAS_ROW_SCALES || E2M1;
 
@@ -224,6 +224,15 @@ struct Consumer {
       for (int tile = 0; tile < TILES; tile++) codes[tile] = shared.ring.codes[slot][warp * TILES + tile].of_lane(lane);
 #endif
       const u32 x = shared_address(shared.ring.x[slot]) % (1 << 18) / 16;
+#if A_IN_SHARED
+      const u32 a = shared_address(&shared.ring.codes[slot][warp / 4 * 4]) % (1 << 18) / 16;
+      wgmma_begin();
+#pragma unroll
+      for (int f = 0; f < FRAGMENTS; f++) wgmma(sums[0], operand_descriptor(a + f * 2), operand_descriptor(x + f * 2));
+      wgmma_commit();
+      release(previous_slot);  // `rescale_to` has waited for its products
+#else
+      constexpr int BATCH = FP8_X ? 1 : 2;  // fragments unpacked while the last ones multiply
 #pragma unroll
       for (int first = 0; first < FRAGMENTS; first += BATCH) {
         u32 a[BATCH][TILES][4];
@@ -252,6 +261,7 @@ struct Consumer {
         wgmma_wait<1>();
         if (first == 0) release(previous_slot);
       }
+#endif
       previous_slot = slot;
     }
     wgmma_wait<0>();
