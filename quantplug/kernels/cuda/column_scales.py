@@ -17,7 +17,6 @@ LARGEST_BATCH = 32  # each 8 tokens read the weight again; past this, unpacking 
 
 _ROWS, _TOKENS, _RUN_COLUMNS = 32, 8, 32
 _RESIDENT_WARPS = 16  # of a multiprocessor, by their registers
-EXTRA = {"PREFETCH": 2}
 _MAX_PADDING = 4  # as a multiple of the real rows
 
 # Mirrors `Product` in the source.
@@ -62,7 +61,7 @@ def load(weight: QuantWeight, blocks: int, dtype: torch.dtype) -> tuple[driver.F
 def build(bits: int, dtypes: Dtypes, warps: int, gpu: Gpu) -> bytes:
     names = "SCALE_TYPE", "ZERO_TYPE", "ACTIVATION_TYPE"
     defines: dict[str, int | str] = {name: CUDA_TYPES[dtype] for name, dtype in zip(names, dtypes, strict=True)}
-    defines |= {"BITS": bits, "ROWS": _ROWS, "WARPS": warps, "BLOCKS_PER_SM": _RESIDENT_WARPS // warps, **EXTRA}
+    defines |= {"BITS": bits, "ROWS": _ROWS, "WARPS": warps, "BLOCKS_PER_SM": _RESIDENT_WARPS // warps}
     defines["ACTIVATION_PTX"] = f'"{PTX_TYPES[dtypes[-1]]}"'
     return jit.build(jit.SOURCES / "column_scales.cu", defines, gpu.architecture)
 

@@ -27,7 +27,6 @@ _CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}
 
 _STEP_COSTS, _FP8_STEP_COSTS = (0.0714, 0.00147, 0.0022, 0.1156), (0.1, 0.0006, 0.00107, 0.123)  # microseconds
 
-EXTRA: dict[str, int | str] = {}
 _REGISTERS = 1 << 16  # of a multiprocessor
 _PRODUCER_REGISTERS = 32
 
@@ -186,7 +185,6 @@ class WgmmaTile:
         a_in_shared = encoding.fp8_x and encoding.fp8_groups and self.tiles == 1
         a = f"%{count + 1}" if a_in_shared else "{" + ",".join(f"%{count + i}" for i in range(1, 5)) + "}"
         return _defines(self, encoding) | {
-            **(EXTRA if a_in_shared else {}),
             "A_IN_SHARED": int(a_in_shared),
             "LAUNCH_REGISTERS": registers[0],
             "CONSUMER_REGISTERS": registers[1],

@@ -2,7 +2,7 @@
 //
 // A block owns ROWS rows of one row group, wherever they lie, and 8 tokens. Its WARPS take turns at the 128-column
 // steps. `mma` takes the columns in any order that x shares, so each lane simply has a run of 32.
-// Compile-time: BITS (below 8), SCALE_TYPE, ZERO_TYPE, ROWS, WARPS.
+// Compile-time: BITS (below 8), SCALE_TYPE, ZERO_TYPE, ROWS, WARPS, BLOCKS_PER_SM.
 #include "async.cuh"
 #include "mma.cuh"
 
@@ -83,18 +83,6 @@ column_scales(const __grid_constant__ Product p) {
   const i64 table = i64(p.row_group[own_rows[0]]) * runs;
   const Activation* token = p.x + min(first_token + lane / 4, p.tokens - 1) * p.x_stride;
 
-#if PREFETCH == 1
-  // The loop has no registers to spare for loading ahead.
-  auto prefetch = [&](const auto* row, int first, int stride) {
-    for (int line = first; line * 128 < runs * sizeof(*row); line += stride)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)row + line * 128));
-  };
-#pragma unroll
-  for (int i = 0; i < 2 * TILES; i++) prefetch(rows[i], warp * 4 + lane % 4, WARPS * 4);
-  prefetch((const Run<SCALE_TYPE>*)p.scales + table, threadIdx.x, WARPS * 32);
-  if (p.zeros) prefetch((const Run<ZERO_TYPE>*)p.zeros + table, threadIdx.x, WARPS * 32);
-#endif
-
   float total[TILES][4] = {};
 #pragma unroll 1
   for (int first_run = warp * 4; first_run < runs; first_run += WARPS * 4) {
@@ -105,14 +93,12 @@ column_scales(const __grid_constant__ Product p) {
     const Run<SCALE_TYPE> scales = ((const Run<SCALE_TYPE>*)p.scales)[table + run];
     Run<ZERO_TYPE> zeros = {};
     if (p.zeros) zeros = ((const Run<ZERO_TYPE>*)p.zeros)[table + run];
-#if PREFETCH == 2
     if (const int next = run + WARPS * 4; next < runs) {  // there are no registers to spare for loading ahead
 #pragma unroll
       for (int i = 0; i < 2 * TILES; i++) prefetch(rows[i] + next);
       prefetch((const Run<SCALE_TYPE>*)p.scales + table + next);
       if (p.zeros) prefetch((const Run<ZERO_TYPE>*)p.zeros + table + next);
     }
-#endif
     if (first_run + WARPS * 4 >= runs) let_next_kernel_start();
     wait_for_previous_kernel();
     Run<Activation> x = {};

@@ -15,10 +15,7 @@ struct Patch {
 
 // One team's share of the work.
 struct Schedule {
-#ifndef BAND_TOKENS
-#define BAND_TOKENS 1024
-#endif
-  static constexpr int BAND = BAND_TOKENS / TOKENS;
+  static constexpr int BAND = 1024 / TOKENS;
   const Problem& p;
   int row_blocks, token_blocks, last_token_start, rank, way, first_step, end_step;
 
