@@ -182,6 +182,7 @@ def register():  # vllm.general_plugins
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends import cpu_attn
 
     try:
         from vllm import _cpu_ops as ops
@@ -198,6 +199,9 @@ def register():  # vllm.general_plugins
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _write_cache
     ops.cpu_attention_with_kv_cache = _attend
+    # vLLM's own attention needs AVX-512 for an FP8 cache, which would tie the tests to the host.
+    cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda cls, dtype: True)
     PunicaWrapperCPU.add_lora_w13, PunicaWrapperCPU.add_lora_w2 = _add_lora_w13, _add_lora_w2
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
     _allow_experts_with_no_gate(FusedMoEConfig)
