@@ -73,6 +73,7 @@ def test_each_rank_holds_what_it_would_of_the_dense_twin(kind, tmp_path):
     ("kind", "on_load"),
     [
         ("mixtral", False),
+        ("llama4_text", True),
         pytest.param("hunyuan_v1_moe", False, marks=needs_recent_vllm),
         ("gpt_oss", True),
         *(pytest.param(kind, False, marks=needs_a_gpu) for kind in ("deepseek_v2", "nemotron_h", "qwen3_5_text")),
