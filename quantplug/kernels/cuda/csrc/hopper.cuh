@@ -2,7 +2,9 @@
 #pragma once
 #include "async.cuh"
 
-// An operand with rows of 128 bytes, swizzled in blocks of 8 rows. The address counts 16-byte units.
+// In units of 16 bytes, cut to the 14 bits that a descriptor has for it.
+inline u32 operand_address(const void* pointer) { return shared_address(pointer) % (1 << 18) / 16; }
+// An operand with rows of 128 bytes, swizzled in blocks of 8 rows.
 inline u64 operand_descriptor(u32 address) { return 1ull << 62 | u64(1024 / 16) << 32 | address; }
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

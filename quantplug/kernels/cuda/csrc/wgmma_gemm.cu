@@ -223,9 +223,9 @@ struct Consumer {
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) codes[tile] = shared.ring.codes[slot][warp * TILES + tile].of_lane(lane);
 #endif
-      const u32 x = shared_address(shared.ring.x[slot]) % (1 << 18) / 16;
+      const u32 x = operand_address(shared.ring.x[slot]);
 #if A_IN_SHARED
-      const u32 a = shared_address(&shared.ring.codes[slot][warp / 4 * 4]) % (1 << 18) / 16;
+      const u32 a = operand_address(&shared.ring.codes[slot][warp / 4 * 4]);
       wgmma_begin();
 #pragma unroll
       for (int f = 0; f < FRAGMENTS; f++) wgmma(sums[0], operand_descriptor(a + f * 2), operand_descriptor(x + f * 2));
