@@ -6,6 +6,9 @@
 3. Columns are rounded from the most important to the least, and each makes up for the errors so far, as in GPTQ.
 4. Each column is rounded again, given the errors of all others.
 
+Where the outputs' gradients are known, step 4 gives way to a better one: the rows are rounded in slabs, and each slab
+also makes up for the errors of those before it, as in YAQA.
+
 With a rotation, the statistics are turned first, and all of this happens to the rotated weights.
 """
 
@@ -17,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
-from quantplug.packing import pack
+from quantplug.packing import ceil_div, pack, row_chunks
 from quantplug.quantizers import quantize
 from quantplug.quantizers.rotating import balancing_rotation, plain_rotation
 from quantplug.quantizers.rounding import storable_scales, working_chunks
@@ -29,6 +32,8 @@ from quantplug.weight import QuantWeight
 _LEAST_DAMPING, _DAMPING_AT_ONE_TOKEN = 0.02, 1.5
 _RANGES = torch.linspace(1.05, 0.5, 23, device="cpu").tolist()  # to try, as shares of a group's own
 _REFINEMENTS = 2  # they take 4% off the squared error, and two more would take 1%
+_SLABS = 16  # each costs a pass over the columns
+_MOST_ROWS_A_TOKEN = 2  # beyond that, the gradients tell little of how the rows act together
 _LAZY_COLUMNS = 128  # their errors reach the other columns in one GEMM
 
 
@@ -43,6 +48,7 @@ class Statistics:
         self.misses = self.dense.new_zeros(2, columns, rows)  # inputs times missed outputs, for each half of the tokens
         self.tokens = 0
         self.probe = self.dense.new_zeros(0, columns)  # the tokens for which each one's error is wanted
+        self.gradients = self.dense.new_zeros(0, rows)  # of the outputs, a row a token
 
     def add(self, x: Tensor, input_error: Tensor | None = None, output_error: Tensor | None = None) -> None:
         """All have a row a token. The errors are the dense model's values minus the quantized model's."""
@@ -81,7 +87,9 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
     orders, factors, moved, grids = [], [], [], []
     for statistics in batch:
         rotation = statistics.rotate(scheme.rotation) if scheme.rotation else None
-        order, factor = _factorize(statistics)
+        if not (statistics.hessian.diagonal().isfinite().all() and statistics.misses.isfinite().all()):
+            raise CheckpointError("its inputs overflow or hold NaN on the calibration samples")
+        order, factor = _factorize(statistics.hessian, statistics.tokens)
         target = statistics.dense.T[order] + _step(factor, statistics.misses[:, order])
         importance, matrices = factor.diagonal().square()[order.argsort()], target[order.argsort()].T
         plain = (_grid(matrix, importance, scheme.unrotated(), dtype) for matrix in matrices.split(statistics.heights))
@@ -95,8 +103,11 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
     upper = torch.stack(factors) if len(batch) > 1 else factors[0][None]  # it may take gigabytes
     del factors, moved
     errors = torch.zeros_like(targets)
-    for couplings in (upper, *[upper.mT @ upper] * _REFINEMENTS):
-        codes = _round_columns(targets, errors, couplings, scales, zeros, groups, scheme)
+    if len(batch) == 1 and targets.shape[2] <= _MOST_ROWS_A_TOKEN * len(batch[0].gradients):
+        codes = _round_slabs(batch[0].gradients, targets, errors, upper, scales, zeros, groups, scheme)
+    else:
+        for couplings in (upper, *[upper.mT @ upper] * _REFINEMENTS):
+            codes = _round_columns(targets, errors, couplings, scales, zeros, groups, scheme)
     results, losses = [], (upper @ errors).square_().sum(1)
     for index, (statistics, order) in enumerate(zip(batch, orders, strict=True)):
         fields = codes[index, order.argsort()].T.contiguous().split(statistics.heights)
@@ -108,13 +119,11 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
     return results
 
 
-def _factorize(statistics: Statistics) -> tuple[Tensor, Tensor]:
+def _factorize(hessian: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """The columns by rising importance, and the Cholesky factor of the damped Hessian in that order."""
-    if not (statistics.hessian.diagonal().isfinite().all() and statistics.misses.isfinite().all()):
-        raise CheckpointError("its inputs overflow or hold NaN on the calibration samples")
-    order = statistics.hessian.diagonal().argsort(stable=True)
-    hessian = statistics.hessian[order][:, order]  # in one step, CUDA would expand both indices to its size
-    share = _LEAST_DAMPING + _DAMPING_AT_ONE_TOKEN * len(order) / max(statistics.tokens, 1)
+    order = hessian.diagonal().argsort(stable=True)
+    hessian = hessian[order][:, order]  # in one step, CUDA would expand both indices to its size
+    share = _LEAST_DAMPING + _DAMPING_AT_ONE_TOKEN * len(order) / max(tokens, 1)
     damping = share * hessian.diagonal().mean().item() or 1.0  # inputs may be all zero
     for growth in (1, 10, 100, 1000):  # rounding can leave a singular Hessian slightly indefinite
         hessian.diagonal().add_(damping * growth)
@@ -175,6 +184,29 @@ def _tables(grids: Sequence[QuantWeight]) -> tuple[Tensor, Tensor]:
         implied = grid.scheme.middle_code if grid.scheme.code is Code.INTEGER else 0
         zeros.append(torch.full_like(scales[-1], implied) if grid.zeros is None else grid.zeros.float())
     return torch.cat(scales).T, torch.cat(zeros).T
+
+
+def _round_slabs(
+    gradients: Tensor,
+    targets: Tensor,
+    errors: Tensor,
+    upper: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    groups: Tensor,
+    scheme: Scheme,
+) -> Tensor:
+    """As `_round_columns`, for a batch of one. `errors` leaves out what a slab does to make up for earlier ones."""
+    order, factor = _factorize(gradients.T @ gradients, len(gradients))
+    codes, missed = torch.empty_like(targets, dtype=torch.uint8), torch.zeros_like(targets[0])
+    for span in reversed(list(row_chunks(len(order), 1, values=ceil_div(len(order), _SLABS)))):
+        rows, pull = order[span], missed[:, span.stop :] @ factor[span.stop :, span]
+        shift = torch.linalg.solve_triangular(factor[span, span], pull, upper=False, left=False)
+        own = torch.zeros_like(shift[None])
+        tables = scales[..., rows], zeros[..., rows], groups
+        codes[..., rows] = _round_columns(targets[..., rows] + shift, own, upper, *tables, scheme)
+        errors[..., rows], missed[:, span] = own, own[0] - shift
+    return codes
 
 
 def _round_columns(

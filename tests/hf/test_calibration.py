@@ -14,6 +14,7 @@ from quantplug.hf.calibration.blocks import next_block, paused_passes
 from quantplug.hf.calibration.harm import fisher_information, harm_of
 from quantplug.hf.calibration.linear import trace
 from quantplug.hf.calibration.samples import read_samples, write_samples
+from quantplug.hf.calibration.sensitivity import mixing_gradients
 from quantplug.hf.calibration.sequential import calibrate
 from quantplug.hf.modules import matrices_of
 from quantplug.logs import log_once
@@ -82,6 +83,23 @@ def test_shared_inputs_and_the_residual_stream_are_found(kind, stages, terms):
         wiring = trace(next_block(passes), [each for each in names if isinstance(each, torch.nn.Linear)], passes[0])
     assert list(map(len, wiring.stages)) == stages
     assert {names[module]: multiple for module, multiple in wiring.terms.items()} == pytest.approx(terms, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mixing"),
+    [
+        ("llama", {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}),
+        ("gpt_neox", {"attention.query_key_value", "mlp.dense_h_to_4h"}),  # its new norms give both one input
+        ("lfm2", {"conv.in_proj"}),
+    ],
+)
+def test_the_layers_that_mix_tokens_are_found(kind, mixing):
+    with torch.no_grad(), paused_passes(tiny(kind), torch.randint(64, (3, 4, 16)), CPU) as passes:
+        names = {module: name for name, module in next_block(passes).named_modules()}
+        wiring = trace(next_block(passes), [each for each in names if isinstance(each, torch.nn.Linear)], passes[0])
+        gradients = mixing_gradients(wiring.stages, passes)
+    assert {names[layer] for layer in gradients} == mixing
+    assert all(own.shape == (2 * 4 * 16, layer.out_features) for layer, own in gradients.items())
 
 
 def test_an_expert_that_no_token_reaches_is_calibrated_on_the_tokens_of_others():

@@ -45,6 +45,19 @@ def test_outputs_on_new_inputs_are_much_closer_than_with_plain_rounding(recipe):
     assert errors[0] < errors[1] * (0.8 if recipe == "int1-g64" else 0.4)
 
 
+@pytest.mark.parametrize("recipe", ["int3-g64", "int4-g64-sym", "int4-g64-hqq", "nvfp4", "fp8-block"])
+def test_rows_make_up_for_each_other_where_their_gradients_are_alike(recipe):
+    matrices, x, scheme = torch.randn(75, COLUMNS).split([50, 25]), correlated(), Recipe.parse(recipe).scheme
+    readers, losses = torch.randn(4, 75), []
+    for tokens in (0, 2048):
+        (statistics := Statistics(matrices)).add(x)
+        statistics.gradients = torch.randn(tokens, len(readers)) @ readers
+        (results,) = quantize_calibrated([statistics], scheme, torch.float32)
+        errors = torch.cat([values(result) for result in results]) - torch.cat(matrices)
+        losses.append((x @ errors.T @ readers.T).square().sum())
+    assert losses[1] < 0.4 * losses[0]
+
+
 def test_each_outputs_error_is_reported():
     dense, x = torch.randn(48, COLUMNS) * torch.logspace(-2, 0, 48)[:, None], torch.randn(16384, COLUMNS)
     result = rounded(dense, "int4-g64", x)

@@ -1,6 +1,6 @@
 """Finds how a block uses its layers by watching it run, and gathers the statistics of their inputs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -104,6 +104,12 @@ def add_batch(
     input_error = (dense[0] - x).mul_(weights) if dense else None
     output_error = (dense[1] - stream).mul_(weights / multiple) if dense and multiple else None
     statistics.add(x * weights, input_error, output_error)
+
+
+def joined_gradients(gradients: Sequence[Tensor]) -> Tensor:
+    """Of all the outputs of a stage. Here too, a few tokens would drown the rest."""
+    joined = torch.cat(list(gradients), 1)
+    return joined.div_((_relative_lengths(joined) / _OUTLIER).clamp(min=1))
 
 
 def _relative_lengths(x: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError, blaming, refusing
 from quantplug.hf.calibration.blocks import PausedPass, copy_to, find_blocks, next_block, paused_passes, substituting
 from quantplug.hf.calibration.experts import calibrate_experts
-from quantplug.hf.calibration.linear import add_batch, run_up_to, trace
+from quantplug.hf.calibration.linear import add_batch, joined_gradients, run_up_to, trace
+from quantplug.hf.calibration.sensitivity import mixing_gradients
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import matrices_of, output_head
 from quantplug.layers import PackedModule
@@ -131,13 +132,14 @@ class _Block:
     def calibrate(self, schemes: Mapping[nn.Module, Scheme], done: Mapping[str, Calibrated]) -> dict[str, Calibrated]:
         self._adopt(done)
         wiring = trace(self.module, schemes, self.dense_passes[0])
+        gradients = mixing_gradients(wiring.stages, self.dense_passes)
         results: dict[str, Calibrated] = {}
         tokens = sum(each.hidden_states.shape[:-1].numel() for each in self.our_passes)
         for stage in wiring.stages:
             for scheme in dict.fromkeys(schemes[layer] for layer in stage):
                 layers, group = [layer for layer in stage if schemes[layer] == scheme], self.names[stage[0]]
                 with blaming(group):
-                    rounded = self._round(layers, scheme, wiring.terms)
+                    rounded = self._round(layers, scheme, wiring.terms, gradients)
                 for layer, own in zip(layers, rounded, strict=True):
                     weights, errors = [weight.to("cpu") for weight in own.weights], own.errors.cpu() / tokens
                     results[self.names[layer]] = Calibrated(weights, errors, own.token_errors.cpu(), group)
@@ -155,7 +157,13 @@ class _Block:
                 result = each.call_block()
             each.resume(result)
 
-    def _round(self, layers: Sequence[Any], scheme: Scheme, terms: Mapping[nn.Module, float]) -> list[Rounded]:
+    def _round(
+        self,
+        layers: Sequence[Any],
+        scheme: Scheme,
+        terms: Mapping[nn.Module, float],
+        gradients: dict[nn.Module, Tensor],
+    ) -> list[Rounded]:
         first = layers[0]
         if is_experts(first):
             with self._quantized():
@@ -163,6 +171,8 @@ class _Block:
             return [calibrate_experts(first, calls, scheme, self.dtype)]
         is_expert = has_parts(self.names[first], "experts")
         statistics, multiple = Statistics([layer.weight for layer in layers], is_expert), terms.get(first)
+        if first in gradients:
+            statistics.gradients = joined_gradients([gradients.pop(layer) for layer in layers])
         multiple, terms = (multiple, terms) if multiple and len(layers) == 1 else (None, {})
         for dense_pass, our_pass in zip(self.dense_passes, self.our_passes, strict=True):
             with self._quantized():
