@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.errors import CheckpointError
-from quantplug.packing import ceil_div, pack, row_chunks
+from quantplug.packing import pack
 from quantplug.quantizers import quantize
 from quantplug.quantizers.rotating import balancing_rotation, plain_rotation
 from quantplug.quantizers.rounding import storable_scales, working_chunks
@@ -32,7 +32,8 @@ from quantplug.weight import QuantWeight
 _LEAST_DAMPING, _DAMPING_AT_ONE_TOKEN = 0.02, 1.5
 _RANGES = torch.linspace(1.05, 0.5, 23, device="cpu").tolist()  # to try, as shares of a group's own
 _REFINEMENTS = 2  # they take 4% off the squared error, and two more would take 1%
-_SLABS = 16  # each costs a pass over the columns
+# More slabs are more accurate, but each costs a pass over the columns.
+_LEAST_SLABS, _SLAB_COLUMNS, _LEAST_SLAB_ROWS = 16, 1 << 15, 16
 _MOST_ROWS_A_TOKEN = 2  # beyond that, the gradients tell little of how the rows act together
 _LAZY_COLUMNS = 128  # their errors reach the other columns in one GEMM
 
@@ -119,12 +120,16 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
     return results
 
 
-def _factorize(hessian: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """The columns by rising importance, and the Cholesky factor of the damped Hessian in that order."""
+def _factorize(hessian: Tensor, tokens: int, evenness: float = 1.0) -> tuple[Tensor, Tensor]:
+    """The columns by rising importance, and the Cholesky factor of the damped Hessian in that order.
+
+    With an `evenness` of 1 all columns are damped alike, and with 0 each by its own importance.
+    """
     order = hessian.diagonal().argsort(stable=True)
     hessian = hessian[order][:, order]  # in one step, CUDA would expand both indices to its size
     share = _LEAST_DAMPING + _DAMPING_AT_ONE_TOKEN * len(order) / max(tokens, 1)
-    damping = share * hessian.diagonal().mean().item() or 1.0  # inputs may be all zero
+    mean = hessian.diagonal().mean().item() or 1.0  # inputs may be all zero
+    damping = share * (evenness * mean + (1 - evenness) * hessian.diagonal())
     for growth in (1, 10, 100, 1000):  # rounding can leave a singular Hessian slightly indefinite
         hessian.diagonal().add_(damping * growth)
         factor, failure = torch.linalg.cholesky_ex(hessian)
@@ -197,10 +202,12 @@ def _round_slabs(
     scheme: Scheme,
 ) -> Tensor:
     """As `_round_columns`, for a batch of one. `errors` leaves out what a slab does to make up for earlier ones."""
-    order, factor = _factorize(gradients.T @ gradients, len(gradients))
+    order, factor = _factorize(gradients.T @ gradients, len(gradients), evenness=0.01)
     codes, missed = torch.empty_like(targets, dtype=torch.uint8), torch.zeros_like(targets[0])
-    for span in reversed(list(row_chunks(len(order), 1, values=ceil_div(len(order), _SLABS)))):
-        rows, pull = order[span], missed[:, span.stop :] @ factor[span.stop :, span]
+    height = max(len(order) // max(_SLAB_COLUMNS // len(missed), _LEAST_SLABS), _LEAST_SLAB_ROWS)
+    for stop in range(len(order), 0, -height):
+        span = slice(max(stop - height, 0), stop)
+        rows, pull = order[span], missed[:, stop:] @ factor[stop:, span]
         shift = torch.linalg.solve_triangular(factor[span, span], pull, upper=False, left=False)
         own = torch.zeros_like(shift[None])
         tables = scales[..., rows], zeros[..., rows], groups

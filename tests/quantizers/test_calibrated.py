@@ -47,8 +47,8 @@ def test_outputs_on_new_inputs_are_much_closer_than_with_plain_rounding(recipe):
 
 @pytest.mark.parametrize("recipe", ["int3-g64", "int4-g64-sym", "int4-g64-hqq", "nvfp4", "fp8-block"])
 def test_rows_make_up_for_each_other_where_their_gradients_are_alike(recipe):
-    matrices, x, scheme = torch.randn(75, COLUMNS).split([50, 25]), correlated(), Recipe.parse(recipe).scheme
-    readers, losses = torch.randn(4, 75), []
+    matrices, x, scheme = torch.randn(150, COLUMNS).split([100, 50]), correlated(), Recipe.parse(recipe).scheme
+    readers, losses = torch.randn(4, 150), []
     for tokens in (0, 2048):
         (statistics := Statistics(matrices)).add(x)
         statistics.gradients = torch.randn(tokens, len(readers)) @ readers
