@@ -28,7 +28,7 @@ COMMANDS = {
     **{suite: f"gemm.py --suite {suite}" for suite in ("w4a8", "fp8", "int8", "floats", "invariance")},
     **{name.replace("_", "-"): f"{name}.py" for name in ("experts", "float_experts", "decode", "loading", "startup")},
     "options": "options.py TEXT",
-    "calibration-time": "calibration_time.py",
+    "calibration-time": "calibration_time.py --layers 4",
 }
 PACKAGES = ("torch", "vllm", "humming-kernels", "torchao", "fbgemm-gpu-genai", "bitblas")
 
