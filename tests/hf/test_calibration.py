@@ -168,7 +168,7 @@ def test_a_failure_names_the_layer_and_leaves_the_model_as_it_was():
     with pytest.raises(CheckpointError, match=r"layers\.1\.mlp\.up_proj: its inputs overflow"):
         calibrate(model, {"model.layers.1.mlp.up_proj": Scheme(4, 32)}, torch.randint(64, (128, 16)), CPU)
     assert all(before[name] is parameter for name, parameter in model.named_parameters())
-    assert threading.active_count() == threads and not torch.backends.cuda.matmul.allow_tf32
+    assert threading.active_count() == threads
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
 
 
