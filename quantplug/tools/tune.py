@@ -74,7 +74,7 @@ def layer_shapes(
             continue
         if scheme := fmt.scheme_for(name) if fmt else parse_recipe(recipe or DEFAULT_RECIPE_ON_LOAD):
             parent, _, leaf = name.rpartition(".")
-            own_rows, columns = _shape_of_rank(name, linear, ranks, getattr(config, "num_key_value_heads", None))
+            own_rows, columns = _shape_of_rank(name, linear, ranks, getattr(modules[parent], "head_dim", 1))
             settings = fmt.config.settings_for(name) if fmt else None
             form = scheme, columns, linear.in_features // columns, bool(settings and settings.act_order)
             rows[(parent, _FUSED_WITH.get(leaf, leaf) if fused else leaf, *form)] += own_rows
@@ -115,10 +115,10 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
         yield Finding(tokens, times[tiles[0]], times[best])
 
 
-def _shape_of_rank(name: str, linear: nn.Linear, ranks: int, kv_heads: int | None) -> tuple[int, int]:
+def _shape_of_rank(name: str, linear: nn.Linear, ranks: int, head_width: int) -> tuple[int, int]:
     leaf = name.rpartition(".")[2]
     if leaf in ("k_proj", "v_proj"):
-        ranks = min(ranks, kv_heads or ranks)  # beyond that, ranks hold copies of a head
+        ranks = min(ranks, linear.out_features // head_width)  # beyond that, ranks hold copies of a head
     row_cuts, column_cuts = (1, ranks) if leaf in _CUT_BY_COLUMNS else (ranks, 1)
     if linear.out_features % row_cuts or linear.in_features % column_cuts:
         raise CheckpointError(

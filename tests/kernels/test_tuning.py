@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoConfig
 from typer.testing import CliRunner
 
 from quantplug import CheckpointError, QuantLinear, Scheme, cli, kernels
@@ -78,6 +79,13 @@ def test_shapes_of_a_checkpoint(ranks, fused, expected):
     shapes, dtype = layer_shapes(MODEL, None, ranks, fused)
     assert [(shape.rows, shape.columns) for shape in shapes] == expected
     assert {shape.scheme for shape in shapes} == {Scheme(4, 64, "symmetric")} and dtype == torch.float16
+
+
+def test_shapes_of_a_model_whose_heads_vary_by_layer(tmp_path):
+    heads = {"num_key_value_heads": 4, "head_dim": 32, "num_global_key_value_heads": 1, "global_head_dim": 96}
+    AutoConfig.for_model("gemma4_text", num_hidden_layers=6, attention_k_eq_v=True, **heads).save_pretrained(tmp_path)
+    shapes, _ = layer_shapes(tmp_path, None, 2, False)
+    assert {64, 96} <= {shape.rows for shape in shapes}  # two of four heads, and a copy of the only one
 
 
 def test_samples_fall_into_groups_as_the_real_layers_do():

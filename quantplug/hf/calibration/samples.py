@@ -30,7 +30,7 @@ _LENGTH = 256  # many short samples give a better model than a few long ones
 _MIN_SAMPLES, _MAX_SAMPLES, _TOKENS_A_COLUMN = 16, 256, 16
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _MAX_CHARACTERS, _STRETCH = 1 << 22, 1 << 14  # of a longer text, only evenly spaced stretches are tokenized
-_CACHE_BYTES = 4 << 30  # for the keys and values of the samples that are written together
+_CACHE_BYTES = 3 << 30  # for the keys and values of the samples written together. With more, 8B would not fit 16 GiB
 _MIN_ROUNDED = 1 << 20  # values. Smaller tensors, such as norms and routers, take little room and may be sensitive
 
 
@@ -107,9 +107,7 @@ def write_samples(model: Any, tokenizer: Any, device: torch.device, seed: int) -
 
     (count, length), blocks, config = sample_shape(model), find_blocks(model), model.config.get_text_config()
     dtype = torch.float32 if device.type == "cpu" else model.dtype  # most CPUs only emulate 16 bits
-    heads = getattr(config, "num_attention_heads", 1)
-    cached = 2 * len(blocks) * config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    batches = ceil_div(count * length * cached * dtype.itemsize, _CACHE_BYTES)
+    batches = ceil_div(count * length * len(blocks) * 2 * _key_width(config) * dtype.itemsize, _CACHE_BYTES)
     start = torch.tensor(_start(model.config, tokenizer), dtype=torch.long).expand(count, -1)
     steps = length - start.shape[1] - 1
     # The model's own settings would narrow the samples, and end them early.
@@ -134,6 +132,14 @@ def write_samples(model: Any, tokenizer: Any, device: torch.device, seed: int) -
         prompts = torch.cat([start, common], 1).to(device).chunk(batches)
         generate = partial(model.generate, logits_processor=[count_step])
         return torch.cat([generate(input_ids=ids, attention_mask=torch.ones_like(ids)) for ids in prompts]).cpu()
+
+
+def _key_width(config: Any) -> int:
+    """Of a token in one block, roughly."""
+    stated = config.to_dict()  # as attributes, settings that vary by layer cannot be read
+    if not (heads := stated.get("num_key_value_heads")):
+        return config.hidden_size
+    return heads * (stated.get("head_dim") or config.hidden_size // stated.get("num_attention_heads", heads))
 
 
 class _Int8Blocks:
