@@ -15,6 +15,7 @@ import torch
 from report import markdown
 from synthetic import LLAMA, write_checkpoint
 
+from quantplug import load_model
 from quantplug.tools.calibrate import Calibration
 from quantplug.tools.quantize import quantize_checkpoint
 
@@ -32,6 +33,7 @@ def main():
     with TemporaryDirectory() as folder:
         (dense := Path(folder, "dense")).mkdir()
         write_checkpoint(dense, replace(LLAMA, layers=options.layers))
+        load_model(dense, device="cpu")  # imports transformers, which must not be scaled with the layers
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         calibration, began = Calibration(size=options.size and int(options.size * 1e9)), time.perf_counter()

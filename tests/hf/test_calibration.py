@@ -28,11 +28,13 @@ KINDS = {
     "gpt_neox": {},  # attention beside the MLP
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.12},  # layers outside the blocks
     "granite": {"residual_multiplier": 0.25},
-    "gemma4_text": {  # blocks take the keys and values of earlier ones
+    "gemma4_text": {  # blocks take the keys and values of earlier ones, and differ in their heads
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,
         "head_dim": 32,
-        "global_head_dim": 32,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "vocab_size_per_layer_input": 64,
         "hidden_size_per_layer_input": 32,
@@ -168,7 +170,7 @@ def test_a_failure_names_the_layer_and_leaves_the_model_as_it_was():
     with pytest.raises(CheckpointError, match=r"layers\.1\.mlp\.up_proj: its inputs overflow"):
         calibrate(model, {"model.layers.1.mlp.up_proj": Scheme(4, 32)}, torch.randint(64, (128, 16)), CPU)
     assert all(before[name] is parameter for name, parameter in model.named_parameters())
-    assert threading.active_count() == threads
+    assert threading.active_count() == threads and not torch.backends.cuda.matmul.allow_tf32
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
 
 

@@ -67,14 +67,19 @@ def layers_in_blocks(model: nn.Module, names: Sequence[str]) -> list[str]:
 
 @contextmanager
 def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """With no dropout, and whatever mode of autograd or autocast the caller is in."""
-    modes = {module: module.training for module in model.modules()}
+    """With no dropout, and whatever mode of autograd or autocast the caller is in.
+
+    GEMMs on a GPU use TF32: they are most of the time, and its error is far below that of any code.
+    """
+    modes, matmul = {module: module.training for module in model.modules()}, torch.backends.cuda.matmul
+    precision, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             model.eval()
             with refusing(f"this {type(model).__name__} cannot be calibrated"):
                 yield
     finally:
+        matmul.fp32_precision = precision
         for module, mode in modes.items():
             module.training = mode
 
