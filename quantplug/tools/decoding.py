@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
 from quantplug.errors import CheckpointError
+from quantplug.hf.attention import attention_for_a_growing_cache
 
 _WARM_STEPS = 2
 _ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "global"}
@@ -69,7 +71,8 @@ class Decoder:
         return self._model(input_ids=ids, **{self._cache_name: self._cache}, **self._options).logits[:, -1]
 
     def _advance(self, ids: Tensor, logits: Callable[[Tensor], Tensor] | None = None) -> None:
-        self._tokens.copy_(self._sampling((logits or self._logits)(ids)))
+        with nullcontext() if self._is_static else attention_for_a_growing_cache():
+            self._tokens.copy_(self._sampling((logits or self._logits)(ids)))
 
     def _restart(self) -> None:
         if self._is_static:

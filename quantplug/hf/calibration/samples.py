@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError, refusing
+from quantplug.hf.attention import attention_for_a_growing_cache
 from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercepting, outside, substituting
 from quantplug.hf.calibration.sequential import evaluating
 from quantplug.hf.experts import is_experts
@@ -114,6 +115,7 @@ def write_samples(model: Any, tokenizer: Any, device: torch.device, seed: int) -
     settings = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=steps)
     with (
         evaluating(model, device),
+        attention_for_a_growing_cache(),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         patch.object(model, "generation_config", settings),
         # On a GPU, it would copy an expert's matrices for each of the many tokens.
