@@ -123,6 +123,8 @@ batch_mma_gemm(const __grid_constant__ Problem p) {
     free_slot = slot, slot = slot == DEPTH - 1 ? 0 : slot + 1;
   }
   let_next_kernel_start();
+  // racecheck reports false hazards unless all teams pass equally many barriers.
+  if (team > (p.steps - 1) % TEAMS) sync_threads(1 + team, TEAM_THREADS);
 
   // The teams' sums meet in a fixed order, so the same input gives the same bits.
   __syncthreads();
