@@ -22,6 +22,7 @@ import quantplug
 
 PACKAGES = [f"quantplug{name}" for name in ("", ".formats", ".hf", ".kernels", ".layers", ".methods")]
 RECIPES = {"gptq": "int3-g32", "bitblas": "int4-g32", "hqq": "int2-g16-hqq+embeddings", "fbgemm_fp8": "fp8"}
+RECIPES |= {"compressed-tensors": "nvfp4-a8", "bitsandbytes": "nf4", "quantplug": "int4-g32+rotate"}
 IDS = torch.arange(3, 30, 3)[None]
 
 
@@ -71,12 +72,13 @@ def command_interface():
     }
 
 
-def tiny_moe():
+def tiny_moe(width=32):
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 32, "head_dim": 16}
+    sizes = {"hidden_size": width, "moe_intermediate_size": width, "head_dim": width // 2, "vocab_size": 32}
     counts = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 2, "num_experts_per_tok": 2}
-    return Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, **counts, attention_bias=True, initializer_range=0.2)).eval()
+    config = Qwen3MoeConfig(**sizes, **counts, num_hidden_layers=1, attention_bias=True, initializer_range=0.2)
+    return Qwen3MoeForCausalLM(config).eval()
 
 
 def mixed_moe():
@@ -98,7 +100,7 @@ def main(folder):
     torch.manual_seed(0)
     logits = {}
     for format, recipe in RECIPES.items():
-        model = quantplug.quantize_model(tiny_moe(), recipe, ["k_proj", "lm_head"])
+        model = quantplug.quantize_model(tiny_moe(64), recipe, ["k_proj", "lm_head"])  # a rotation needs that width
         quantplug.save_model(model, folder / format, format)
         model = quantplug.load_model(folder / format, device="cpu")
         torch.save(model, folder / f"{format}.pt")  # a loaded model holds its format's classes too

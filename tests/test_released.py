@@ -18,6 +18,12 @@ RELEASES = sorted((DATA / "released").iterdir())
 releases = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
+def each_stored(names):
+    """Earlier releases wrote fewer formats."""
+    found = [(release, name) for release in RELEASES for name in names if (release / f"{name}.pt").exists()]
+    return [pytest.param(release, name, id=f"{release.name}-{name}") for release, name in found]
+
+
 def assert_logits(model, release, name):
     torch.testing.assert_close(model(IDS).logits, load_file(release / "logits.safetensors")[name], atol=1e-4, rtol=0)
 
@@ -67,8 +73,7 @@ def test_every_flag_means_what_it_meant(release):
     assert not [f for f in present.keys() - released.keys() if f.split()[0] in commands and not present[f]["default"]]
 
 
-@releases
-@pytest.mark.parametrize("format", RECIPES)
+@pytest.mark.parametrize(("release", "format"), each_stored(RECIPES))
 def test_checkpoint_loads_and_is_written_again_as_it_was(release, format, tmp_path):
     model = quantplug.load_model(release / format, device="cpu")
     assert_logits(model, release, format)
@@ -86,8 +91,7 @@ def test_state_dict_loads_and_is_written_again_as_it_was(release):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
-@releases
-@pytest.mark.parametrize("name", [*RECIPES, "mixed"])
+@pytest.mark.parametrize(("release", "name"), each_stored([*RECIPES, "mixed"]))
 def test_pickled_model_runs_saves_and_turns_dense(release, name, tmp_path):
     model = torch.load(release / f"{name}.pt", weights_only=False)
     assert_logits(model, release, name)
