@@ -158,7 +158,8 @@ def groups_that_fit(sides, model):
     room = torch.cuda.mem_get_info()[0] - cache_bytes(model) - ENGINE_BYTES
     group, used = [], 0
     for name, side in sides.items():
-        size = model.checkpoint_bytes(8 if side.recipes == FP8 else 4.2) + ENGINE_BYTES
+        copies = 2 if side.options == HUMMING else 1  # it holds the file's layout beside its own, at least for a time
+        size = model.checkpoint_bytes(8 if side.recipes == FP8 else 4.2 * copies) + ENGINE_BYTES
         if group and used + size > room:
             yield group
             group, used = [], 0
