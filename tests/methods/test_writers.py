@@ -104,7 +104,7 @@ def test_stock_vllm_serves_what_we_write(engines, recipe, tmp_path, monkeypatch)
     model, ids = quantplug.quantize_model(tiny_llama(**sizes).bfloat16(), recipe), list(range(3, 200, 7))
     quantplug.save_model(model, tmp_path / "model", "compressed-tensors")
     monkeypatch.setenv("VLLM_PLUGINS", "")
-    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")  # it compiles for minutes
+    monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")  # it compiles for batches that this test never runs
     (served,) = engines.run(tmp_path / "model", ids, dtype="bfloat16", enforce_eager=True)
     has_fp8_input = recipe in ("int4-g128-sym-a8", "fp8-block", "mxfp4")  # the last by Humming's own choice
     gap = largest_gap(served, logits_of(quantplug.dequantize_model(model).float(), ids))

@@ -69,7 +69,7 @@ def layers_in_blocks(model: nn.Module, names: Sequence[str]) -> list[str]:
 def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     """With no dropout, and whatever mode of autograd or autocast the caller is in.
 
-    GEMMs on a GPU use TF32: they are most of the time, and its error is far below that of any code.
+    GEMMs on a GPU use TF32, which is faster, and whose error is far below that of any code.
     """
     modes, matmul = {module: module.training for module in model.modules()}, torch.backends.cuda.matmul
     precision, matmul.fp32_precision = matmul.fp32_precision, "tf32"
