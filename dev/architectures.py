@@ -149,6 +149,9 @@ def held_weights(model):
         experts = [[w if torch.is_tensor(w) else w.dequantize(torch.float32) for w in each] for each in experts]
         found[f"{name}.w13_weight"] = torch.stack([torch.cat(each[:-1]) for each in experts])
         found[f"{name}.w2_weight"] = torch.stack([each[-1] for each in experts])
+        if layer.quantplug_loader.alternates:  # vLLM's rows of gate and up alternate, and ours are in halves
+            for key in found.keys() & {f"{name}.w13_weight", f"{name}.w13_bias"}:
+                found[key] = torch.stack(found[key].chunk(2, 1), 2).flatten(1, 2)
     return found
 
 

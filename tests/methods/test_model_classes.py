@@ -62,7 +62,10 @@ def test_all_else_unpacks_it_or_is_refused(caplog):
 @on_cpu_ranks
 @pytest.mark.parametrize(
     "kind",
-    ["mamba2", "llama4_text", "bloom", "gpt2", "nemotron_h", pytest.param("deepseek_v2", marks=needs_recent_vllm)],
+    [
+        *("mamba2", "llama4_text", "bloom", "gpt2", "nemotron_h", "gpt_oss"),
+        pytest.param("deepseek_v2", marks=needs_recent_vllm),
+    ],
 )
 def test_each_rank_holds_what_it_would_of_the_dense_twin(kind, tmp_path):
     assert children.call(architectures.check, kind, log=tmp_path / "log") == ["served"] * 2
