@@ -13,7 +13,7 @@ from figures import COMMANDS, FILE
 from report import PEER_NAMES, markdown
 
 PAGES = [FILE.parent.parent / "README.md", *sorted(FILE.parent.glob("*.md"))]
-HEADLINE_ROWS = ("quantplug, 4 bits, both options", "quantplug, 4 bits")
+HEADLINE_ROWS = ("quantplug, 4 bits, both options", "quantplug, 4 bits", "quantplug, FP8 weights")
 HEADLINE_COLUMNS = ("Chat load, tokens/s", "A 4096-token prompt, ms", "Tokens/s, batch 1", "Tokens/s, batch 64")
 
 
