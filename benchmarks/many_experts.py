@@ -28,7 +28,7 @@ def mixed_model(layers, experts):
     kinds = [quantplug.quantize(torch.randn(WIDTH, WIDTH) * 0.1, f"int{bits}-g32") for bits in (4, 8)]
     for layer in model.model.layers:
         weights = random.choices(kinds, k=experts) * 3
-        layer.mlp.experts = packed_replacement(layer.mlp.experts, weights, None, torch.float32, None)
+        layer.mlp.experts = packed_replacement(layer.mlp.experts, weights, {}, torch.float32, None)
     return quantplug.quantize_model(model, "int4-g32")
 
 

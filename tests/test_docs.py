@@ -45,3 +45,8 @@ def test_a_benchmarks_tables_are_recorded_unless_it_fails(tmp_path):
     (script := tmp_path / "benchmark.py").write_text(f"import sys; print({output!r}); sys.exit(len(sys.argv) - 1)")
     assert figures.run([script]) == {"tables": [table, ["A caption:", *table]], "absent": ["Stock triton"]}
     assert figures.run([script, "fail"]) is None
+
+
+def test_the_benchmark_of_many_experts_runs():
+    (table,) = figures.run(["many_experts.py", "--sizes", "1x8"])["tables"]
+    assert list(publish.cells(table)) == ["1 x 8"]
