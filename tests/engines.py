@@ -77,6 +77,8 @@ def logits_of(model, ids):
 
 def _run(model, ids, steps, imports, options):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int("VLLM_DP_SIZE" in os.environ))
+    if any("reload" in step for step in steps):
+        os.environ["VLLM_RELOAD_MODE"] = "layerwise"
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 

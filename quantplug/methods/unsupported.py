@@ -22,8 +22,6 @@ def check_engine() -> None:
     offload = engine.offload_config
     if offload.prefetch.offload_group_size or (offload.uva.cpu_offload_gb and envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA):
         raise CheckpointError("quantplug offloads weights only by --cpu-offload-gb, with unified addressing")
-    if _reloads_directly():
-        raise CheckpointError("quantplug repacks weights, so it reloads them by layers; set VLLM_RELOAD_MODE=layerwise")
 
 
 def unsupported_in_experts(layer: Any) -> str | None:
@@ -37,11 +35,3 @@ def unsupported_in_experts(layer: Any) -> str | None:
         "expert load balancing": parallel.enable_eplb,
     }
     return next((feature for feature, present in features.items() if present), None)
-
-
-def _reloads_directly() -> bool:
-    try:
-        from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
-    except ImportError:  # this version reloads by layers only
-        return False
-    return direct_reload_enabled()

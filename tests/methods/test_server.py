@@ -54,6 +54,7 @@ def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
     (dummy / "quantize_config.json").write_text('{"bits": 2, "group_size": 32, "sym": true}')
     flags = ("--quantization", "bitblas", "--load-format", "dummy", "--skip-tokenizer-init", *FLOAT16)
     options = {"log": tmp_path / "log", "launch": children.launch_vllm, "VLLM_SERVER_DEV_MODE": "1"}
+    options["VLLM_RELOAD_MODE"] = "layerwise"
     with serve(dummy, *flags, "--no-enable-prefix-caching", **options) as server:
         assert largest_gap(served_logprobs(server, ids), torch.zeros(len(ids), model.config.vocab_size)) <= 0.05
         server.request(
