@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-from quantplug.errors import CheckpointError, KernelError
+from quantplug.errors import CheckpointError, KernelError, OptionError
 from quantplug.formats import Format, decode, decode_experts, encode, register_format
 from quantplug.hf import dequantize_model, load_model, quantize_model, save_model
 from quantplug.kernels import Kernel
@@ -20,6 +20,7 @@ __all__ = [
     "Format",
     "Kernel",
     "KernelError",
+    "OptionError",
     "QuantEmbedding",
     "QuantExperts",
     "QuantLinear",

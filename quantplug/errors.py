@@ -8,24 +8,31 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # and what
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that a checkpoint's text cannot drive a terminal. Tabs and newlines stay."""
+    """Escape control characters, so that a checkpoint's text cannot drive a terminal. Tabs and newlines stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class CheckpointError(ValueError):
-    """A checkpoint, config or recipe that cannot be used. Names the cause and what to do."""
+    """A checkpoint, its config or the recipe for one cannot be used. The message names the cause and what to do."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class OptionError(ValueError):
+    """An argument, a flag or an environment variable is invalid, or cannot apply to this model."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
 class KernelError(RuntimeError):
-    """A kernel that cannot be built, loaded or launched."""
+    """A kernel cannot be built, loaded or launched."""
 
 
 @contextmanager
-def blaming(layer: str | None) -> Iterator[None]:
-    """Puts a layer's name in front of any CheckpointError."""
+def with_layer_name(layer: str | None) -> Iterator[None]:
+    """Put a layer's name in front of the message of any CheckpointError that the block raises."""
     try:
         yield
     except CheckpointError as error:
@@ -35,11 +42,14 @@ def blaming(layer: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def refusing(cause: str) -> Iterator[None]:
-    """Around a library that checks little of a checkpoint's files, and fails with any class where it first trips."""
+def as_checkpoint_error(cause: str) -> Iterator[None]:
+    """Turn any foreign exception from the block into a CheckpointError whose message starts with `cause`.
+
+    It goes around libraries that check little of a checkpoint's files, and fail with any class where they first trip.
+    """
     try:
         yield
-    except (CheckpointError, KernelError):
+    except (CheckpointError, OptionError, KernelError):
         raise
     except Exception as error:
         reason = f"unknown {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__

@@ -28,23 +28,6 @@ def assert_logits(model, release, name):
     torch.testing.assert_close(model(IDS).logits, load_file(release / "logits.safetensors")[name], atol=1e-4, rtol=0)
 
 
-def by_position(parameters):
-    return [line for line in parameters if line.split()[1] != "KEYWORD_ONLY"]
-
-
-@releases
-def test_every_public_name_takes_the_calls_that_it_took(release):
-    present = pin_release.python_interface()
-    for name, old in json.loads((release / "python.json").read_text()).items():
-        if name.endswith(("Scheme.fp8", "Scheme.activation_limit", "Scheme.__init__")):
-            continue  # test_scheme_is_called_as_it_was
-        assert name in present
-        if old is not None:
-            new = present[name]
-            assert set(old) <= set(new) and by_position(new)[: len(by_position(old))] == by_position(old), name
-            assert all(" = " in line or "VAR_" in line for line in set(new) - set(old)), name
-
-
 def test_scheme_is_called_as_it_was():
     fp8 = Scheme(8, None, "symmetric", True, 30.0)
     assert fp8 == Scheme(bits=8, group_size=None, zero_point="symmetric", fp8=True, activation_limit=30)

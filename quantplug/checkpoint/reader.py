@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantplug.checkpoint.config import read_json
-from quantplug.errors import CheckpointError, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error
 from quantplug.formats import Format
 from quantplug.scheme import E8M0, FP8
 
@@ -132,7 +132,7 @@ class HubCheckpoint(Checkpoint):
 
     def shard_paths(self, configs: Path) -> list[Path]:
         """`configs` is a folder with the model's JSON files."""
-        with refusing(f"cannot list the files of {self._model}"):
+        with as_checkpoint_error(f"cannot list the files of {self._model}"):
             present = [Path(path).name for path in self._hub.glob(f"{self._model}/*.safetensors")]
         return [shard.relative_to(configs) for shard in weight_files(configs, present)]
 
@@ -168,7 +168,7 @@ def local_folder(
     if Path(path_or_hub_id).is_dir():
         return Path(path_or_hub_id)
     options = {"revision": revision, "token": token, "allow_patterns": patterns, "ignore_patterns": _SECOND_COPIES}
-    with refusing(f"{path_or_hub_id} is neither a folder nor a model on the hub"):
+    with as_checkpoint_error(f"{path_or_hub_id} is neither a folder nor a model on the hub"):
         return Path(snapshot_download(str(path_or_hub_id), **options))
 
 

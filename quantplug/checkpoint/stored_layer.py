@@ -9,8 +9,8 @@ from torch import Tensor
 from quantplug import formats
 from quantplug.checkpoint.index import quantized_modules
 from quantplug.checkpoint.reader import Checkpoint
-from quantplug.errors import CheckpointError, blaming
-from quantplug.formats.base import Outline
+from quantplug.errors import CheckpointError, with_layer_name
+from quantplug.formats.base import LayerInfo
 from quantplug.module_names import EMBEDDING, EXPERT_BIASES, EXPERT_PROJECTIONS, FUSED_WEIGHTS, HEAD
 from quantplug.scheme import FP8
 from quantplug.weight import QuantWeight, by_projection, concat_rows, split_gate_up
@@ -47,18 +47,18 @@ class StoredLayer:
             return {leaf: checkpoint.read(key).to(device) for leaf, key in keys.items()}
 
         if self.fused:
-            with blaming(self.name):
+            with with_layer_name(self.name):
                 return self.unfuse(fmt, read(checkpoint.keys_of(self.name, fmt.fused_names)))
         weights: list[QuantWeight | Tensor] = []
         for name in self.matrix_names:
-            with blaming(name):
+            with with_layer_name(name):
                 if _is_dense(checkpoint, fmt, name):
                     weights.append(checkpoint.read(f"{name}.weight").to(device))
                 else:
                     weights.append(fmt.decode(read(checkpoint.packed_keys_of(name, fmt)), name))
         return weights
 
-    def read_outlines(self, checkpoint: Checkpoint, fmt: formats.Format) -> dict[str, Outline]:
+    def read_outlines(self, checkpoint: Checkpoint, fmt: formats.Format) -> dict[str, LayerInfo]:
         """Of one of `stored_layers`, by matrix, from the headers."""
         keys = (
             checkpoint.keys_of(self.name, fmt.fused_names) if self.fused else checkpoint.packed_keys_of(self.name, fmt)
@@ -67,10 +67,10 @@ class StoredLayer:
             leaf: checkpoint.read(key) if leaf in fmt.header_names else checkpoint.entries[key].on_meta_device()
             for leaf, key in keys.items()
         }
-        with blaming(self.name):
+        with with_layer_name(self.name):
             if not self.fused:
-                return {self.name: fmt.outline(tensors, self.name)}
-            outlines = [Outline(weight.scheme, weight.shape) for weight in self.unfuse(fmt, tensors)]
+                return {self.name: fmt.layer_info(tensors, self.name)}
+            outlines = [LayerInfo(weight.scheme, weight.shape) for weight in self.unfuse(fmt, tensors)]
         return dict(zip(self.matrix_names, outlines, strict=True))
 
     @staticmethod
@@ -83,12 +83,12 @@ class StoredLayer:
         quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
         if self.fused and fmt.fused_names and len(quantized) == len(weights):
             gate, up, down = by_projection(quantized)
-            with blaming(self.name):
+            with with_layer_name(self.name):
                 fused = fmt.encode_experts(map(concat_rows, zip(gate, up, strict=True)), down)
             return {f"{self.name}.{leaf}": tensor for leaf, tensor in fused.items()}
         tensors: dict[str, Tensor] = {}
         for name, weight in zip(self.matrix_names, weights, strict=True):
-            with blaming(name):
+            with with_layer_name(name):
                 encoded = {"weight": weight} if isinstance(weight, Tensor) else fmt.encode(fmt.as_stored(weight, name))
             tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in encoded.items()}
         return tensors
@@ -102,7 +102,7 @@ class StoredLayer:
         for name, weight in zip(self.matrix_names, weights, strict=True):
             if isinstance(weight, Tensor):
                 continue
-            with blaming(name):
+            with with_layer_name(name):
                 stored = formats.named(format).as_stored(weight, name)
             bulk = {name: t.to("meta") for name, t in stored.tensors().items() if not name.endswith("_group")}
             outlines[name] = replace(stored, **bulk)  # type: ignore[arg-type]

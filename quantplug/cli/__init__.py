@@ -15,7 +15,7 @@ from quantplug.cli.generate import generate
 from quantplug.cli.inspect import inspect
 from quantplug.cli.quantize import quantize
 from quantplug.cli.tune import tune
-from quantplug.errors import CheckpointError, KernelError, printable
+from quantplug.errors import CheckpointError, KernelError, OptionError, printable
 from quantplug.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -59,7 +59,7 @@ def main() -> None:
         sys.exit(2)
     except ModuleNotFoundError as error:
         sys.exit(_one_line(f"{error}; install quantplug with its transformers extra"))
-    except (CheckpointError, KernelError, OSError, ImportError, torch.OutOfMemoryError) as error:
+    except (CheckpointError, KernelError, OptionError, OSError, ImportError, torch.OutOfMemoryError) as error:
         sys.exit(_one_line(str(error)))
 
 

@@ -13,7 +13,7 @@ from quantplug.checkpoint.reader import local_folder
 from quantplug.cli.chat import chat as converse
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, to_json
-from quantplug.errors import printable, refusing
+from quantplug.errors import as_checkpoint_error, printable
 from quantplug.hf.source import (
     check_length,
     check_tokens,
@@ -114,7 +114,7 @@ def generate(
     loaded = load_by_recipe(model, torch_dtype(dtype), target, recipe, kernel)
     sampling, capacity = Sampling(temperature, top_k), round_up(context, _CACHE_MULTIPLE)
     failure = f"this {type(loaded).__name__} does not run on {batch_size} x {context} tokens"
-    with refusing(failure):
+    with as_checkpoint_error(failure):
         decoder = Decoder(loaded, batch_size, capacity, sampling, compile=compile, int8=kv_cache is KvCache.int8)
     ends = set() if ignore_eos or prompt_length else end_tokens(loaded, tokenizer)
 
@@ -126,7 +126,7 @@ def generate(
         print(*(f"\n{printable(text_of(tokenizer, other))}" for other in result.tokens[1:]), "", sep="\n")
         return result
 
-    with refusing(failure):
+    with as_checkpoint_error(failure):
         run(ids, min(_WARM_TOKENS, max_new_tokens), streams=False)
     if target.type == "cuda":
         torch.cuda.empty_cache()

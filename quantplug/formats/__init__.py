@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.autoround import AutoRoundFormat
 from quantplug.formats.awq import AWQFormat
 from quantplug.formats.base import Format, StoredTensor, require
@@ -32,13 +32,11 @@ __all__ = [
     "Keys",
     "LayerSettings",
     "StoredTensor",
-    "claimed_layout",
     "decode",
     "decode_experts",
     "describe",
     "encode",
     "format_of",
-    "name_of",
     "named",
     "recognized_format",
     "register_format",
@@ -96,16 +94,10 @@ def recognized_format(config: Mapping[str, Any]) -> type[Format] | None:
     return None
 
 
-def claimed_layout(raw: Mapping[str, Any]) -> str | None:
-    """As `recognized_format`, but the name of the format's variant."""
-    cls = recognized_format(raw)
-    return cls.layout_of(Keys(raw, "quantization_config")) if cls else None
-
-
 def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any], module: str | None = None) -> QuantWeight:
     """One layer's tensors, without their prefix, under the checkpoint's `quantization_config`."""
     fmt = format_of(config)
-    with blaming(module):
+    with with_layer_name(module):
         return fmt.decode(tensors, module)
 
 
@@ -138,10 +130,6 @@ def named(format: str) -> type[Format]:
 
 def written_formats() -> list[str]:
     return [name for name, cls in FORMATS.items() if cls.is_written()]
-
-
-def name_of(stored_as: Format) -> str:
-    return stored_as.name
 
 
 def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False, expert_biases: bool = False) -> str:

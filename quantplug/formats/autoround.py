@@ -8,7 +8,7 @@ from typing import Self
 from torch import Tensor
 
 from quantplug.formats.awq import decode_awq, outline_awq
-from quantplug.formats.base import Format, Outline, StoredTensor
+from quantplug.formats.base import Format, LayerInfo, StoredTensor
 from quantplug.formats.config import Keys, Rule, unused_activations
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.gptq_config import GPTQConfig, GPTQSettings, layer_settings
@@ -64,10 +64,10 @@ class AutoRoundFormat(Format):
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return GPTQFormat(self.config).stored_tensors()
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         if self.config.layout == _AWQ:
             return outline_awq(tensors, self.config.candidates_for(module)[0].scheme)
-        return GPTQFormat(self.config).outline(tensors, module)
+        return GPTQFormat(self.config).layer_info(tensors, module)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         if self.config.layout == _AWQ:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, Outline, StoredTensor, require, require_shape
+from quantplug.formats.base import Format, LayerInfo, StoredTensor, require, require_shape
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule
 from quantplug.formats.gptq_config import GPTQSettings, layer_settings, method_and_layout
 from quantplug.formats.patterns import wildcard_pattern
@@ -47,8 +47,8 @@ class AWQFormat(Format):
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return (
-            StoredTensor("qweight", torch.int32, output_axis=1, packed_axis=1),
-            StoredTensor("qzeros", torch.int32, output_axis=1, packed_axis=1),
+            StoredTensor("qweight", torch.int32, output_axis=1),
+            StoredTensor("qzeros", torch.int32, output_axis=1),
             StoredTensor("scales", torch.float16, output_axis=1),
         )
 
@@ -58,20 +58,20 @@ class AWQFormat(Format):
             if key.endswith((".act.scales", ".gelu_impl.scales")):
                 raise CheckpointError(f"{key} divides that activation as the model runs, which quantplug does not do")
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         return outline_awq(tensors, self.config.default.scheme)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         return decode_awq(tensors, self.config.default.scheme)
 
 
-def outline_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> Outline:
+def outline_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> LayerInfo:
     columns, words = require(tensors, "qweight", [torch.int32]).shape
     rows, groups = words * 32 // scheme.bits, scheme.group_count(columns)
     cause = f"{rows} x {columns} weights in {scheme}"
     require_shape("scales", require(tensors, "scales", FLOAT_DTYPES), (groups, rows), cause)
     require_shape("qzeros", require(tensors, "qzeros", [torch.int32]), (groups, words), cause)
-    return Outline(scheme, (rows, columns))
+    return LayerInfo(scheme, (rows, columns))
 
 
 def decode_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantWeight:

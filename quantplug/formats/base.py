@@ -23,11 +23,10 @@ class StoredTensor:
     name: str
     usual_dtype: torch.dtype
     output_axis: int | None  # along which it has one entry for each output, if it does
-    packed_axis: int | None = None  # along which several codes share an element
 
 
 @dataclass(frozen=True)
-class Outline:
+class LayerInfo:
     """What a layer's shapes and the config tell of it."""
 
     scheme: Scheme
@@ -43,7 +42,7 @@ class Format(ABC):
     marker_name = "qweight"  # a layer is quantized if it has this tensor
     other_markers: tuple[str, ...] = ()  # or one of these
     unused_names: tuple[str, ...] = ()  # tensors that only other readers need, such as static scales of activations
-    header_names: tuple[str, ...] = ()  # tiny tensors whose values `outline` needs
+    header_names: tuple[str, ...] = ()  # tiny tensors whose values `layer_info` needs
     fused_names: tuple[str, ...] = ()  # the tensors of experts that are stored together. The last marks them
     has_expert_biases = False  # it is made for fused experts with biases, which other formats' readers lack
     holds_rotation = False  # if not, `holds`, `describe` and `encode` are never shown a rotated weight
@@ -109,10 +108,10 @@ class Format(ABC):
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         """On the device of the tensors. `module` is the checkpoint's name for the layer."""
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         """The checks of `decode` that need no values: the tensors are on the meta device."""
         weight = self.decode(tensors, module)
-        return Outline(weight.scheme, weight.shape)
+        return LayerInfo(weight.scheme, weight.shape)
 
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
         """From the tensors of `fused_names`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Outline, StoredTensor, is_plain_integer, require
+from quantplug.formats.base import LayerInfo, StoredTensor, is_plain_integer, require
 from quantplug.formats.config import Keys
 from quantplug.formats.gptq_config import GPTQFamily, GPTQSettings, method_and_layout, whole_zeros
 from quantplug.logs import warn_once
@@ -36,10 +36,10 @@ class BitBLASFormat(GPTQFamily):
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         float_zeros = self.config.zeros_mode in ("original", "rescale")
         return (
-            StoredTensor("qweight", torch.int8, output_axis=0, packed_axis=1),
+            StoredTensor("qweight", torch.int8, output_axis=0),
             StoredTensor("scales", torch.float16, output_axis=0),
             *(
-                StoredTensor(name, torch.float16, 0) if float_zeros else StoredTensor(name, torch.int8, 1, 1)
+                StoredTensor(name, torch.float16, 0) if float_zeros else StoredTensor(name, torch.int8, 1)
                 for name in _ZERO_NAMES
             ),
         )
@@ -47,11 +47,11 @@ class BitBLASFormat(GPTQFamily):
     def is_complete(self, names: Collection[str]) -> bool:
         return "qweight" in names and "scales" in names and any(name in names for name in _ZERO_NAMES)
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         settings, codes, scales, _ = self._checked(tensors, module)
         self._is_interleaved(settings.bits, scales.dtype)
         columns = codes.shape[1] * 8 // settings.bits
-        return Outline(settings.scheme_expected(columns // scales.shape[1], columns), (len(codes), columns))
+        return LayerInfo(settings.scheme_expected(columns // scales.shape[1], columns), (len(codes), columns))
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         settings, codes, scales, zeros = self._checked(tensors, module)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, Outline, StoredTensor, require
+from quantplug.formats.base import Format, LayerInfo, StoredTensor, require
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
 from quantplug.formats.floats import scalar
 from quantplug.packing import pack, row_chunks
@@ -44,10 +44,10 @@ class BitNetFormat(Format):
         if self.config.layout == _MULTIPLYING and (bias := next(biases, None)):
             raise CheckpointError(f"{bias}: {_MULTIPLYING} layers scale their bias too, which quantplug does not")
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         scalar(tensors, "weight_scale")
         quarter, columns = require(tensors, "weight", [torch.uint8]).shape
-        return Outline(TERNARY, (len(_SHIFTS) * quarter, columns))
+        return LayerInfo(TERNARY, (len(_SHIFTS) * quarter, columns))
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         stored = require(tensors, "weight", [torch.uint8])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, Outline, StoredTensor, require, require_shape
+from quantplug.formats.base import Format, LayerInfo, StoredTensor, require, require_shape
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
 from quantplug.module_names import HEAD
 from quantplug.packing import as_bytes, ceil_div, pack, unpack
@@ -51,7 +51,7 @@ class BitsAndBytesFormat(Format):
         name = next((name for name in _TABLES if key.endswith(f".{name}")), None)
         return (key.removesuffix(f".{name}"), name) if name else super().split_key(key)
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         state = _state(tensors)
         rows, columns = state.sizes("shape") or (0, 0)
         if (block := state.whole("blocksize")) not in _BLOCK_SIZES or not rows:
@@ -60,10 +60,12 @@ class BitsAndBytesFormat(Format):
         require_shape("weight", _code_bytes(tensors), (ceil_div(rows * columns, 2),), cause)
         dtypes = [torch.uint8] if state.first("nested_blocksize") else FLOAT_DTYPES
         require_shape(_ABSMAX, require(tensors, _ABSMAX, dtypes, axes=1), (blocks,), cause)
-        return Outline(replace(_NF4, group_size=math.gcd(columns, block)), (rows, columns))  # no group spans two blocks
+        return LayerInfo(
+            replace(_NF4, group_size=math.gcd(columns, block)), (rows, columns)
+        )  # no group spans two blocks
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        outline, state = self.outline(tensors, module or ""), _state(tensors)
+        outline, state = self.layer_info(tensors, module or ""), _state(tensors)
         (rows, columns), stored = outline.shape, _code_bytes(tensors)
         if not torch.equal(require(tensors, _VALUES, [torch.float32], axes=1), _nf4_values(stored.device)):
             raise CheckpointError(f"{_VALUES!r} does not hold the values of NF4")

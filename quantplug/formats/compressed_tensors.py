@@ -10,7 +10,7 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import (
     Format,
-    Outline,
+    LayerInfo,
     StoredTensor,
     require,
     require_group_index,
@@ -59,7 +59,7 @@ class CompressedTensorsFormat(Format):
         names = "weight", _PACKED, _SCALE, _ZEROS, _ORDER, _SHAPE, _GLOBAL_SCALE
         return tuple(StoredTensor(name, torch.int32, output_axis=None) for name in names)
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         return self._by_any_group(_outline, tensors, module)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
@@ -137,10 +137,10 @@ def _fitting(tensors: Mapping[str, Tensor], settings: LayerSettings) -> LayerSet
     return settings
 
 
-def _outline(tensors: Mapping[str, Tensor], settings: LayerSettings) -> Outline:
+def _outline(tensors: Mapping[str, Tensor], settings: LayerSettings) -> LayerInfo:
     scheme = settings.scheme
     if scheme.code is not Code.INTEGER:
-        return Outline(scheme, _decode(tensors, settings).shape)
+        return LayerInfo(scheme, _decode(tensors, settings).shape)
     if _PACKED in tensors or _SHAPE in tensors:
         rows, columns = _stated_shape(tensors)
         words = _words(columns, scheme.bits, _is_padded(tensors, scheme.bits))
@@ -154,7 +154,7 @@ def _outline(tensors: Mapping[str, Tensor], settings: LayerSettings) -> Outline:
         require(tensors, _ZEROS, (torch.int32, torch.int8), None)
     if settings.act_order and groups > 1:
         require_shape(_ORDER, require_group_index(tensors, _ORDER, groups), (columns,), f"{columns} columns")
-    return Outline(scheme, (rows, columns), act_order=bool(settings.act_order) and groups > 1)
+    return LayerInfo(scheme, (rows, columns), act_order=bool(settings.act_order) and groups > 1)
 
 
 def _decode(tensors: Mapping[str, Tensor], settings: LayerSettings) -> QuantWeight:

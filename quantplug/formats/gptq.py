@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import (
-    Outline,
+    LayerInfo,
     StoredTensor,
     is_plain_integer,
     require,
@@ -52,18 +52,18 @@ class GPTQFormat(GPTQFamily):
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return (
-            StoredTensor("qweight", torch.int32, output_axis=1, packed_axis=0),
-            StoredTensor("qzeros", torch.int32, output_axis=1, packed_axis=1),
+            StoredTensor("qweight", torch.int32, output_axis=1),
+            StoredTensor("qzeros", torch.int32, output_axis=1),
             StoredTensor("scales", torch.float16, output_axis=1),
             StoredTensor("g_idx", torch.int32, output_axis=None),
         )
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         settings, rows, columns, group_size = self._measure(tensors, module)
         scheme = replace(settings.scheme_expected(group_size, columns), rotation=self._rotation(module, columns))
         if EMBEDDING.search(module):
-            return Outline(scheme, (columns, rows), down_columns=True)
-        return Outline(scheme, (rows, columns), act_order=bool(settings.act_order) and columns > group_size)
+            return LayerInfo(scheme, (columns, rows), down_columns=True)
+        return LayerInfo(scheme, (rows, columns), act_order=bool(settings.act_order) and columns > group_size)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         settings, rows, columns, group_size = self._measure(tensors, module)

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import (
     Format,
-    Outline,
+    LayerInfo,
     StoredTensor,
     is_plain_integer,
     require,
@@ -98,12 +98,12 @@ class HQQFormat(Format):
         dtypes |= dict.fromkeys(("W_q", *_TEXTS, *_TRUE_FLAGS, *_FALSE_FLAGS), torch.uint8)
         return tuple(StoredTensor(name, dtype, output_axis=None) for name, dtype in dtypes.items())
 
-    def outline(self, tensors: Mapping[str, Tensor], module: str) -> Outline:
+    def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         rows, columns, bits, group_size, axis = header = _read_header(tensors)
         _checked(tensors, *header)
         piece = math.gcd(columns, group_size) if axis else group_size
         scheme = Scheme(bits, None if axis and piece == columns else piece, ZeroPoint.FLOAT)
-        return Outline(scheme, (rows, columns), down_columns=not axis)
+        return LayerInfo(scheme, (rows, columns), down_columns=not axis)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         rows, columns, bits, group_size, axis = _read_header(tensors)

@@ -10,7 +10,7 @@ from torch import Tensor
 from quantplug import formats
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules
 from quantplug.checkpoint.writer import warn_unless_finite
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.hf.experts import has_biases, is_llama4
 from quantplug.hf.modules import check_shapes, output_head, tied_pair, token_embedding, untie_config
 from quantplug.hf.naming import Naming
@@ -45,7 +45,7 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
             untie_config(model.config)
     elif output_head(model) is not None and isinstance(token_embedding(model), PackedModule):
         untie_config(model.config)  # the embedding may have been quantized through a part, out of the head's sight
-    with blaming("the saved model would not load"):
+    with with_layer_name("the saved model would not load"):
         _check_fit(model, tensors, weights)
     for key, tensor in tensors.items():
         warn_unless_finite(key, tensor)
@@ -85,7 +85,7 @@ def _check_fit(model: Any, tensors: Mapping[str, Tensor], weights: Mapping[str, 
         return
     naming = Naming(skeleton)
     for name, own in weights.items():
-        with blaming(name):
+        with with_layer_name(name):
             if not naming.can_hold(name):
                 raise CheckpointError(f"it is quantized, but is no plain linear layer of {type(model).__name__}")
             check_shapes(skeleton.get_submodule(name), [weight.shape for weight in own])

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from quantplug.checkpoint.companions import warn_of_adapter
+from quantplug.checkpoint.extra_files import warn_of_adapter
 from quantplug.checkpoint.index import check_dense
 from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
-from quantplug.errors import CheckpointError, blaming, printable
+from quantplug.errors import CheckpointError, printable, with_layer_name
 from quantplug.formats import FORMATS, format_of
 from quantplug.hf.convert import quantize_model
 from quantplug.hf.modules import POOLER
@@ -70,7 +70,7 @@ def load_model(
     dtype = dtype or (config.dtype if config.dtype in dtypes else torch.float32)
 
     checkpoint = Checkpoint.in_folder(folder)
-    with blaming(str(folder)):
+    with with_layer_name(str(folder)):
         tensors = _dense_tensors(skeleton, checkpoint, stored_config)
     if stored_config is not None:
         shards = list(map(str, checkpoint.shards))

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
 from quantplug.checkpoint.targets import is_in_router
-from quantplug.errors import CheckpointError, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error
 from quantplug.formats import Format
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import POOLER, can_pack
@@ -58,7 +58,7 @@ class Naming:
                     gathered[name] = copy.deepcopy(converters[pattern])
                 gathered[name].add_tensor(name, key, pattern, tensors[key])
         for name, converter in gathered.items():
-            with refusing(f"the tensors of {name} do not fit together"):
+            with as_checkpoint_error(f"the tensors of {name} do not fit together"):
                 made = converter.convert(name, model=self._model, config=self._model.config)
             converted |= {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
         return converted

@@ -9,7 +9,7 @@ from torch import nn
 
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.stored_layer import NONE_QUANTIZED
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format
 from quantplug.hf.modules import (
     biases_of,
@@ -89,7 +89,7 @@ class PlaceholderLayers:
 
     def _unpack(self, name: str, module: nn.Module, dtype: torch.dtype, device: torch.device | str) -> None:
         (weight,) = self.layers[name].decode(self._checkpoint, self._fmt, device)
-        with blaming(self.layers[name].name):
+        with with_layer_name(self.layers[name].name):
             check_shapes(module, [weight.shape])
         module.weight = nn.Parameter(weight.dequantize(dtype) if isinstance(weight, QuantWeight) else weight)
 
@@ -122,7 +122,7 @@ class PlaceholderLayers:
         weights = layer.decode(self._checkpoint, self._fmt, device)
         if name not in self._ends:
             weights = [w.with_activations(self._activations) if isinstance(w, QuantWeight) else w for w in weights]
-        with blaming(layer.name):
+        with with_layer_name(layer.name):
             check_shapes(original, [weight.shape for weight in weights])
             biases = {}
             for leaf, wanted in biases_of(original).items():

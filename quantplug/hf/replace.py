@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from quantplug.checkpoint.targets import Role, Targets, is_in_router
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.hf.modules import (
     biases_of,
     can_pack,
@@ -82,7 +82,7 @@ def quantize_modules(
     for name, recipe in recipes.items():
         module = model.get_submodule(name)
         matrices = matrices_of(module)
-        with blaming(name):
+        with with_layer_name(name):
             if matrices[0].is_meta:
                 raise CheckpointError("its weight is offloaded or was never loaded; use load_model with a recipe")
             if calibrated and name in calibrated:

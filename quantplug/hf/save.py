@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from quantplug import formats
-from quantplug.checkpoint.companions import BESIDE_TOKENIZER, copy_companions
 from quantplug.checkpoint.config import read_json
+from quantplug.checkpoint.extra_files import BESIDE_TOKENIZER, copy_extra_files
 from quantplug.checkpoint.writer import new_folder, write_configs
 from quantplug.errors import CheckpointError
 from quantplug.hf.source import load_tokenizer
@@ -50,7 +50,7 @@ def save_model(model: Any, folder: str | Path, format: str = _PREFERRED, tokeniz
         write_configs(draft, read_json(draft / "config.json"), _stored_config(model))
         if source:
             with suppress(CheckpointError):  # these are not worth losing the checkpoint
-                copy_companions(source, draft, BESIDE_TOKENIZER, revision)
+                copy_extra_files(source, draft, BESIDE_TOKENIZER, revision)
             with suppress(CheckpointError):
                 tokenizer = load_tokenizer(source, model.config, revision) if tokenizer is None else tokenizer
         if tokenizer is None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from quantplug.checkpoint.config import read_configs
-from quantplug.errors import CheckpointError, printable, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error, printable
 from quantplug.logs import warn_once
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ def load_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, An
 
     content, stored_config = read_configs(folder, recipe)
     # `from_pretrained` has rules for old configs that no call on a dict applies.
-    with TemporaryDirectory() as clean, refusing(f"transformers cannot use {folder / 'config.json'}"):
-        Path(clean, "config.json").write_text(json.dumps(harmless(content)))
+    with TemporaryDirectory() as clean, as_checkpoint_error(f"transformers cannot use {folder / 'config.json'}"):
+        Path(clean, "config.json").write_text(json.dumps(sanitize_config(content)))
         config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
         if not isinstance(config.get_text_config(), PreTrainedConfig):
             raise ValueError(f"a {config.model_type} model has no text_config")
@@ -39,10 +39,10 @@ def load_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, An
     return config, stored_config
 
 
-def harmless(content: Any) -> Any:
+def sanitize_config(content: Any) -> Any:
     """A model's config, without what would make transformers fetch code, drive a terminal, or give bare tuples."""
     if isinstance(content, list):
-        return list(map(harmless, content))
+        return list(map(sanitize_config, content))
     if not isinstance(content, dict):
         return printable(content) if isinstance(content, str) else content
     kept = {}
@@ -52,7 +52,7 @@ def harmless(content: Any) -> Any:
         if _IMPLEMENTATION.fullmatch(key) and value not in _BUILT_IN:
             warn_once(logger, f"Ignoring {key}={value!r:.80} in config.json: a checkpoint may not name code to load")
         else:
-            kept[printable(key)] = True if key == "return_dict" else harmless(value)
+            kept[printable(key)] = True if key == "return_dict" else sanitize_config(value)
     return kept
 
 
@@ -69,7 +69,7 @@ def load_generation_config(folder: Path) -> Any:
 
     if not (path := folder / "generation_config.json").exists():
         return None
-    with refusing(f"transformers cannot use {path}"):
+    with as_checkpoint_error(f"transformers cannot use {path}"):
         return GenerationConfig.from_pretrained(folder)
 
 
@@ -89,7 +89,7 @@ def class_for(config: Any) -> Any:
 
 def skeleton_of(config: Any, cls: Any = None) -> Any:
     """The model on the meta device. Its config may be only the text part of `config`."""
-    with refusing(f"transformers cannot build this {config.model_type} model"), torch.device("meta"):
+    with as_checkpoint_error(f"transformers cannot build this {config.model_type} model"), torch.device("meta"):
         cls = cls or class_for(config)
         return cls._from_config(copy.deepcopy(config if cls.config_class is type(config) else config.get_text_config()))
 
@@ -112,7 +112,7 @@ def load_tokenizer(path_or_hub_id: str | Path, config: Any, revision: str | None
     """None if the model has none."""
     from transformers import AutoTokenizer
 
-    with refusing(f"transformers cannot load the tokenizer of {path_or_hub_id}"):
+    with as_checkpoint_error(f"transformers cannot load the tokenizer of {path_or_hub_id}"):
         try:
             options = {"config": config, "revision": revision, "trust_remote_code": False}
             tokenizer = AutoTokenizer.from_pretrained(path_or_hub_id, **options)
@@ -123,7 +123,7 @@ def load_tokenizer(path_or_hub_id: str | Path, config: Any, revision: str | None
 
 
 def tokens_of(tokenizer: Any, text: str) -> list[int]:
-    with refusing("the model's tokenizer fails"):
+    with as_checkpoint_error("the model's tokenizer fails"):
         return tokenizer(text, verbose=False)["input_ids"]
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from quantplug import formats
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
-from quantplug.errors import CheckpointError, blaming
-from quantplug.formats.base import Outline
+from quantplug.errors import CheckpointError, with_layer_name
+from quantplug.formats.base import LayerInfo
 from quantplug.hf.modules import check_shapes
 from quantplug.hf.naming import Naming
 from quantplug.hf.source import load_configs, load_generation_config, skeleton_of
@@ -34,14 +34,14 @@ def refuse_faults(faults: Iterator[str]) -> None:
 
 
 def find_faults(
-    skeleton: Any, checkpoint: Checkpoint, fmt: formats.Format | None, outlines: Mapping[str, Outline]
+    skeleton: Any, checkpoint: Checkpoint, fmt: formats.Format | None, outlines: Mapping[str, LayerInfo]
 ) -> Iterator[str]:
     """`outlines` are those of the quantized matrices."""
     naming = Naming(skeleton)
     layers = naming.locate_quantized(checkpoint, fmt) if fmt else {}
     for name, layer in layers.items():
         try:
-            with blaming(layer.name):
+            with with_layer_name(layer.name):
                 check_shapes(skeleton.get_submodule(name), _shapes(layer, checkpoint, outlines))
         except CheckpointError as error:
             yield str(error)
@@ -69,7 +69,7 @@ def dense_keys(checkpoint: Checkpoint, fmt: formats.Format | None, layers: Mappi
     return [key for key in checkpoint.entries if key not in ours]
 
 
-def _shapes(layer: StoredLayer, checkpoint: Checkpoint, outlines: Mapping[str, Outline]) -> list[tuple[int, ...]]:
+def _shapes(layer: StoredLayer, checkpoint: Checkpoint, outlines: Mapping[str, LayerInfo]) -> list[tuple[int, ...]]:
     shapes: list[tuple[int, ...]] = []
     for name in layer.matrix_names:
         if name not in outlines and f"{name}.weight" not in checkpoint.entries:

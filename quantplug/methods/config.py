@@ -59,8 +59,9 @@ class QuantplugConfig(CheckpointQuantConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: Mapping[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        if (layout := formats.claimed_layout(hf_quant_cfg)) is None:
+        if (fmt := formats.recognized_format(hf_quant_cfg)) is None:
             return None
+        layout = fmt.layout_of(formats.Keys(hf_quant_cfg, "quantization_config")) or fmt.name
         asked = user_quant == cls.get_name()
         if reason := "it was asked for" if asked else cls.reason_to_claim(layout, hf_quant_cfg, user_quant, hf_config):
             cls._log_claim(layout, reason)

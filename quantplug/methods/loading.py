@@ -15,7 +15,6 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from itertools import product
 from typing import Any, Generic, TypeVar
 
@@ -23,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config_or_none
 
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format, StoredTensor
 from quantplug.layers.parts import Part, Weight
 from quantplug.methods.base_config import CheckpointQuantConfig
@@ -64,7 +63,7 @@ class LayerLoader(ABC, Generic[Shard]):
         self.has_received = True
         if self.config.format.is_dense(name, tensor.dtype):
             weight = tensor.resolve(device) if isinstance(tensor, TrackedWeight) else tensor
-            with blaming(self._module_name(shard)):
+            with with_layer_name(self._module_name(shard)):
                 self._keep_slice(layer, weight, shard, device)
             return
         tensors = self._waiting.setdefault(shard, {})
@@ -107,7 +106,7 @@ class LayerLoader(ABC, Generic[Shard]):
 
     def _decode(self, layer: Any, shard: Shard, device: torch.device) -> None:
         tensors = {name: tensor.to(device) for name, tensor in self._waiting.pop(shard).items()}
-        with blaming(self._module_name(shard)):
+        with with_layer_name(self._module_name(shard)):
             module = self.config.index.checkpoint_name(self._module_name(shard))
             self._keep_slice(layer, self.config.format_for(tensors).decode(tensors, module), shard, device)
 
@@ -202,9 +201,6 @@ def register_placeholder(
     # Code outside an engine may slice a tensor itself, by these.
     if stored.output_axis is not None:
         parameter.output_dim, parameter.input_dim = stored.output_axis, 1 - stored.output_axis
-    if stored.packed_axis is not None:
-        parameter.packed_dim = stored.packed_axis
-        parameter.packed_factor = Fraction(8 * stored.usual_dtype.itemsize, fmt.config.default.scheme.bits)
     layer.register_parameter(stored.name, parameter)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from quantplug.errors import blaming
+from quantplug.errors import with_layer_name
 from quantplug.formats import Format
 from quantplug.methods.base_config import CheckpointQuantConfig
 from quantplug.methods.tracking import Stored, TrackedWeight
@@ -96,7 +96,7 @@ class _LoadWeights:
         """Past gpt-oss's class, which would cut them for its own kernels. Another pipeline stage has no such layer."""
         for layer in self._model.modules():
             if (loader := getattr(layer, "quantplug_loader", None)) and loader.prefix == module:
-                with blaming(module):
+                with with_layer_name(module):
                     loader.receive_fused(layer, tensors)
 
     def _as_weight(self, fmt: Format, module: str, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -106,8 +106,8 @@ class _LoadWeights:
             yield from ((f"{module}.{name}", tensor) for name, tensor in tensors.items())
             return
         blanks = {name: tensor if name in fmt.header_names else tensor.to("meta") for name, tensor in tensors.items()}
-        with blaming(module):
-            stored = Stored(module, fmt.outline(blanks, module).shape, partial(_decode, fmt, module, tensors))
+        with with_layer_name(module):
+            stored = Stored(module, fmt.layer_info(blanks, module).shape, partial(_decode, fmt, module, tensors))
         model = self._engine.model_config
         weight = TrackedWeight.of(stored, model.dtype)
         is_conv1d = model.hf_config.model_type in _CONV1D_MODELS and not (
@@ -125,5 +125,5 @@ def _with_embedding_as_head(weights: NamedTensors, head: Any) -> Iterator[tuple[
 
 
 def _decode(fmt: Format, module: str, tensors: dict[str, Tensor], device: torch.device) -> QuantWeight:
-    with blaming(module):
+    with with_layer_name(module):
         return fmt.decode({name: tensor.to(device) for name, tensor in tensors.items()}, module)

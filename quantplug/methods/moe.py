@@ -12,7 +12,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from quantplug.checkpoint.stored_layer import StoredLayer
 from quantplug.checkpoint.targets import Role
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import require, require_present, require_shape
 from quantplug.kernels.base import CLAMPED_GATE
 from quantplug.layers.parts import Weight, register_tensors
@@ -60,7 +60,7 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
         if waiting := placeholders(layer):
             loader: ExpertLoader = layer.quantplug_loader
             (gate, up, down), staged = loader.collect_slices(layer, next(iter(waiting.values())).device), nn.Module()
-            with blaming(loader.prefix):
+            with with_layer_name(loader.prefix):
                 stacks = prepare_stacks(staged, gate, up, down, loader.dtype)
             del gate, up, down
             if loader.alternates and self.moe.has_bias:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format, LayerSettings
 from quantplug.layers.parts import Weight
 from quantplug.methods.linear import QuantplugLinearMethod, weight_loader_for
@@ -87,7 +87,7 @@ class StandaloneMixin(QuantplugLinearMethod):
         if layer.quantplug_standalone is None or layer.quantplug_loader.has_received:
             return super()._loaded_parts(layer, device)
         tensors = {name: held.data for name, held in placeholders(layer).items() if held.numel()}
-        with blaming(layer.quantplug_loader.prefix):
+        with with_layer_name(layer.quantplug_loader.prefix):
             return [self._decode_filled(layer, layer.quantplug_standalone, tensors)]
 
 

@@ -14,7 +14,7 @@ import torch
 from quantplug import formats
 from quantplug.atomic import draft_of
 from quantplug.checkpoint.reader import Checkpoint
-from quantplug.errors import CheckpointError, blaming, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error, with_layer_name
 from quantplug.hf.calibration.harm import Fisher, fisher_information, harm_of
 from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
 from quantplug.hf.calibration.sequential import Calibrated, batches_of, calibrate, check_calibratable, layers_in_blocks
@@ -122,7 +122,7 @@ def _encoded(scheme: Scheme, shape: tuple[int, int], format: str) -> dict[str, i
 def _layer_bytes(
     layers: Mapping[str, Layer], format: str, encoded: Callable[..., dict[str, int]], name: str, bits: int
 ) -> int:
-    with blaming(name):
+    with with_layer_name(name):
         matrices = [encoded(replace(layers[name].scheme, bits=bits), shape, format) for shape in layers[name].shapes]
     return sum(size + listing_bytes(f"{name}.{leaf}") for matrix in matrices for leaf, size in matrix.items())
 
@@ -153,5 +153,5 @@ def _remembered(folder: Path, step: str, compute: Callable[[], Any]) -> Any:
         result = compute()
         with draft_of(path) as draft, draft.open("wb") as file:
             torch.save(result, file)
-    with refusing(f"cannot resume from {path}; delete it"), torch.serialization.safe_globals(_STORED_TYPES):
+    with as_checkpoint_error(f"cannot resume from {path}; delete it"), torch.serialization.safe_globals(_STORED_TYPES):
         return torch.load(path, weights_only=True, mmap=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplug import settings
-from quantplug.errors import CheckpointError, printable, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error, printable
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import output_head, token_embedding
 from quantplug.hf.source import check_length, tokens_of
@@ -61,7 +61,7 @@ def end_tokens(model: Any, tokenizer: Any) -> set[int]:
 def chat_tokens(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     if not tokenizer.chat_template:
         raise CheckpointError("this model has no chat template; give it a plain --prompt")
-    with refusing("the model's chat template fails"):
+    with as_checkpoint_error("the model's chat template fails"):
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
 
 

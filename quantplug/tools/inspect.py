@@ -14,8 +14,8 @@ from quantplug.checkpoint.config import read_configs, read_json
 from quantplug.checkpoint.index import check_dense
 from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder, weight_files
 from quantplug.checkpoint.stored_layer import NONE_QUANTIZED, StoredLayer, stored_layers
-from quantplug.errors import CheckpointError, blaming
-from quantplug.formats.base import Outline
+from quantplug.errors import CheckpointError, with_layer_name
+from quantplug.formats.base import LayerInfo
 from quantplug.hf.source import load_configs, skeleton_of
 from quantplug.hf.validate import find_faults
 from quantplug.module_names import EMBEDDING, FUSED_WEIGHTS
@@ -61,7 +61,7 @@ def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dty
     checkpoint = _read_headers(model, folder, report)
     report.dtype, report.bytes = str(dtype).removeprefix("torch."), sum(e.nbytes for e in checkpoint.entries.values())
 
-    outlines: dict[str, Outline] = {}
+    outlines: dict[str, LayerInfo] = {}
     with report.collecting():
         stored_config = read_configs(folder)[1]
         fmt = None if stored_config is None else formats.format_of(stored_config)
@@ -105,11 +105,11 @@ def _is_cached(folder: Path) -> bool:
 
 def _report_layer(
     report: Report, checkpoint: Checkpoint, fmt: Any, layer: StoredLayer, device: torch.device, dtype: torch.dtype
-) -> dict[str, Outline]:
+) -> dict[str, LayerInfo]:
     outlines = layer.read_outlines(checkpoint, fmt)
     size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt)) // len(outlines)
     for matrix, outline in outlines.items():
-        with blaming(matrix):
+        with with_layer_name(matrix):
             kernel = _kernel_for(outline, device, dtype, bool(EMBEDDING.search(matrix)), ".experts." in matrix)
         scheme = f"{outline.scheme}{', act-order' * outline.act_order}{', down the columns' * outline.down_columns}"
         report.layers.append(LayerReport(matrix, outline.shape, scheme, size, kernel))
@@ -117,7 +117,7 @@ def _report_layer(
 
 
 @cache
-def _kernel_for(outline: Outline, device: torch.device, dtype: torch.dtype, for_lookups: bool, stacked: bool) -> str:
+def _kernel_for(outline: LayerInfo, device: torch.device, dtype: torch.dtype, for_lookups: bool, stacked: bool) -> str:
     """Asks the kernels about a few random rows of that kind."""
     rows, columns = _SAMPLE_ROWS + outline.shape[0] % _SAMPLE_ROWS, outline.shape[1]
     form = {"act_order": outline.act_order, "down_columns": outline.down_columns}
@@ -126,7 +126,7 @@ def _kernel_for(outline: Outline, device: torch.device, dtype: torch.dtype, for_
 
 
 def _compare_with_model(
-    report: Report, folder: Path, checkpoint: Checkpoint, fmt: formats.Format | None, outlines: dict[str, Outline]
+    report: Report, folder: Path, checkpoint: Checkpoint, fmt: formats.Format | None, outlines: dict[str, LayerInfo]
 ) -> None:
     try:
         skeleton = skeleton_of(load_configs(folder)[0])

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from quantplug import formats
 from quantplug.atomic import resume_folder
-from quantplug.checkpoint.companions import EVERYTHING, copy_companions, warn_of_adapter
 from quantplug.checkpoint.config import read_configs
+from quantplug.checkpoint.extra_files import EVERYTHING, copy_extra_files, warn_of_adapter
 from quantplug.checkpoint.index import check_dense
 from quantplug.checkpoint.reader import MODEL_FILES, WEIGHTS_KEY, Checkpoint, local_folder
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules, stored_layers
 from quantplug.checkpoint.targets import Targets
 from quantplug.checkpoint.writer import ShardWriter, new_folder, warn_unless_finite, write_configs
-from quantplug.errors import CheckpointError, blaming
+from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.hf.experts import is_llama4, split_fused
 from quantplug.hf.modules import check_shapes, matrices_of, output_head, tied_pair, token_embedding
 from quantplug.hf.naming import Naming
 from quantplug.hf.replace import choose_modules, warn_of_dense
-from quantplug.hf.source import harmless, is_known_to_transformers, load_configs, skeleton_of
+from quantplug.hf.source import is_known_to_transformers, load_configs, sanitize_config, skeleton_of
 from quantplug.hf.validate import check_folder
 from quantplug.layers.parts import Weight
 from quantplug.module_names import CACHE_SCALES, FUSED_WEIGHTS, fused_name
@@ -86,7 +86,7 @@ def quantize_checkpoint(
             check_dense(source.dtypes)
         is_checked = stored_config is None or is_known_to_transformers(model_config)  # converting needs no model
         if is_checked:
-            with blaming(str(model)):
+            with with_layer_name(str(model)):
                 check_folder(folder, source)
         if stored_config is None:
             parsed = parsed or Recipe.parse(default_recipe)
@@ -100,7 +100,7 @@ def quantize_checkpoint(
             jobs = _plan_converting(source, formats.format_of(stored_config), format, device, track)
         if not jobs:
             raise CheckpointError(f"{model} has no layer to quantize or convert")
-        copy_companions(model, draft, EVERYTHING)
+        copy_extra_files(model, draft, EVERYTHING)
         if not any(draft.glob("tokenizer*")):
             logger.warning("%s has no tokenizer to copy", model)
 
@@ -126,7 +126,7 @@ def quantize_checkpoint(
         writer.finish()
         write_configs(draft, _for_result(model_config), config)
         if is_checked:
-            with blaming("the result would not load"):
+            with with_layer_name("the result would not load"):
                 check_folder(draft, Checkpoint.in_folder(draft))
         if calibration and calibration.size is not None and _folder_bytes(draft) > calibration.size:
             raise CheckpointError(f"the result takes {_folder_bytes(draft):,} bytes, more than planned; ask for less")
@@ -202,7 +202,7 @@ def _plan_quantizing(
             located.setdefault(head, StoredLayer(head))
 
     def quantized(name: str, recipe: Recipe) -> list[QuantWeight] | None:
-        with blaming(sources[name].name):
+        with with_layer_name(sources[name].name):
             matrices = [matrix.to(device) for matrix in _read_dense(source, naming, sources[name], chosen[name])]
             return quantize_alike(matrices, recipe, formats.named(format).widths or (8,))
 
@@ -227,7 +227,7 @@ def _plan_quantizing(
 
 def _blank(name: str, module: Any, recipe: Recipe) -> list[QuantWeight]:
     shapes, meta = (matrix.shape for matrix in matrices_of(module)), torch.device("meta")
-    with blaming(name):
+    with with_layer_name(name):
         return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
 
 
@@ -244,5 +244,5 @@ def _read_dense(source: Checkpoint, naming: Naming, layer: StoredLayer, module: 
 
 def _for_result(model_config: dict[str, Any]) -> dict[str, Any]:
     """Without what holds for the source alone. No kernel takes float64."""
-    config = {key: value for key, value in harmless(model_config).items() if key != WEIGHTS_KEY}
+    config = {key: value for key, value in sanitize_config(model_config).items() if key != WEIGHTS_KEY}
     return config | {key: "float32" for key in ("dtype", "torch_dtype") if config.get(key) == "float64"}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.errors import CheckpointError, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error
 from quantplug.hf.source import check_length, check_tokens, longest_sequence, required_tokenizer, tokens_of
 from quantplug.packing import row_chunks
 
@@ -72,7 +72,7 @@ def score(models: Mapping[str, Any], reference: Any, windows: Iterable[Tensor]) 
 
 
 def _logits(model: Any, window: Tensor) -> Any:
-    with refusing(f"this {type(model).__name__} does not run"):
+    with as_checkpoint_error(f"this {type(model).__name__} does not run"):
         return model(input_ids=window[None, :-1].to(model.device), use_cache=False).logits[0]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from quantplug import CheckpointError, Scheme
 from quantplug.checkpoint.config import files_of, with_side_file
-from quantplug.formats import claimed_layout, describe, format_of
+from quantplug.formats import Keys, describe, format_of, recognized_format
 from quantplug.formats.patterns import Pattern
 from tests.support import make_weight
 
@@ -81,13 +81,13 @@ def test_a_value_is_read_as_it_was_meant_or_refused_by_its_key(key, value):
 @given(st.dictionaries(st.sampled_from(KEYS), LIKELY | JSON, max_size=2))
 def test_any_value_is_read_or_refused(changes):
     """Whatever is read is claimed for the same layout, and differs from the clean config only where it was changed."""
-    claimed = claimed_layout(CLEAN | changes)
+    claimed = recognized_format(CLEAN | changes)
     try:
         config = parse_config(CLEAN | changes)
     except CheckpointError as error:
         assert any(key in str(error) for key in (*changes, "layout")), error
         return
-    assert claimed == config.layout
+    assert claimed.layout_of(Keys(CLEAN | changes, "quantization_config")) == config.layout
     scheme = config.default.scheme
     found = {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
     assert all(found[key] == CLEAN[key] for key in found.keys() - changes.keys())

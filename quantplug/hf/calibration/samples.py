@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from quantplug.errors import CheckpointError, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error
 from quantplug.hf.attention import attention_for_a_growing_cache
 from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercepting, outside, substituting
 from quantplug.hf.calibration.sequential import evaluating
@@ -60,7 +60,7 @@ def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
     if len(text := text.strip()) > _MAX_CHARACTERS:
         starts = range(0, len(text), len(text) * _STRETCH // _MAX_CHARACTERS)
         text = "\n".join(text[start : start + _STRETCH] for start in starts)
-    with refusing("the model's tokenizer fails"):
+    with as_checkpoint_error("the model's tokenizer fails"):
         ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     (count, length), start = sample_shape(model), _start(model.config, tokenizer)
@@ -79,11 +79,11 @@ def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
 
 
 def _document(line: str, tokenizer: Any, place: str) -> str:
-    with refusing(f"{place} is not JSON"):
+    with as_checkpoint_error(f"{place} is not JSON"):
         record = json.loads(line)
     match record:
         case {"messages": [_, *_] as messages} | ([_, *_] as messages) if all(map(_is_message, messages)):
-            with refusing(f"{place}: the model's chat template does not take these messages"):
+            with as_checkpoint_error(f"{place}: the model's chat template does not take these messages"):
                 return tokenizer.apply_chat_template(messages, tokenize=False)
         case {"text": str(text)} | str(text):
             return text

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantplug.errors import CheckpointError, blaming, refusing
+from quantplug.errors import CheckpointError, as_checkpoint_error, with_layer_name
 from quantplug.hf.calibration.blocks import PausedPass, copy_to, find_blocks, next_block, paused_passes, substituting
 from quantplug.hf.calibration.experts import calibrate_experts
 from quantplug.hf.calibration.linear import add_batch, joined_gradients, run_up_to, trace
@@ -76,7 +76,7 @@ def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             model.eval()
-            with refusing(f"this {type(model).__name__} cannot be calibrated"):
+            with as_checkpoint_error(f"this {type(model).__name__} cannot be calibrated"):
                 yield
     finally:
         matmul.fp32_precision = precision
@@ -143,7 +143,7 @@ class _Block:
         for stage in wiring.stages:
             for scheme in dict.fromkeys(schemes[layer] for layer in stage):
                 layers, group = [layer for layer in stage if schemes[layer] == scheme], self.names[stage[0]]
-                with blaming(group):
+                with with_layer_name(group):
                     rounded = self._round(layers, scheme, wiring.terms, gradients)
                 for layer, own in zip(layers, rounded, strict=True):
                     weights, errors = [weight.to("cpu") for weight in own.weights], own.errors.cpu() / tokens

@@ -22,7 +22,7 @@ EVERYTHING = [
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
-def copy_companions(source: str | Path, draft: Path, patterns: list[str], revision: str | None = None) -> None:
+def copy_extra_files(source: str | Path, draft: Path, patterns: list[str], revision: str | None = None) -> None:
     """The files and folders that match, and the folders of an embedding model's further modules."""
     folder = local_folder(source, ["*.json"], revision)
     modules = (folder / "modules.json").read_text(errors="replace") if (folder / "modules.json").is_file() else ""
