@@ -7,10 +7,13 @@ from the twin: on one rank, and on each of two simulated ones. Or they must be r
 """
 
 import copy
+import json
 import re
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from quantplug import CheckpointError, quantize
+from quantplug import CheckpointError, OptionError, quantize
 from quantplug.layers.stacks import restore_expert
 from tests import children
 from tests.checkpoints import write_quantized_twin
@@ -74,6 +77,18 @@ def model_types():
     return sorted(by_text_part & MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys())
 
 
+def use_cuda_class(architecture):
+    """Make vLLM build the class that it picks on CUDA, where it has another one for a CPU."""
+    from vllm import ModelRegistry
+
+    entry = ModelRegistry.models.get(architecture)
+    package = getattr(entry, "module_name", "")
+    if package.startswith("vllm.models.") and package.count(".") == 2:
+        cuda_module = f"{package}.nvidia.{'mtp' if architecture.endswith('MTP') else 'model'}"
+        with suppress(ModuleNotFoundError, AttributeError):  # it has no class of its own for CUDA
+            ModelRegistry.register_model(architecture, getattr(import_module(cuda_module), entry.class_name))
+
+
 def tiny_model(kind, routes_to_all=False):
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -105,14 +120,14 @@ def write_twins(kind, folder, routes_to_all=False):
 
 
 def load(folder, rank, ranks, **options):
-    """The model as that rank holds it. Only our own layers are prepared: vLLM's need kernels that may be absent."""
+    """Return the model as that rank holds it. vLLM's post-processing is left out: its kernels may be absent."""
     from vllm import EngineArgs, distributed
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as unquantized
     from vllm.model_executor.model_loader import get_model_loader
-    from vllm.model_executor.model_loader.utils import initialize_model
 
+    use_cuda_class(json.loads((folder / "config.json").read_text())["architectures"][0])
     usual = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "float32", "max_model_len": 64}
     usual |= {"compilation_config": {"custom_ops": ["none"]}, "enable_prefix_caching": False}
     config = EngineArgs(str(folder), tensor_parallel_size=ranks, **usual | options).create_engine_config()
@@ -126,22 +141,25 @@ def load(folder, rank, ranks, **options):
             setattr(parallel_state, name, group)
     no_dense_kernel = mock.patch.object(unquantized, "select_unquantized_moe_backend", lambda **_: (None, None))
     with set_current_vllm_config(config), torch.no_grad(), no_dense_kernel:
-        model = initialize_model(config)
+        loader = get_model_loader(config.load_config)
+        model = loader.create_model(config, config.model_config)
         for parameter in model.parameters():  # so that what no file fills compares equal
             parameter.data.zero_()
-        get_model_loader(config.load_config).load_weights(model, config.model_config)
-        for layer in model.modules():
-            if hasattr(layer, "quantplug_loader"):
-                layer.quant_method.process_weights_after_loading(layer)
+        loader.load_weights(model, config.model_config)
     return model
+
+
+def is_quantized(layer):
+    return bool(getattr(vars(layer).get("quantplug"), "parts", None))
 
 
 def held_weights(model):
     """Under the names of the dense model's parameters."""
     found = dict(model.named_parameters(remove_duplicate=False))
     for name, layer in model.named_modules(remove_duplicate=False):
-        if not (parts := getattr(layer, "quantplug_parts", None)):
+        if not is_quantized(layer):
             continue
+        parts = layer.quantplug.parts
         if not hasattr(layer, "moe_config"):
             found[f"{name}.weight"] = torch.cat([part.dequantize(layer) for part in parts])
             continue
@@ -149,7 +167,7 @@ def held_weights(model):
         experts = [[w if torch.is_tensor(w) else w.dequantize(torch.float32) for w in each] for each in experts]
         found[f"{name}.w13_weight"] = torch.stack([torch.cat(each[:-1]) for each in experts])
         found[f"{name}.w2_weight"] = torch.stack([each[-1] for each in experts])
-        if layer.quantplug_loader.alternates:  # vLLM's rows of gate and up alternate, and ours are in halves
+        if layer.quantplug.is_interleaved:  # vLLM's rows of gate and up alternate, and ours are in halves
             for key in found.keys() & {f"{name}.w13_weight", f"{name}.w13_bias"}:
                 found[key] = torch.stack(found[key].chunk(2, 1), 2).flatten(1, 2)
     return found
@@ -158,7 +176,7 @@ def held_weights(model):
 def compare(model, twin):
     """None if they hold the same."""
     held = held_weights(model)
-    if not any(getattr(layer, "quantplug_parts", None) for layer in model.modules()):
+    if not any(map(is_quantized, model.modules())):
         return "nothing is quantized"
     for name, expected in twin.named_parameters():
         if name not in held or held[name].shape != expected.shape:
@@ -190,7 +208,7 @@ def _outcome(folder, twins, options):
     try:
         faults = (compare(load(folder, *place, quantization="quantplug", **options), twins[place]) for place in twins)
         return next(filter(None, faults), "served" if len(twins) > 1 else "served on one rank")
-    except CheckpointError as error:
+    except (CheckpointError, OptionError) as error:
         return f"refused: {error}"
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)

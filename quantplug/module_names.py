@@ -5,22 +5,36 @@ import re
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
 HEAD = re.compile(r"(^|\.)lm_head$")
 ROUTERS = (".gate", ".router", ".shared_expert_gate")  # beside a layer's experts
+LATENT_UP_PROJECTION = ".kv_b_proj"  # of multi-head latent attention (MLA)
 
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")  # of an expert that is a module
 FUSED_WEIGHTS = ("gate_up_proj", "down_proj")  # where two tensors hold all experts of a layer
 EXPERT_BIASES = tuple(f"{weight}_bias" for weight in FUSED_WEIGHTS)
-# For a KV cache in FP8. Older files call them the scales of outputs.
-OLD_CACHE_SCALES = {f".{name}_proj.output_scale": f".{name}_scale" for name in "qkv"}
-CACHE_SCALES = (*(f".{name}_scale" for name in ("q", "k", "v", "kv", "prob")), *OLD_CACHE_SCALES)
 
+# The scales of a KV cache in FP8. Older files call them the scales of outputs, and Mistral's of fake quantizers.
+_OLD_CACHE_SCALES = {f".{name}_proj.output_scale": f".{name}_scale" for name in "qkv"}
+_MISTRAL_CACHE_SCALE = "_fake_quantizer.qscale_act"
+CACHE_SCALES = (*(f".{name}_scale" for name in ("q", "k", "v", "kv", "prob")), *_OLD_CACHE_SCALES, _MISTRAL_CACHE_SCALE)
+
+_SYNONYMS = _OLD_CACHE_SCALES | {".qscale_weight": ".weight_scale", ".qscale_act": ".input_scale"}
 _FUSED_PART = re.compile(r"(?<=\.)((?P<experts>experts)\.\d+\.\w+|(?P<qkv>[qkv]_proj)|(?P<gate_up>(gate|up)_proj))$")
 
 
+def canonical_key(key: str) -> str:
+    """Return a tensor's key with the usual name for its scale, where older files or Mistral's have another."""
+    if key.endswith(_MISTRAL_CACHE_SCALE):  # vLLM's classes for Mistral's layout know it
+        return key
+    for synonym, usual in _SYNONYMS.items():
+        if key.endswith(synonym):
+            return key.removesuffix(synonym) + usual
+    return key
+
+
 def fused_name(module: str) -> str:
-    """The same for all modules that vLLM joins into one layer."""
+    """Return a name that is the same for all modules that vLLM joins into one layer."""
     return _FUSED_PART.sub(lambda part: next(name for name, text in part.groupdict().items() if text), module)
 
 
 def has_parts(module: str, parts: str) -> bool:
-    """Whether `parts`, such as `mlp` or `layers.0`, is a run of whole parts of the name."""
+    """Return whether `parts`, such as `mlp` or `layers.0`, is a run of whole parts of the module's name."""
     return f".{parts}." in f".{module}."

@@ -4,43 +4,48 @@ import os
 import shlex
 from pathlib import Path
 
-from quantplug.errors import CheckpointError
+from quantplug.errors import OptionError
 
 
 def forced_kernel() -> str | None:
+    """Return the name of the kernel that must serve every layer, if the user has set one."""
     return os.environ.get("QUANTPLUG_KERNEL") or None
 
 
 def always_quantizes_activations() -> bool:
+    """Return whether layers that may quantize their activations do so at every batch size."""
     value = os.environ.get("QUANTPLUG_FP8_ACTIVATIONS") or "auto"
     if value not in ("auto", "always"):
-        raise CheckpointError(f"QUANTPLUG_FP8_ACTIVATIONS is {value!r}, but must be auto or always")
+        raise OptionError(f"QUANTPLUG_FP8_ACTIVATIONS is {value!r}, but must be auto or always")
     return value == "always"
 
 
 def is_batch_invariant() -> bool:
-    """vLLM's own switch: a token's result must not depend on its batch."""
+    """Return whether vLLM's own switch demands that a token's result not depend on its batch."""
     return os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0")
 
 
 def tunes_bitblas() -> bool:
+    """Return whether the BitBLAS library may tune the operators that it builds."""
     value = os.environ.get("QUANTPLUG_BITBLAS_TUNING") or "0"
     if value not in ("0", "1"):
-        raise CheckpointError(f"QUANTPLUG_BITBLAS_TUNING is {value!r}, but must be 0 or 1")
+        raise OptionError(f"QUANTPLUG_BITBLAS_TUNING is {value!r}, but must be 0 or 1")
     return value == "1"
 
 
 def as_shell_prefix() -> str:
-    """The variables that are set, as they would stand before a command."""
+    """Return our variables that are set, as they would stand before a shell command."""
     own = sorted(name for name in os.environ if name.startswith("QUANTPLUG_"))
     return "".join(f"{name}={shlex.quote(os.environ[name])} " for name in own)
 
 
 def cache_folder() -> Path:
+    """Return the folder for compiled kernels and the tuning file."""
     if folder := os.environ.get("QUANTPLUG_CACHE_DIR"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "quantplug"
 
 
 def tuning_file() -> Path:
+    """Return the path of the file that `quantplug tune` writes."""
     return Path(os.environ.get("QUANTPLUG_TUNING_FILE") or cache_folder() / "tuning.json")

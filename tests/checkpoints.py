@@ -18,6 +18,21 @@ def six_head_llama(**overrides):
     return tiny_llama(**sizes | {"initializer_range": 0.05} | overrides)
 
 
+def in_layers(recipe):
+    """Return a quantizer for `write_gptq` that leaves the embedding and the head dense."""
+    return lambda name, dense: quantize(dense, recipe) if "layers" in name else None
+
+
+def change_tensors(folder, change):
+    """Let a function change the tensors of a checkpoint with one weight file, in place."""
+    (file,) = folder.glob("*.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file)
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    return folder
+
+
 def with_act_order(dense, recipe):
     order = torch.randperm(dense.shape[1])
     weight = quantize(dense[:, order], recipe)

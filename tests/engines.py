@@ -1,8 +1,8 @@
 """Runs real vLLM engines, each in a process of its own."""
 
+import copy
 import os
 import socket
-from importlib.metadata import version
 from multiprocessing.connection import wait
 
 import pytest
@@ -13,7 +13,6 @@ from tests import children
 
 LOGPROB_TOLERANCE = 0.05
 KERNEL_LINE = "Kernel cuda" if HAS_GPU else "Kernel torch serves"
-needs_recent_vllm = pytest.mark.skipif(version("vllm").startswith("0.26"), reason="vLLM 0.26 itself cannot run it here")
 several_ranks = pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 3, reason="needs three GPUs, or none")
 
 
@@ -21,16 +20,21 @@ class Engines:
     def __init__(self, log):
         self._log = log
 
-    def run(self, model, ids, steps=({},), imports=(), **options):
-        """One engine, and the prompt's logprobs after each step. A step may name a `lora`, or weights to `reload`.
-
-        One with a function to `ask` gives what that makes of the model instead.
-        """
+    def call(self, function, *arguments):
+        """Call a function in a child, with its output in `log`."""
         try:
-            return children.call(_run, str(model), ids, steps, imports, options, log=self._log)
+            return children.call(function, *arguments, log=self._log)
         except BaseException:
             print(self.log[-12000:])
             raise
+
+    def run(self, model, ids, steps=({},), imports=(), **options):
+        """Start one engine, and return the prompt's logprobs after each step.
+
+        A step may name a `lora`, weights to `reload`, or a function to call `first` with the engine. One with a
+        function to `ask` gives what that returns for the model instead. `imports` run before the engine starts.
+        """
+        return self.call(_run, model, ids, steps, imports, options)
 
     @property
     def log(self):
@@ -70,32 +74,61 @@ def largest_gap(served, logits):
     return max(abs(logprob - expected[place].item()) for place, logprob in served.items())
 
 
+def rounding_gap(model, ids, places, dtype):
+    """Return the largest logprob gap at `places` that merely running the dense float32 model in `dtype` causes."""
+    rounded = logits_of(copy.deepcopy(model).to(dtype), ids).float().log_softmax(-1)
+    return largest_gap({place: rounded[place].item() for place in places}, logits_of(model, ids))
+
+
+def fp8_activation_gap(model, ids, places):
+    """Return the largest logprob gap at `places` that rounding the layers' inputs to FP8, by token, causes."""
+
+    def to_fp8(_, inputs):
+        scales = inputs[0].abs().amax(-1, keepdim=True) / 448
+        return (inputs[0] / scales).to(torch.float8_e4m3fn).float() * scales
+
+    twin = copy.deepcopy(model)
+    for layer in twin.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(to_fp8)
+    rounded = logits_of(twin, ids).log_softmax(-1)
+    return largest_gap({place: rounded[place].item() for place in places}, logits_of(model, ids))
+
+
 @torch.no_grad()
 def logits_of(model, ids):
     return model(torch.tensor([ids])).logits[0]
 
 
-def _run(model, ids, steps, imports, options):
+def start_engine(model, imports=(), **options):
+    """Start an engine in this process, which must be a child."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int("VLLM_DP_SIZE" in os.environ))
-    if any("reload" in step for step in steps):
-        os.environ["VLLM_RELOAD_MODE"] = "layerwise"
-    from vllm import LLM, SamplingParams
-    from vllm.lora.request import LoRARequest
+    from vllm import LLM
 
     if not HAS_GPU:  # the model is eager there, but the sampler would be traced
         torch.compiler.set_stance("force_eager")
     for module in imports:
         __import__(module)
     usual = OPTIONS | ({"dtype": "float16"} if HAS_GPU else CPU_OPTIONS) | {"enable_prefix_caching": False}
-    engine, results = LLM(model, **usual | {"skip_tokenizer_init": True} | options), []
+    return LLM(str(model), **usual | {"skip_tokenizer_init": True} | options)
+
+
+def _run(model, ids, steps, imports, options):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    engine = start_engine(model, imports, **options)
+    results = []
     try:
         for step in steps:
-            if "ask" in step:
-                results += engine.apply_model(step["ask"])
-                continue
+            if "first" in step:
+                step["first"](engine)
             if "reload" in step:
                 engine.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
                 engine.collective_rpc("reload_weights", kwargs={"weights_path": str(step["reload"])})
+            if "ask" in step:
+                results += engine.apply_model(step["ask"])
+                continue
             lora = LoRARequest("adapter", 1, str(step["lora"])) if "lora" in step else None
             sampling = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=5, detokenize=False)
             (output,) = engine.generate({"prompt_token_ids": ids}, sampling, lora_request=lora, use_tqdm=False)

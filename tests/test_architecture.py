@@ -21,11 +21,17 @@ LEVELS = [
     {"quantizers", "serialization"},
     {"formats", "kernels"},
     {"checkpoint", "layers"},
-    {"methods", "hf"},
+    {"serving", "hf"},
+    {"methods"},
     {"tools"},
     {"cli", "__init__"},
 ]
-IMPORTERS = {"vllm": {"methods"}, "transformers": {"hf", "tools"}, "cuda": {"kernels"}, "bitblas": {"kernels"}}
+IMPORTERS = {
+    "vllm": {"serving", "methods"},
+    "transformers": {"hf", "tools"},
+    "cuda": {"kernels"},
+    "bitblas": {"kernels"},
+}
 
 GPTQ_FAMILY = {
     "formats/gptq.py",
@@ -33,6 +39,7 @@ GPTQ_FAMILY = {
     "formats/bitblas.py",
     "methods/gptq.py",
     "methods/bitblas.py",
+    "serving/claim.py",
     "formats/awq.py",
     "formats/autoround.py",
 }
@@ -111,7 +118,7 @@ def test_imports_point_down(file):
 
 def test_no_files_import_each_other_in_a_circle():
     graph = {file: set(imported_files(tree)) for file, tree in FILES.items()}
-    assert {"methods/moe.py", "formats/__init__.py"} <= graph["methods/config.py"]  # one is imported in a function
+    assert {"serving/moe_lora.py", "formats/__init__.py"} <= graph["serving/moe.py"]  # one is imported in a function
     assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
 
 

@@ -118,12 +118,7 @@ def gumbel_sample_cpu(logits, idx, temperature, seeds, pos, scale, *_):
     return out
 
 
-def _old_slot_mapping(starts, pos, table, slots, size):
-    for i, _, lo, hi in _rows(torch.arange(len(starts) - 1), starts):
-        slots[lo:hi] = table[i, pos[lo:hi] // size] * size + pos[lo:hi] % size
-
-
-def _old_topk_softmax(weights, ids, _positions, logits, renormalize, bias=None, *_):
+def _topk_softmax(weights, ids, _positions, logits, renormalize, bias=None, *_):
     assert bias is None
     weights[:], ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
     if renormalize:
@@ -177,6 +172,7 @@ def platform():  # vllm.platform_plugins: old releases ignore VLLM_TARGET_DEVICE
 def register():  # vllm.general_plugins
     if os.environ.get("CPU_STANDINS") != "1":
         return
+    from vllm import _cpu_ops as ops
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -184,18 +180,13 @@ def register():  # vllm.general_plugins
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends import cpu_attn
 
-    try:
-        from vllm import _cpu_ops as ops
-    except ImportError:
-        from vllm import _custom_ops as ops
     # A generic CPU gets vLLM's own Triton-free model runner.
     CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     CpuPlatform.simple_compile_backend = "eager"
     torch.ops._C.silu_and_mul = torch.ops._C.gelu_new = None  # looked up, never called
-    torch.ops._C.compute_slot_mapping_kernel_impl = _old_slot_mapping
-    torch.ops._moe_C.topk_softmax = _old_topk_softmax
+    torch.ops._moe_C.topk_softmax = _topk_softmax
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _write_cache
     ops.cpu_attention_with_kv_cache = _attend

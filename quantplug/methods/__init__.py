@@ -1,15 +1,16 @@
-"""vLLM's quantization configs and methods. The only importer of vllm."""
+"""The config and method classes that users import, and the entry point by which vLLM finds them."""
 
 import logging
 
-from vllm.model_executor.layers.quantization import DEPRECATED_QUANTIZATION_METHODS, register_quantization_config
+from vllm.model_executor.layers.quantization import register_quantization_config
 
 from quantplug.methods.bitblas import BitBLASConfig, BitBLASLinearMethod, GPTQBitBLASConfig
-from quantplug.methods.config import QuantplugConfig
 from quantplug.methods.fbgemm import FbgemmFp8Config, FbgemmFp8LinearMethod
 from quantplug.methods.gptq import GPTQTorchConfig, GPTQTorchLinearMethod
 from quantplug.methods.hqq import HQQConfig, HQQLinearMethod
-from quantplug.methods.linear import QuantplugLinearMethod
+from quantplug.serving import internals
+from quantplug.serving.config import QuantplugConfig
+from quantplug.serving.loader import register_loaders
 
 __all__ = [
     "BitBLASConfig",
@@ -22,7 +23,6 @@ __all__ = [
     "HQQConfig",
     "HQQLinearMethod",
     "QuantplugConfig",
-    "QuantplugLinearMethod",
     "register",
 ]
 
@@ -30,10 +30,13 @@ CONFIGS = BitBLASConfig, GPTQBitBLASConfig, GPTQTorchConfig, HQQConfig, FbgemmFp
 
 
 def register() -> None:
-    """vLLM calls this in every process, through the entry point. It is safe to repeat, and starts no CUDA."""
+    """Register our method names and our model loader with vLLM.
+
+    vLLM calls this in every process, through the entry point. It is safe to repeat, and starts no CUDA.
+    """
+    register_loaders()
     for config in CONFIGS:
         register_quantization_config(config.get_name())(config)
-        if config.get_name() in DEPRECATED_QUANTIZATION_METHODS:
-            DEPRECATED_QUANTIZATION_METHODS.remove(config.get_name())
+        internals.undeprecate(config.get_name())
     # Our messages then share the engine's log, at the engine's level.
     logging.getLogger("quantplug").parent = logging.getLogger("vllm")

@@ -5,14 +5,12 @@ from typing import Any
 
 from quantplug.formats import LayerSettings
 from quantplug.formats.fbgemm import FbgemmFp8Format, describe_fp8
-from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.linear import QuantplugLinearMethod
-from quantplug.methods.standalone import StandaloneMixin
-from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT, Scheme
+from quantplug.methods.standalone import StandaloneConfig, StandaloneLinearMethod
+from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT
 
 
-class FbgemmFp8Config(QuantplugConfig):
-    """Takes the arguments of vLLM's own class, whose place it takes."""
+class FbgemmFp8Config(StandaloneConfig):
+    """Serves FBGEMM FP8 files and dense models in place of vLLM's own class, whose arguments it takes."""
 
     formats_served = (FbgemmFp8Format,)
     own_format = FbgemmFp8Format
@@ -30,9 +28,6 @@ class FbgemmFp8Config(QuantplugConfig):
     def input_scale_ub(self) -> float | None:
         return self.format.config.default.scheme.activation_limit
 
-    def __repr__(self) -> str:
-        return f"FbgemmFp8Config(ignore_list={self.ignore_list}, input_scale_ub={self.input_scale_ub})"
-
     @classmethod
     def get_name(cls) -> str:
         return FbgemmFp8Format.name
@@ -41,18 +36,16 @@ class FbgemmFp8Config(QuantplugConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: Mapping[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> None:
-        """The config's own `quant_method` leads here, and vLLM lets no class under a built-in name override."""
-        if hf_quant_cfg.get("quant_method") == (name := cls.get_name()) and user_quant in (None, name):
+        """Only log the claim: the config's own `quant_method` leads here, and a built-in name may not override."""
+        name = cls.get_name()
+        if hf_quant_cfg.get("quant_method") == name and user_quant in (None, name):
             cls._log_claim(name, str(FbgemmFp8Format.stock_vllm_fault))
-
-    def _config_of_recipe(self, recipe: Scheme, quantized_head: bool) -> dict[str, Any]:
-        return describe_fp8(recipe.activation_limit, ()) | {"lm_head": quantized_head}
 
     def linear_method(self) -> "FbgemmFp8LinearMethod":
         return FbgemmFp8LinearMethod(self)
 
 
-class FbgemmFp8LinearMethod(StandaloneMixin, QuantplugLinearMethod):
+class FbgemmFp8LinearMethod(StandaloneLinearMethod):
     """Outside an engine, `weight` and `weight_scale` have a checkpoint's shapes and may be filled in place."""
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:

@@ -1,17 +1,15 @@
 """`--quantization hqq`: HQQ files, and dense models, which our own solver quantizes as they load."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from quantplug.formats import LayerSettings
 from quantplug.formats.hqq import HQQFormat, describe_hqq
-from quantplug.methods.config import QuantplugConfig
-from quantplug.methods.linear import QuantplugLinearMethod
-from quantplug.methods.standalone import StandaloneMixin
-from quantplug.scheme import Scheme
+from quantplug.methods.standalone import StandaloneConfig, StandaloneLinearMethod
 
 
-class HQQConfig(QuantplugConfig):
+class HQQConfig(StandaloneConfig):
+    """Serves HQQ files, and dense models, which it quantizes as these arguments say."""
+
     formats_served = (HQQFormat,)
     own_format = HQQFormat
 
@@ -24,15 +22,11 @@ class HQQConfig(QuantplugConfig):
     def get_name(cls) -> str:
         return "hqq"
 
-    def _config_of_recipe(self, recipe: Scheme, quantized_head: bool) -> dict[str, Any]:
-        config = describe_hqq({"": (recipe.bits, recipe.group_size, 1)}, ())
-        return config | {"skip_modules": [], "lm_head": True} if quantized_head else config
-
     def linear_method(self) -> "HQQLinearMethod":
         return HQQLinearMethod(self)
 
 
-class HQQLinearMethod(StandaloneMixin, QuantplugLinearMethod):
+class HQQLinearMethod(StandaloneLinearMethod):
     """Outside an engine, `W_q`, `scale` and `zero` have HQQ's shapes and may be filled in place."""
 
     def _names_to_fill(self, settings: LayerSettings) -> list[str]:

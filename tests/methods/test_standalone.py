@@ -16,10 +16,9 @@ def create(config, rows, columns, dtype):
     return layer, method
 
 
-def test_interface_of_vllm_0_15():
+def test_config_gives_back_its_arguments():
     config = BitBLASConfig(2, -1, True, True, "gptq", True)
-    assert repr(config) == "BitBLASConfig(weight_bits=2, group_size=-1, desc_act=False, is_sym=True, quant_method=gptq)"
-    assert (config.pack_factor, config.lm_head_quantized, config.zeros_mode) == (4, True, "quantized")
+    assert (config.desc_act, config.lm_head_quantized, config.zeros_mode) == (False, True, "quantized")
     assert (BitBLASConfig.get_name(), BitBLASConfig.get_min_capability()) == ("bitblas", 70)
     assert {torch.half, torch.bfloat16} <= set(BitBLASConfig.get_supported_act_dtypes())
     assert BitBLASConfig.get_config_filenames() == []

@@ -1,17 +1,20 @@
 """Which checkpoints quantplug claims, as vLLM's own config resolves it."""
 
+import tomllib
+from pathlib import Path
+
 import pytest
 import vllm
-from packaging.version import Version
+from packaging.requirements import Requirement
 from transformers import LlamaConfig, Qwen2MoeConfig, Qwen3MoeConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from quantplug.methods import BitBLASConfig, GPTQTorchConfig, register
-from quantplug.methods.summary import Summary
+from quantplug.version import TESTED_VLLM
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 HQQ = {"quant_method": "hqq", "quant_config": {"weight_quant_params": {"nbits": 4}}}
-NAMES = ("bitblas", "gptq_bitblas", "gptq_torch", "hqq")
+NAMES = ("bitblas", "gptq_bitblas", "gptq_torch", "hqq", "quantplug")
 
 
 def claimants(config, flag=None):
@@ -35,7 +38,7 @@ def test_registration_can_be_repeated():
         | {"dynamic": {r"+:.*\.1[0-5]\..*": {"bits": 8}, "-:.*(gate|up)_proj": {}, ".*down_proj": {"group_size": 32}}},
         GPTQ | {"dynamic": {"lm_head": {"bits": 8, "group_size": 32, "sym": True}}, "lm_head": True},
         {"quant_method": "compressed-tensors", "format": "pack-quantized"},
-        {"quant_method": "awq", "bits": 4},
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
         {"quant_method": "", "load_in_4bit": True},
     ],
 )
@@ -49,6 +52,7 @@ def test_what_stock_serves_is_left_alone(config):
         *({"bits": bits} for bits in (2, 3, 5, 6, 7, "4", 4.0)),
         *({"group_size": size} for size in (16, 256, None)),
         {"sym": False},
+        {"desc_act": True},
         {"sym": None},
         {"desc_act": None},
         {"quant_method": ""},
@@ -82,10 +86,6 @@ def test_rules_that_change_nothing_for_stock_vllm_are_left_alone():
     assert override(config, None, Qwen3MoeConfig(mlp_only_layers=[0])) == "gptq_torch"
 
 
-def test_act_order_goes_by_the_installed_version():
-    assert claimants(GPTQ | {"desc_act": True}) == ["gptq_torch"] * (Version(vllm.__version__) >= Version("0.32"))
-
-
 @pytest.mark.parametrize(
     ("config", "flag", "claimant"),
     [
@@ -105,8 +105,19 @@ def test_other_formats_and_flags(config, flag, claimant):
     assert claimants(config, flag) == [claimant] * bool(claimant)
 
 
-def test_summary_joins_layers_that_are_served_alike():
-    summary = Summary()
-    for name in ("lm_head", *(f"layers.{index}.fc" for index in (0, 1, 2, 10))):
-        summary.add_dense(name)
-    assert [line.split()[0] for line in summary.table().splitlines()] == ["Layers", "layers.{0-2,10}.fc", "lm_head"]
+def test_a_newer_vllm_is_tried_with_one_warning(monkeypatch, caplog, tmp_path):
+    for version in (f"{TESTED_VLLM[-1]}.3", "9.1.0rc1"):
+        monkeypatch.setattr(vllm, "__version__", version)
+        for _ in range(2):
+            BitBLASConfig().maybe_update_config(str(tmp_path))
+    (warning,) = (record.message for record in caplog.records if "untested" in record.message)
+    assert "vLLM 9.1.0rc1" in warning
+
+
+def test_the_vllm_extra_names_the_tested_releases():
+    extras = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (allowed,) = (Requirement(text).specifier for text in extras["vllm"])
+    assert [version for minor in range(100) if (version := f"0.{minor}") in allowed] == list(TESTED_VLLM)
+    assert f"vllm=={TESTED_VLLM[-1]}.0" in extras["dev"]

@@ -1,6 +1,7 @@
 """vLLM's own model classes, which move weights about as they load them. dev/architectures.py tries all of them."""
 
 import logging
+import os
 
 import architectures
 import pytest
@@ -12,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
 
 from quantplug import CheckpointError, QuantWeight, quantize
-from quantplug.methods.tracking import Stored, TrackedWeight
+from quantplug.serving.tracking import StoredModule, TrackedWeight
 from tests import children
 from tests.checkpoints import write_gptq, write_quantized_twin
-from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, needs_recent_vllm
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, rounding_gap
 from tests.support import SMOLLM, make_weight, tiny_llama
 
 IDS, CPU = list(range(3, 200, 7)), torch.device("cpu")
@@ -24,7 +25,7 @@ needs_a_gpu = pytest.mark.gpu  # the CPU stand-ins lack their attention
 
 
 def tracked(weight):
-    return TrackedWeight.of(Stored("fc", weight.shape, weight.to), torch.float32)
+    return TrackedWeight.of(StoredModule("fc", weight.shape, weight.to), torch.float32)
 
 
 ROW_MOVES = [
@@ -63,8 +64,8 @@ def test_all_else_unpacks_it_or_is_refused(caplog):
 @pytest.mark.parametrize(
     "kind",
     [
-        *("mamba2", "llama4_text", "bloom", "gpt2", "nemotron_h", "gpt_oss"),
-        pytest.param("deepseek_v2", marks=needs_recent_vllm),
+        *("mamba2", "llama4_text", "bloom", "falcon", "gpt2", "nemotron_h", "gpt_oss"),
+        *("deepseek_v2", "qwen2_moe", "qwen3_5_text", "qwen3_5_moe_text"),
     ],
 )
 def test_each_rank_holds_what_it_would_of_the_dense_twin(kind, tmp_path):
@@ -77,7 +78,7 @@ def test_each_rank_holds_what_it_would_of_the_dense_twin(kind, tmp_path):
     [
         ("mixtral", False),
         ("llama4_text", True),
-        pytest.param("hunyuan_v1_moe", False, marks=needs_recent_vllm),
+        ("hunyuan_v1_moe", False),
         ("gpt_oss", True),
         *(pytest.param(kind, False, marks=needs_a_gpu) for kind in ("deepseek_v2", "nemotron_h", "qwen3_5_text")),
     ],
@@ -91,8 +92,11 @@ def test_engine_serves_it(engines, kind, on_load, tmp_path):
     (served,) = engines.run(
         tmp_path / ("dense" if on_load else "gptq"), IDS, **options, **{"dtype": "bfloat16"} if is_coarse else {}
     )
-    gap = largest_gap(served, logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "dense"), IDS))
-    assert gap <= LOGPROB_TOLERANCE * (8 if is_coarse else 1 + on_load)
+    dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    limit = 2 * rounding_gap(dense, IDS, served, torch.bfloat16) if is_coarse else LOGPROB_TOLERANCE
+    if on_load:  # the recipe's own rounding
+        limit += LOGPROB_TOLERANCE
+    assert largest_gap(served, logits_of(dense, IDS)) <= limit
     assert ("experts in torch" in engines.log) == (kind != "qwen3_5_text")
 
 
@@ -132,7 +136,9 @@ def test_reranker_takes_its_dense_score_from_a_quantized_head(tmp_path):
 
 
 def reload_llava(folder):
-    from vllm.model_executor.model_loader import reload
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
 
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 2}
     config = LlavaConfig(
@@ -146,14 +152,42 @@ def reload_llava(folder):
         for layout, weight in zip(("gptq", "gptq_v2"), weights, strict=True)
     )
     model = architectures.load(first, 0, 1, quantization="quantplug", language_model_only=True)
-    model.load_weights._engine.model_config.model = str(second)  # as vLLM's reload_weights does
-    reload.initialize_layerwise_reload(model)
-    model.load_weights((key, tensor) for key, tensor in load_file(second / "model.safetensors").items() if name in key)
+    config = EngineArgs(str(first), skip_tokenizer_init=True, language_model_only=True).create_engine_config()
+    with set_current_vllm_config(config):
+        config.model_config.model = str(second)  # as vLLM's reload_weights does
+        get_model_loader(config.load_config).reload_model(config, config.model_config, model)
     (held,) = (w for key, w in architectures.held_weights(model).items() if key.endswith("0.self_attn.o_proj.weight"))
     return torch.equal(held, weights[1].dequantize(torch.float32))
 
 
-@needs_recent_vllm
 @on_cpu_ranks
 def test_multimodal_model_reloads_by_the_new_config(tmp_path):
     assert children.call(reload_llava, tmp_path, log=tmp_path / "log")
+
+
+def class_module(folder):
+    architectures.write_twins("qwen3_5_text", folder)
+    return type(architectures.load(folder / "gptq", 0, 1, quantization="quantplug")).__module__
+
+
+@on_cpu_ranks
+def test_the_sweep_builds_the_class_that_vllm_picks_on_cuda(tmp_path):
+    assert ".nvidia." in children.call(class_module, tmp_path, log=tmp_path / "log")
+
+
+def latent_weights(folder):
+    """Return MLA's two matrices as vLLM reads them back, and as the file means them."""
+    from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+
+    os.environ["QUANTPLUG_FP8_ACTIVATIONS"] = "always"
+    architectures.write_twins("deepseek_v2", folder)
+    options = {"quantization": "quantplug", "additional_config": {"quantplug": {"activations": "fp8"}}}
+    attention = architectures.load(folder / "gptq", 0, 1, **options).model.layers[0].self_attn
+    schemes = [layer.quantplug.parts[0].description for layer in (attention.kv_b_proj, attention.o_proj)]
+    stored = load_file(folder / "dense/model.safetensors")["model.layers.0.self_attn.kv_b_proj.weight"]
+    return schemes, torch.equal(get_and_maybe_dequant_weights(attention.kv_b_proj), stored)
+
+
+@on_cpu_ranks
+def test_mla_reads_back_a_weight_that_no_fp8_path_has_rounded(tmp_path):
+    assert children.call(latent_weights, tmp_path, log=tmp_path / "log") == (["int4-g32", "int4-g32-a8"], True)

@@ -11,7 +11,7 @@ from local_server import HAS_GPU
 from quantplug import dequantize_model, quantize_model, save_model
 from tests.checkpoints import write_lora
 from tests.children import ENVIRONMENT
-from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, several_ranks
+from tests.engines import LOGPROB_TOLERANCE, fp8_activation_gap, largest_gap, logits_of, rounding_gap, several_ranks
 from tests.support import gptqmodel_fixture, tiny_llama, tiny_model
 
 pytestmark = pytest.mark.engine
@@ -64,7 +64,10 @@ def test_stock_vllm_serves_a_calibrated_file_with_no_rotation(engines, recipe, f
     twin = write_calibrated(model.bfloat16(), tmp_path / "model", recipe, format)
     monkeypatch.setenv("VLLM_PLUGINS", "")
     (served,) = engines.run(tmp_path / "model", IDS, dtype="bfloat16", enforce_eager=True)
-    assert largest_gap(served, logits_of(twin, IDS)) <= (0.3 if recipe.endswith("-a8") else 0.08)
+    inherent = rounding_gap(twin, IDS, served, torch.bfloat16)
+    if recipe.endswith("-a8"):
+        inherent += fp8_activation_gap(twin, IDS, served)
+    assert largest_gap(served, logits_of(twin, IDS)) <= 2 * inherent
     assert "Kernel cuda" not in engines.log
 
 

@@ -11,13 +11,15 @@ from quantplug.kernels.base import CLAMP_LIMIT, clamped_swiglu
 
 
 def activation_of(layer: Any) -> str | Callable[[Tensor], Tensor] | None:
-    """A name if the fused kernels have it, and None if it is unknown."""
-    moe, name = layer.moe_config, layer.moe_config.activation.value
-    limit, alpha, beta = (getattr(layer, f"swiglu_{each}", None) for each in ("limit", "alpha", "beta"))
+    """Return a layer's activation: a name if the fused kernels have it, a function otherwise, and None if unknown."""
+    moe = layer.moe_config
+    name = moe.activation.value
+    limit = layer.swiglu_limit
     if name.endswith("_no_mul"):
         return (ACTIVATIONS | {"relu2": _relu_squared}).get(name.removesuffix("_no_mul"))
     if name == "swigluoai_uninterleave" and limit is not None:
-        return partial(_clamped, limit=limit, alpha=1.0 if alpha is None else alpha, beta=beta or 0.0)
+        alpha = 1.0 if layer.swiglu_alpha is None else layer.swiglu_alpha
+        return partial(_clamped, limit=limit, alpha=alpha, beta=layer.swiglu_beta or 0.0)
     if name == "silu" and limit is not None:
         return partial(_clamped, limit=limit, alpha=1.0, beta=0.0)
     if name == "swiglustep":
@@ -32,20 +34,20 @@ def _relu_squared(x: Tensor) -> Tensor:
 
 
 def _clamped(both: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
+    """Apply a SwiGLU whose inputs are clamped."""
     gate, up = both.chunk(2, -1)
     return clamped_swiglu(gate, up, limit, alpha, beta)
 
 
 def _clamped_after(both: Tensor, limit: float) -> Tensor:
+    """Apply a SwiGLU whose gate is clamped after its SiLU."""
     gate, up = both.chunk(2, -1)
     return ACTIVATIONS["silu"](gate).clamp(max=limit) * up.clamp(-limit, limit)
 
 
 def _soft_clamped(both: Tensor, gate_limit: float, up_limit: float | None) -> Tensor:
+    """Apply a SwiGLU whose inputs are bounded by a tanh."""
     gate, up = both.chunk(2, -1)
-    return (
-        gate_limit
-        * (gate / gate_limit).tanh()
-        * gate.sigmoid()
-        * (up_limit * (up / up_limit).tanh() if up_limit else up)
-    )
+    if up_limit:
+        up = up_limit * (up / up_limit).tanh()
+    return gate_limit * (gate / gate_limit).tanh() * gate.sigmoid() * up

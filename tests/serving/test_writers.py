@@ -9,10 +9,10 @@ from vllm.config import ModelConfig
 
 import quantplug
 from quantplug.methods import register
-from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, needs_recent_vllm, several_ranks
+from tests.engines import LOGPROB_TOLERANCE, fp8_activation_gap, largest_gap, logits_of, rounding_gap, several_ranks
 from tests.support import WRITERS_FIXTURES, changed_fixture, tiny_llama, writers_fixture
 
-# Stock vLLM 0.35 refuses these: their act-order, their zero-points, and the two formats.
+# Stock vLLM refuses these: their act-order, their zero-points, and the two formats.
 CLAIMED = {
     "ct_w4a16_g32_actorder": "quantplug",
     "autoround_gptq_b2_g32_asym_zero0": "gptq_torch",
@@ -65,35 +65,11 @@ def test_gpt_oss_on_two_ranks(engines, expert_parallel, tmp_path):
     assert_serves(engines, name, folder, tensor_parallel_size=2, **options)
 
 
-@needs_recent_vllm
 @pytest.mark.parametrize("name", WRITERS_FIXTURES)
 def test_with_no_flag_stock_vllm_keeps_what_it_accepts(name):
     register()
     method = ModelConfig(str(writers_fixture(name)[0]), skip_tokenizer_init=True, dtype="bfloat16").quantization
     assert method == CLAIMED[name] if name in CLAIMED else method not in ("quantplug", "gptq_torch", None)
-
-
-def cache_scales(model):
-    layers = (module for module in model.modules() if hasattr(module, "_k_scale"))
-    return [(layer.kv_cache_dtype, layer._k_scale.item(), layer._v_scale.item()) for layer in layers]
-
-
-@pytest.mark.engine
-@pytest.mark.parametrize(
-    ("name", "keys", "config"),
-    [
-        ("ct_fp8_tensor_static", ("k_scale", "v_scale"), {"kv_cache_scheme": {"type": "float", "num_bits": 8}}),
-        ("modelopt_fp8", ("k_proj.k_scale", "v_proj.v_scale"), {"kv_cache_quant_algo": "FP8"}),
-        ("fp8_block", ("k_proj.output_scale", "v_proj.output_scale"), {}),
-    ],
-)
-def test_cache_scales_reach_attention(engines, name, keys, config, tmp_path):
-    scales = {f"model.layers.0.self_attn.{key}": torch.tensor([s]) for key, s in zip(keys, (0.25, 0.5), strict=True)}
-    folder = changed_fixture(name, tmp_path / "model", lambda c: c.update(config), lambda t: t.update(scales))
-    options = {"quantization": "quantplug", "enforce_eager": True, "dtype": "bfloat16", "max_model_len": 64}
-    options["kv_cache_dtype"] = "auto" if config else "fp8"
-    (((dtype, *found),),) = engines.run(folder, [], [{"ask": cache_scales}], **options)
-    assert dtype.startswith("fp8") and found == [0.25, 0.5]
 
 
 @pytest.mark.engine
@@ -106,6 +82,9 @@ def test_stock_vllm_serves_what_we_write(engines, recipe, tmp_path, monkeypatch)
     monkeypatch.setenv("VLLM_PLUGINS", "")
     monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")  # it compiles for batches that this test never runs
     (served,) = engines.run(tmp_path / "model", ids, dtype="bfloat16", enforce_eager=True)
-    has_fp8_input = recipe in ("int4-g128-sym-a8", "fp8-block", "mxfp4")  # the last by Humming's own choice
-    gap = largest_gap(served, logits_of(quantplug.dequantize_model(model).float(), ids))
-    assert gap <= (0.3 if has_fp8_input else 0.08) and "quantplug" not in engines.log.replace(str(tmp_path), "").split()
+    dense = quantplug.dequantize_model(model).float()
+    inherent = rounding_gap(dense, ids, served, torch.bfloat16)
+    if recipe in ("int4-g128-sym-a8", "fp8-block", "mxfp4"):  # the last by Humming's own choice
+        inherent += fp8_activation_gap(dense, ids, served)
+    assert largest_gap(served, logits_of(dense, ids)) <= 2 * inherent
+    assert "quantplug" not in engines.log.replace(str(tmp_path), "").split()

@@ -2,28 +2,32 @@
 
 import logging
 import re
+from unittest import mock
 
 import pytest
 import torch
-from torch._inductor import config as inductor_config
+from local_server import HAS_GPU
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.nn import functional
+from vllm.compilation.passes.inductor_pass import CallableInductorPass
+from vllm.config import CompilationConfig, CompilationMode
 from vllm.ir import ops  # noqa: F401 (registers them)
 
-from quantplug import QuantLinear, dequantize_model, kernels, quantize, quantize_model, save_model
-from quantplug.methods.fusion import FusionPass, set_fusion
-from tests.checkpoints import with_act_order, write_gptq, write_lora
-from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of
+from quantplug import OptionError, QuantLinear, dequantize_model, kernels, quantize, quantize_model, save_model
+from quantplug.serving.fusion import PASS_SLOT, FusionPass, set_up_fusion
+from tests.checkpoints import in_layers, with_act_order, write_gptq, write_lora
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, rounding_gap
 from tests.support import make_weight, tiny_llama, tiny_model
 
 WIDTH = 64
+IDS = list(range(3, 200, 7))
 ir = torch.ops.vllm_ir
 
 
-def rewritten(function, dtype=torch.bfloat16, fusion=None):
+def rewritten(function, dtype=torch.bfloat16, fusion=None, fusing_kernels=("torch",)):
     """`function(linear, x, residual, weight)` is traced for any number of tokens, rewritten, and checked."""
     layer = QuantLinear.from_weight(make_weight(2 * WIDTH, WIDTH, group=32), dtype=dtype, kernel="torch")
 
@@ -39,7 +43,8 @@ def rewritten(function, dtype=torch.bfloat16, fusion=None):
         ].tensors(layer)
 
     traced = trace(run, inputs(5))
-    (fusion or FusionPass(kernels=("torch",)))(traced.graph)
+    with mock.patch("quantplug.serving.fusion.FUSING_KERNELS", fusing_kernels):
+        (fusion or FusionPass())(traced.graph)
     traced.graph.lint()
     traced.recompile()
     arguments = inputs(9)
@@ -136,18 +141,55 @@ def test_sum_that_is_scaled_or_broadcast_stays_outside():
 
 
 def test_kernels_that_cannot_fuse_keep_inductors_own():
-    assert "norm_matmul" not in rewritten(native, fusion=FusionPass())
+    assert "norm_matmul" not in rewritten(native, fusing_kernels=("cuda",))
 
 
-@inductor_config.patch(post_grad_custom_pre_pass=None)
 def test_another_pass_keeps_its_place():
-    inductor_config.post_grad_custom_pre_pass = other = (seen := []).append
+    seen = []
+    passes = {PASS_SLOT: CallableInductorPass(seen.append, uuid="other")}
+    config = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, backend="inductor", inductor_compile_config=passes)
     for _ in range(2):
-        set_fusion(True)
-    rewritten(native, fusion=inductor_config.post_grad_custom_pre_pass)
-    assert len(seen) == 1 and inductor_config.post_grad_custom_pre_pass.uuid() is None and FusionPass().uuid()
-    set_fusion(False)
-    assert inductor_config.post_grad_custom_pre_pass == other
+        set_up_fusion(config, fuse=None)
+    installed = config.inductor_compile_config[PASS_SLOT]
+    assert "norm_matmul" in rewritten(native, fusion=installed)
+    assert len(seen) == 1 and installed.uuid() != FusionPass().uuid()
+
+
+def test_the_option_turns_it_off():
+    config = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, backend="inductor")
+    set_up_fusion(config, fuse=False)
+    assert PASS_SLOT not in config.inductor_compile_config
+
+
+@pytest.mark.engine
+def test_a_model_that_vllm_does_not_compile_says_so(engines, tmp_path):
+    folder = write_gptq(tmp_path / "model", tiny_llama(), in_layers("int4-g32"))
+    engines.run(folder, IDS, enforce_eager=True)
+    assert "not fused into our matmuls: vLLM does not compile" in engines.log
+    with pytest.raises(OptionError, match="'fuse' cannot apply"):
+        engines.run(folder, IDS, enforce_eager=True, additional_config={"quantplug": {"fuse": True}})
+
+
+def fusion_counts(log):
+    """Return the norms, the gated activations and the matmuls, summed over the graphs that a log tells of."""
+    counts = re.findall(r"fused (\d+) norms and (\d+) gated activations into its (\d+)", log)
+    return [sum(map(int, each)) for each in zip(*counts, strict=True)]
+
+
+@pytest.mark.engine
+@pytest.mark.skipif(HAS_GPU, reason="the test below does the same with the real kernels")
+@pytest.mark.parametrize(("kind", "ranks"), [("llama", 1), ("qwen3", 2)])
+def test_on_the_graph_that_vllm_compiles(engines, kind, ranks, tmp_path):
+    """Llama runs on vLLM's transformers back end, and Qwen3 on a class of its own. Each has two layers."""
+    model = tiny_model(kind)
+    folder = write_gptq(tmp_path / "model", model, in_layers("int4-g32"))
+    options = {"enforce_eager": False, "tensor_parallel_size": ranks, "imports": ["tests.serving.compiled_on_cpu"]}
+    (served,) = engines.run(folder, IDS, **options)
+    assert largest_gap(served, logits_of(model, IDS)) <= LOGPROB_TOLERANCE
+    assert fusion_counts(engines.log) == [4 * ranks, 2 * ranks, 8 * ranks]
+    # vLLM's all-reduce fusion needs a GPU. Its place among the passes must still see all that it matches.
+    seen = re.findall(r"vLLM's own passes see (\d+) norms after an all-reduce", engines.log)
+    assert seen == (["5", "5"] if ranks == 2 else ["0"])
 
 
 def down_with_act_order(name, dense):
@@ -159,7 +201,7 @@ def down_with_act_order(name, dense):
 @pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text", "qwen3_moe", "lora"])
 def test_engine_serves_the_same_with_the_pass_on_and_off(engines, kind, fuse, tmp_path):
-    model, ids = tiny_llama() if kind == "lora" else tiny_model(kind), list(range(3, 200, 7))
+    model = tiny_llama() if kind == "lora" else tiny_model(kind)
     if kind == "qwen3_moe":
         save_model(quantize_model(model.half(), "int4-g32"), folder := tmp_path / "model", "gptq")
         dequantize_model(model).float()
@@ -167,15 +209,13 @@ def test_engine_serves_the_same_with_the_pass_on_and_off(engines, kind, fuse, tm
         folder = write_gptq(tmp_path / "model", model, down_with_act_order)
     steps = [{"lora": write_lora(tmp_path / "adapter", model)} if kind == "lora" else {}]
     options = {"enable_lora": True, "max_lora_rank": 8} if kind == "lora" else {}
+    if kind == "gemma3_text":  # vLLM refuses it in float16
+        options = {"dtype": "bfloat16"}
+    (served,) = engines.run(folder, IDS, steps, additional_config={"quantplug": {"fuse": fuse}}, **options)
     tolerance = LOGPROB_TOLERANCE / 2  # so that on and off are within the whole
-    if kind == "gemma3_text":  # vLLM refuses it in float16, which has 3 more bits
-        options, tolerance = {"dtype": "bfloat16"}, 8 * tolerance
-    (served,) = engines.run(folder, ids, steps, additional_config={"quantplug": {"fuse": fuse}}, **options)
-    assert largest_gap(served, logits_of(model, ids)) <= tolerance
-    counts = [
-        sum(map(int, each)) for each in zip(*re.findall(r"fused (\d+) norms and (\d+)", engines.log), strict=True)
-    ]
-    print(kind, "norms and gates:", counts)
-    assert bool(counts) == fuse
-    if fuse and kind != "lora":  # LoRA reads the same inputs
-        assert counts[0] and (counts[1] or kind == "qwen3_moe")
+    if kind == "gemma3_text":
+        tolerance = 2 * rounding_gap(model, IDS, served, torch.bfloat16)
+    assert largest_gap(served, logits_of(model, IDS)) <= tolerance
+    # A router and LoRA read the same input as the matmul, so those steps stay.
+    expected = {"qwen3_moe": [2, 0], "lora": [0, 0]}.get(kind, [4, 2])
+    assert fusion_counts(engines.log)[:2] == (expected if fuse else [])

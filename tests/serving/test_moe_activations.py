@@ -8,8 +8,7 @@ from vllm.model_executor.layers import activation as vllm_forms
 
 from quantplug.kernels.base import gated
 from quantplug.layers.stacks import apply_stacks, prepare_stacks
-from quantplug.methods.moe_activations import activation_of
-from tests.engines import needs_recent_vllm
+from quantplug.serving.moe_activations import activation_of
 from tests.kernels.test_moe import inputs, make_experts
 from tests.support import relative_error
 
@@ -18,10 +17,10 @@ SITU = {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
 
 def ours(name, **swiglu):
     moe = SimpleNamespace(activation=SimpleNamespace(value=name), **SITU)
+    swiglu = dict.fromkeys(("limit", "alpha", "beta")) | swiglu
     return activation_of(SimpleNamespace(moe_config=moe, **{f"swiglu_{key}": value for key, value in swiglu.items()}))
 
 
-@needs_recent_vllm
 @pytest.mark.parametrize(
     ("name", "swiglu", "form", "attributes"),
     [

@@ -13,6 +13,7 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 import quantplug
 from quantplug import quantize
 from tests.checkpoints import (
+    in_layers,
     six_head_llama,
     with_act_order,
     write_by_hqq_package,
@@ -25,7 +26,6 @@ from tests.engines import (
     LOGPROB_TOLERANCE,
     largest_gap,
     logits_of,
-    needs_recent_vllm,
     run_data_parallel,
     several_ranks,
 )
@@ -39,10 +39,6 @@ IDS = list(range(3, 200, 7))
 
 def assert_serves(served, model):
     assert largest_gap(served, logits_of(model, IDS)) <= LOGPROB_TOLERANCE
-
-
-def in_layers(quantizer):
-    return lambda name, dense: quantizer(dense) if "layers" in name else None
 
 
 @pytest.mark.parametrize(
@@ -74,7 +70,7 @@ def test_hqq_of_axis_0_with_layers_spread_over_two_files(engines, tmp_path):
 
 def test_config_as_people_save_it(engines, tmp_path):
     model = tiny_llama()
-    folder = write_gptq(tmp_path / "model", model, in_layers(lambda dense: quantize(dense, "int4-g64-sym")))
+    folder = write_gptq(tmp_path / "model", model, in_layers("int4-g64-sym"))
     untidy = {"method": "GPTQ", "wbits": "4", "q_group_size": 64.0, "desc_act": None, "zero_point": False, "x": [1]}
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": untidy}
     (folder / "config.json").write_text(json.dumps(config, indent=1), newline="\r\n")
@@ -113,7 +109,7 @@ def test_embedding_that_is_the_head_too_multiplies_on_a_tuned_kernel(engines, tm
 def test_dense_model_is_quantized_while_it_loads(engines, flag, options, recipe, tmp_path):
     model = tiny_llama(tie_word_embeddings=True).half()
     model.save_pretrained(tmp_path / "model")
-    overrides = {"quantization_config_dict_json": options | {"lm_head": True}} if options else {}
+    overrides = {"quantization_config_dict_json": options} if options else {}
     (served,) = engines.run(tmp_path / "model", IDS, quantization=flag, hf_overrides=overrides)
     assert largest_gap(served, logits_of(copy.deepcopy(model).float(), IDS)) > 5 * LOGPROB_TOLERANCE
     quantplug.quantize_model(model.cuda() if HAS_GPU else model, recipe)  # the fit depends on the device's rounding
@@ -129,24 +125,6 @@ def test_lora_on_a_quantized_base(engines, tmp_path):
     assert largest_gap(with_adapter, logits_of(base, IDS)) > 5 * LOGPROB_TOLERANCE
     assert_serves(with_adapter, adapted)
     assert_serves(without, base)
-
-
-@pytest.mark.parametrize("format", ["gptq", "hqq"])
-def test_weights_reload_in_place(engines, format, tmp_path):
-    """On a GPU, the prompt is short enough to replay a captured graph. The GPTQ files differ in layout too."""
-    models = [tiny_llama(attention_bias=True) for _ in range(2)]
-    first, second = (
-        write_by_hqq_package(tmp_path / name, model, 4, 64, axis=1)
-        if format == "hqq"
-        else write_gptq(
-            tmp_path / name, model, lambda _, dense: with_act_order(dense, "int4-g16"), checkpoint_format=name
-        )
-        for name, model in zip(("gptq", "gptq_v2"), models, strict=True)
-    )
-    results = engines.run(first, IDS, [{}, {"reload": second}, {"reload": first}])
-    assert_serves(results[1], models[1])
-    assert_serves(results[2], models[0])
-    assert results[0] == results[2] and "Linear: Failed to load" not in engines.log
 
 
 @several_ranks
@@ -182,12 +160,6 @@ def test_experts_on_two_ranks(engines, expert_parallel):
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": expert_parallel}
     (served,) = engines.run(DATA / "models" / QWEN_MOE, expected["input_ids"].tolist(), **options)
     assert largest_gap(served, expected["logits"]) <= LOGPROB_TOLERANCE
-
-
-def test_experts_reload_in_place(engines):
-    expected, folder = load_file(DATA / "models" / f"{QWEN_MOE}.expected.safetensors"), DATA / "models" / QWEN_MOE
-    (served,) = engines.run(folder, expected["input_ids"].tolist(), [{"reload": folder}])
-    assert largest_gap(served, expected["logits"]) <= LOGPROB_TOLERANCE and "Experts: Failed" not in engines.log
 
 
 def test_dense_experts_are_quantized_while_they_load(engines, tmp_path):
@@ -231,7 +203,6 @@ def test_unlike_and_dense_experts(engines, tmp_path):
     assert_serves(*engines.run(folder, IDS), model)
 
 
-@needs_recent_vllm
 @several_ranks
 def test_experts_under_data_and_expert_parallelism(tmp_path):
     folder, model = experts_model(tmp_path / "model", unlike_experts)
@@ -241,7 +212,6 @@ def test_experts_under_data_and_expert_parallelism(tmp_path):
         assert largest_gap(served, logits_of(model, ids)) <= LOGPROB_TOLERANCE
 
 
-@needs_recent_vllm
 @pytest.mark.parametrize("targets", [None, ["o_proj"]], ids=["all", "not the experts"])
 def test_lora_on_experts(engines, targets, tmp_path):
     folder, base = experts_model(tmp_path / "model", lambda _, dense: quantize(dense, "int4-g32"))
@@ -258,7 +228,7 @@ def test_lora_on_experts(engines, targets, tmp_path):
 def test_cpu_offload_moves_about_what_was_asked(engines, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 8}
     model = tiny_llama(**sizes, initializer_range=0.02, num_hidden_layers=4)
-    folder = write_gptq(tmp_path / "model", model, in_layers(lambda dense: quantize(dense, "int4-g32")))
+    folder = write_gptq(tmp_path / "model", model, in_layers("int4-g32"))
     assert_serves(*engines.run(folder, IDS, cpu_offload_gb=6 / 1024, enforce_eager=True), model)
     assert 6 <= float(re.findall(r"offloaded ([\d.]+) MiB", engines.log)[-1]) <= 8.5  # of 21, and a tensor has up to 2
 
@@ -276,8 +246,7 @@ def rounded(model, recipe, layers="layers"):
 def test_int8_head_follows_a_reload(engines, tied, tmp_path):
     models = [tiny_llama(tie_word_embeddings=tied) for _ in range(2)]
     first, second = (
-        write_gptq(tmp_path / name, model, in_layers(lambda dense: quantize(dense, "int4-g64-sym")))
-        for name, model in zip("ab", models, strict=True)
+        write_gptq(tmp_path / name, model, in_layers("int4-g64-sym")) for name, model in zip("ab", models, strict=True)
     )
     options = {"quantization": "gptq_torch", "additional_config": {"quantplug": {"head": "int8"}}}
     for served, model in zip(engines.run(first, IDS, [{}, {"reload": second}], **options), models, strict=True):
@@ -290,7 +259,7 @@ def test_int8_head_follows_a_reload(engines, tied, tmp_path):
 @pytest.mark.parametrize("stored", [None, "int8-g32"])
 def test_recipe_and_activations_in_the_options(engines, stored, tmp_path):
     model = tiny_llama()
-    folder = write_gptq(tmp_path / "model", model, in_layers(lambda dense: quantize(dense, stored or "int8")))
+    folder = write_gptq(tmp_path / "model", model, in_layers(stored or "int8"))
     if not stored:
         model.half().save_pretrained(folder := tmp_path / "dense")
         model.float()

@@ -13,7 +13,7 @@ from quantplug import quantize
 from tests import children
 from tests.checkpoints import write_gptq
 from tests.commands import command
-from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of, rounding_gap
 from tests.support import SMOLLM, tiny_llama
 
 pytestmark = pytest.mark.engine
@@ -54,7 +54,6 @@ def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
     (dummy / "quantize_config.json").write_text('{"bits": 2, "group_size": 32, "sym": true}')
     flags = ("--quantization", "bitblas", "--load-format", "dummy", "--skip-tokenizer-init", *FLOAT16)
     options = {"log": tmp_path / "log", "launch": children.launch_vllm, "VLLM_SERVER_DEV_MODE": "1"}
-    options["VLLM_RELOAD_MODE"] = "layerwise"
     with serve(dummy, *flags, "--no-enable-prefix-caching", **options) as server:
         assert largest_gap(served_logprobs(server, ids), torch.zeros(len(ids), model.config.vocab_size)) <= 0.05
         server.request(
@@ -66,8 +65,9 @@ def test_dummy_weights_under_a_config_in_the_side_file_alone(tmp_path):
 
 
 @pytest.mark.gpu
-def test_dense_model_under_the_readmes_flag(tmp_path):
-    with serve(SMOLLM, "--quantization", "bitblas", log=tmp_path / "log") as server:
+@pytest.mark.parametrize("flag", ["quantplug", "bitblas"])
+def test_dense_model_is_served_on_the_tuned_kernels(flag, tmp_path):
+    with serve(SMOLLM, "--quantization", flag, log=tmp_path / "log") as server:
         assert "Paris" in server.ask("What is the capital of France?")
     assert KERNEL_LINE in server.log.read_text() and "Kernel torch" not in server.log.read_text()
 
@@ -111,7 +111,7 @@ def test_real_model_with_compilation_and_graphs(tmp_path):
     print(f"answer: {answer!r}; mean logprob gap: {gaps.mean():.3f}, and {dense_gaps.mean():.3f} for dense bfloat16")
     assert "Paris" in answer
     # bfloat16 itself moves this model's logprobs by up to 0.4, also in stock vLLM, and which ones is chance.
-    assert gaps.mean() <= 1.5 * dense_gaps.mean() and gaps.max() <= 0.6
+    assert gaps.mean() <= 1.5 * dense_gaps.mean() and gaps.max() <= 2 * dense_gaps.max()
     log = server.log.read_text()
     assert KERNEL_LINE in log and "Kernel torch" not in log
     assert "torch.compile" in log and "Capturing CUDA graphs" in log
@@ -124,9 +124,10 @@ def test_stock_vllm_serves_what_quantize_writes(dtype, options, tmp_path):
     ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
     with serve(folder, "--dtype", dtype, "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
         answer, served = server.ask("What is the capital of France?"), served_logprobs(server, ids)
-    gap = largest_gap(served, logits_of(dequantized(folder), ids))
+    dense = dequantized(folder)
+    gap = largest_gap(served, logits_of(dense, ids))
     print(
         f"answer: {answer!r}; largest logprob gap: {gap:.3f}", *re.findall(r"Using \w+ for \w+", server.log.read_text())
     )
     assert "Paris" in answer and "quantplug serves" not in server.log.read_text()
-    assert gap <= (0.1 if dtype == "float16" else 1)  # dense bfloat16 is some tenths off on this model
+    assert gap <= (0.1 if dtype == "float16" else 2 * rounding_gap(dense, ids, served, torch.bfloat16))

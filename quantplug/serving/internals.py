@@ -1,0 +1,119 @@
+"""Every name of vLLM's that quantplug needs and that is no public hook, each with the reason.
+
+A new release of vLLM is most likely to break this file. tests/serving/test_internals.py has a test for each entry.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.model_loader import DefaultModelLoader, get_model_cls
+from vllm.model_executor.offloader import get_offloader
+
+NORM_OPS = ("vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm")
+"""The norms in a compiled graph. vLLM's IR is the only place where a norm is still one node."""
+
+_OFFLOADED = "_vllm_is_uva_offloaded"
+
+
+def weight_files(loader: Any, model_config: Any) -> list[Path]:
+    """Return the files that a `DefaultModelLoader` will read, after downloading them if need be.
+
+    The choice depends on the load format, on Mistral's second copy and on the model's class. A copy of those rules
+    would drift, and we would then index other files than vLLM loads.
+    """
+    model_class = get_model_cls(model_config)
+    _, files, *_ = loader._prepare_weights(
+        model_name_or_path=model_config.model,
+        subfolder=None,
+        revision=model_config.revision,
+        fall_back_to_pt=getattr(model_class, "fall_back_to_pt_during_load", True),
+        allow_patterns_overrides=getattr(model_class, "allow_patterns_overrides", None),
+    )
+    return sorted(map(Path, files))
+
+
+def check_all_loaded(model: nn.Module, loaded: set[str], linear_layers_too: bool) -> None:
+    """Raise a ValueError that names the model's parameters that are not in `loaded`.
+
+    vLLM runs this check for dense models only, and only in its default loader. It uses no state of that loader.
+    It knows a shared parameter, such as a router's, under one name only, so it is given all of them.
+    """
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    filled = {id(parameters[name]) for name in loaded if name in parameters}
+    aliases = {name for name, parameter in parameters.items() if id(parameter) in filled}
+    DefaultModelLoader.track_weights_loading(None, model, loaded | aliases, quantized=linear_layers_too)
+
+
+def exempt_from_layerwise_reload(layer: nn.Module) -> None:
+    """Make vLLM's layerwise reload leave the layer alone, so that it sees the same calls in both reload modes.
+
+    That mode takes a layer for complete once enough elements were copied into its parameters. Ours take no copies.
+    """
+    layer._skip_layerwise_reload = True  # type: ignore[assignment]
+
+
+def refuse_load_plans(layer: nn.Module) -> None:
+    """Make vLLM refuse a weight transfer that would write into the layer's parameters without calling our loader.
+
+    Call it after the model is built: gpt-oss's constructor takes the flag for vLLM's own online quantization.
+    """
+    layer.quantizes_on_load = True  # type: ignore[assignment]
+
+
+def call_after_every_load(layer: nn.Module, hook: Callable[[], None]) -> None:
+    """Have vLLM call `hook` at the end of the first load, and of every reload and weight transfer.
+
+    It calls a method of this name on each module that has one. The quantization method's hook of the same name is
+    skipped by the layerwise reload.
+    """
+    layer.process_weights_after_loading = hook  # type: ignore[assignment]
+
+
+def is_offloaded(parameter: torch.Tensor) -> bool:
+    """Return whether `--cpu-offload-gb` has moved the parameter to the host."""
+    return hasattr(parameter, _OFFLOADED)
+
+
+def offload(module: nn.Module, prefix: str) -> int | None:
+    """Move a module's parameters to the host while `--cpu-offload-gb` has room.
+
+    Returns the bytes that are offloaded in all if this call used up the room, and otherwise None. vLLM offloads a
+    layer as it is built, when ours hold only empty placeholders. Its public call takes whole decoder layers.
+    """
+    offloader = get_offloader()
+    before = offloader.cpu_offload_bytes
+    offloader._maybe_offload_to_cpu(module, f"{prefix}.")
+    is_used_up = before < offloader.cpu_offload_max_bytes <= offloader.cpu_offload_bytes
+    return offloader.cpu_offload_bytes if is_used_up else None
+
+
+def undeprecate(method: str) -> None:
+    """Let vLLM start the quantization method of this name, which our class has taken over, with no further flag."""
+    from vllm.model_executor.layers.quantization import DEPRECATED_QUANTIZATION_METHODS
+
+    if method in DEPRECATED_QUANTIZATION_METHODS:
+        DEPRECATED_QUANTIZATION_METHODS.remove(method)
+
+
+def marlin_group_sizes() -> list[int]:
+    """Return the group sizes that stock vLLM's GPTQ kernels take. It checks them only once it builds a layer."""
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import MARLIN_SUPPORTED_GROUP_SIZES
+
+    return MARLIN_SUPPORTED_GROUP_SIZES
+
+
+@contextmanager
+def quiet_loader_registry() -> Iterator[None]:
+    """Silence the two lines that vLLM logs for each load format that is registered again, in every process."""
+    logger = logging.getLogger("vllm.model_executor.model_loader")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,45 @@
+"""Importing this makes an engine on the CPU compile its model as one on a GPU does, with vLLM's own passes and ours."""
+
+import os
+import tempfile
+
+import torch
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
+from vllm.config import CompilationMode
+from vllm.platforms.cpu import CpuPlatform
+
+from quantplug.serving import fusion, internals
+
+os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a cached graph would skip the passes
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
+torch.compiler.set_stance("default")
+fusion.FUSING_KERNELS = ("torch",)
+
+_update_config = CpuPlatform.check_and_update_config
+_configure_passes = PostGradPassManager.configure
+
+
+def update_config(vllm_config):
+    _update_config(vllm_config)
+    compilation = vllm_config.compilation_config
+    compilation.mode = CompilationMode.VLLM_COMPILE
+    compilation.backend = "inductor"
+    compilation.ir_enable_torch_wrap = True
+    compilation.splitting_ops = []  # one graph, so that like layers are not compiled, and counted, only once
+
+
+class CountNormsAfterAllReduce(InductorPass):
+    def __call__(self, graph):
+        norms = [node for node in graph.nodes if getattr(node.target, "_name", None) in internals.NORM_OPS]
+        count = sum("all_reduce" in str(norm.all_input_nodes[0].target) for norm in norms)
+        print(f"vLLM's own passes see {count} norms after an all-reduce", flush=True)
+
+
+def configure_passes(self, config):
+    _configure_passes(self, config)
+    self.add(CountNormsAfterAllReduce())
+
+
+CpuPlatform.check_and_update_config = staticmethod(update_config)
+PostGradPassManager.configure = configure_passes
