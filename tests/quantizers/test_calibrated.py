@@ -41,7 +41,7 @@ def test_outputs_on_new_inputs_are_much_closer_than_with_plain_rounding(recipe):
     dense, unseen = torch.randn(48, COLUMNS), correlated()
     result, plain = rounded(dense, recipe, correlated()), quantize(dense, recipe)
     assert result.weights[0].scheme == plain.scheme and result.weights[0].column_group is None
-    errors = [(unseen @ (own - dense).T).square().sum() for own in (values(result), plain.dequantize(torch.float32))]
+    errors = [(unseen @ (kl - dense).T).square().sum() for kl in (values(result), plain.dequantize(torch.float32))]
     assert errors[0] < errors[1] * (0.8 if recipe == "int1-g64" else 0.4)
 
 
@@ -65,13 +65,32 @@ def test_each_outputs_error_is_reported():
     torch.testing.assert_close(result.errors, actual, rtol=0.05, atol=0)  # the damping counts too
 
 
-def test_errors_of_earlier_layers_are_mended_but_noise_is_not_chased():
-    dense, x = torch.randn(48, COLUMNS), torch.randn(4096, COLUMNS)
+def test_errors_of_earlier_layers_are_mended():
+    dense = torch.randn(48, COLUMNS)
     leak = 0.3 * torch.randn(48, COLUMNS)
+    x = torch.randn(65536, COLUMNS)  # so many tokens that the damping is near its floor
     mended = rounded(dense, "int8-g64", x, 0.25 * x, x @ leak.T)
-    assert (
-        relative_error(values(mended), 1.25 * dense + leak) < 0.06
-    )  # from 0.3, and the damping holds it back a little
+    assert relative_error(values(mended), 1.25 * dense + leak) < 0.02  # with no correction it would be 0.3
+
+
+def test_with_few_tokens_the_correction_is_a_ridge_regression():
+    """Damping and the discount for noise both shorten the step on purpose, so the exact weights are no reference."""
+    tokens = 4096
+    dense = torch.randn(48, COLUMNS)
+    x = torch.randn(tokens, COLUMNS)
+    output_error = x @ (0.4 * torch.randn(48, COLUMNS)).T
+    hessian = x.double().T @ x.double()
+    damping = (0.02 + 1.5 * COLUMNS / tokens) * hessian.diagonal().mean()
+    step = torch.linalg.solve(hessian + damping * torch.eye(COLUMNS), x.double().T @ output_error.double()).T
+    # The two halves of the tokens have different Hessians, and about this share of the step then looks like noise.
+    expected = (dense + (1 - COLUMNS / tokens) * step).float()
+    rounding_error = relative_error(quantize(expected, "int8-g64").dequantize(torch.float32), expected)
+    assert relative_error(values(rounded(dense, "int8-g64", x, None, output_error)), expected) < 1.2 * rounding_error
+
+
+def test_noise_in_the_outputs_is_not_chased():
+    dense = torch.randn(48, COLUMNS)
+    x = torch.randn(4096, COLUMNS)
     unmoved = rounded(dense, "int8-g64", x, None, 20 * torch.randn(4096, 48))  # a full step would be 0.3 off
     assert relative_error(values(unmoved), dense) < 0.03
 
@@ -112,11 +131,14 @@ def test_each_tokens_error_is_reported_for_each_matrix(rotation):
 
 @pytest.mark.parametrize("budget", [10, 13, 17, 24, 40, 99])
 def test_widths_are_the_best_that_fit(budget):
-    harm, widths = dict(zip("abcde", (1.0, 30.0, 0.01, 5.0, 0.4), strict=True)), (2, 3, 4, 8)
+    kl_estimates = {"a": 1.0, "b": 30.0, "c": 0.01, "d": 5.0, "e": 0.4}
+    widths = (2, 3, 4, 8)
 
     def total(chosen):
-        return sum(own / (2**bits - 1) ** 2 for own, bits in zip(harm.values(), chosen, strict=True))
+        return sum(kl / (2**bits - 1) ** 2 for kl, bits in zip(kl_estimates.values(), chosen, strict=True))
 
-    chosen = choose_widths({name: {bits: bits for bits in widths} for name in harm}, harm, 3, budget).values()
+    chosen = choose_widths(
+        {name: {bits: bits for bits in widths} for name in kl_estimates}, kl_estimates, 3, budget
+    ).values()
     best = min(total(each) for each in itertools.product(widths, repeat=5) if sum(each) <= budget)
     assert sum(chosen) <= budget and total(chosen) <= 1.05 * best
