@@ -1,1 +1,1 @@
-"""A model's folder, on disk or on a hub. vLLM and transformers both go through it, so each rule exists once."""
+"""Reads and writes a model's folder, on disk or on a hub, for both vLLM and transformers."""

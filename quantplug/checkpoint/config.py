@@ -9,11 +9,15 @@ from quantplug import formats
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import MAX_BYTES, check_limits, too_large
 
-ReadFile = Callable[[str], bytes | None]  # by its name in the model's folder; None if there is none
+# Returns the content of the file with this name in the model's folder, or None if there is no such file.
+ReadFile = Callable[[str], bytes | None]
 
 
 def read_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The model's config, and apart from it the quantization config. A quantized model takes no `recipe`."""
+    """Return the model's config and, taken out of it, the quantization config, which is None for a dense model.
+
+    Refuse a `recipe` for a model that is already quantized.
+    """
     model_config = read_json(folder / "config.json")
     quantization_config = pop_quantization_config(model_config, files_of(folder))
     if quantization_config is not None and recipe is not None:
@@ -22,37 +26,44 @@ def read_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any], d
 
 
 def pop_quantization_config(model_config: dict[str, Any], read: ReadFile) -> dict[str, Any] | None:
-    """Takes it out of the content of config.json. None for a dense model."""
-    parts = model_config, model_config.get("text_config")
-    keys = "quantization_config", "compression_config"  # llm-compressor's first files have the second
-    found = [part.pop(key, None) for key in keys for part in parts if isinstance(part, dict)]
-    embedded = next((each for each in found if each is not None), None)
+    """Remove the quantization config from the content of config.json, and return it completed from any side file.
+
+    Return None for a dense model.
+    """
+    sections = [section for section in (model_config, model_config.get("text_config")) if isinstance(section, dict)]
+    keys = "quantization_config", "compression_config"  # llm-compressor's early files have the second
+    found = [section.pop(key, None) for key in keys for section in sections]
+    embedded = next((config for config in found if config is not None), None)
     if not isinstance(embedded, dict | None):
         raise CheckpointError("quantization_config in config.json must be a JSON object")
     return with_side_file(embedded, read)
 
 
 def with_side_file(embedded: Mapping[str, Any] | None, read: ReadFile) -> dict[str, Any] | None:
-    """The `quantization_config` of config.json, completed from the file beside it if its format has one."""
+    """Return the `quantization_config` of config.json, completed from the file beside it if its format has one."""
     recognized = formats.recognized_format(embedded or {})
-    for cls in [recognized] if recognized else formats.FORMATS.values():
+    candidates = [recognized] if recognized else list(formats.FORMATS.values())
+    for cls in candidates:
         for file in cls.side_files:
-            if (content := read(file)) is not None:
-                own = {key: value for key, value in (embedded or {}).items() if value not in (None, "")}
-                return cls.merge_side_file(own, parse_json(content, file), file)
+            content = read(file)
+            if content is not None:
+                stated = {key: value for key, value in (embedded or {}).items() if value not in (None, "")}
+                return cls.merge_side_file(stated, parse_json(content, file), file)
     return None if embedded is None else dict(embedded)
 
 
 def side_files() -> list[str]:
-    """Of all formats."""
+    """Return the names of the files beside config.json in which any format may keep its config."""
     return sorted({file for cls in formats.FORMATS.values() for file in cls.side_files})
 
 
 def files_of(folder: Path) -> ReadFile:
+    """Return a function that reads the config files of a local folder."""
     return lambda name: _read_config_bytes(folder / name) if (folder / name).exists() else None
 
 
 def parse_json(content: bytes, source: object) -> dict[str, Any]:
+    """Parse a JSON object, within the limits on a config's size and depth. `source` names it in an error."""
     if len(content) > MAX_BYTES:
         raise too_large(source)
     try:
@@ -66,11 +77,12 @@ def parse_json(content: bytes, source: object) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object, within the limits on a config's size and depth."""
     return parse_json(_read_config_bytes(path), path)
 
 
 def _read_config_bytes(path: Path) -> bytes:
-    """No more than it takes to tell that the file is too large."""
+    """Read a file up to one byte past the size limit, which is enough to tell that it is too large."""
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)

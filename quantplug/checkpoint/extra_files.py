@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -23,25 +24,34 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 
 def copy_extra_files(source: str | Path, draft: Path, patterns: list[str], revision: str | None = None) -> None:
-    """The files and folders that match, and the folders of an embedding model's further modules."""
+    """Copy the files and folders that match `patterns` into `draft`, except the config, the weights and an adapter.
+
+    The folders that an embedding model's modules.json names are copied too.
+    """
     folder = local_folder(source, ["*.json"], revision)
-    modules = (folder / "modules.json").read_text(errors="replace") if (folder / "modules.json").is_file() else ""
-    patterns = [*patterns, *(path.name for path in folder.iterdir() if path.is_dir() and f'"{path.name}"' in modules)]
-    # Offline, a model is in the cache without its card.
-    folder = local_folder(source, [each + end for each in patterns if each != "*.md" for end in ("", "/*")], revision)
+    modules_file = folder / "modules.json"
+    modules = modules_file.read_text(errors="replace") if modules_file.is_file() else ""
+    module_folders = [path.name for path in folder.iterdir() if path.is_dir() and f'"{path.name}"' in modules]
+    patterns = [*patterns, *module_folders]
+    # Do not ask for the model card: offline, a model is in the cache without it.
+    downloads = [pattern + suffix for pattern in patterns if pattern != "*.md" for suffix in ("", "/*")]
+    folder = local_folder(source, downloads, revision)
     left_out = ("config.json", *side_files(), "*.index.json", _ADAPTER_CONFIG, "*.safetensors", ".*")
     for path in folder.iterdir():
-        is_wanted = any(fnmatch(path.name, pattern) for pattern in patterns) and not draft.is_relative_to(
-            path.resolve()
-        )
-        if is_wanted and not any(fnmatch(path.name, pattern) for pattern in left_out):
-            # File by file, since `copytree` would bring along the modes of a read-only source.
-            for file in filter(Path.is_file, (path, *path.rglob("*"))):
-                (copy := draft / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
+        if not _matches(path, patterns) or _matches(path, left_out) or draft.is_relative_to(path.resolve()):
+            continue
+        # Copy file by file, because `copytree` would bring along the modes of a read-only source.
+        for file in filter(Path.is_file, (path, *path.rglob("*"))):
+            copy = draft / file.relative_to(folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+
+
+def _matches(path: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(path.name, pattern) for pattern in patterns)
 
 
 def warn_of_adapter(folder: Path) -> None:
-    """transformers' `from_pretrained` would apply it."""
+    """Warn if the folder holds a PEFT adapter. We leave it out, while transformers' `from_pretrained` applies it."""
     if (folder / _ADAPTER_CONFIG).exists():
         logger.warning("%s also holds a PEFT adapter, which is left out; add it with the model's load_adapter", folder)

@@ -18,8 +18,9 @@ from quantplug.errors import CheckpointError, as_checkpoint_error
 from quantplug.formats import Format
 from quantplug.scheme import E8M0, FP8
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-WEIGHTS_KEY = "transformers_weights"  # of config.json: another name for one of these two
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # this key of config.json gives the single file or the index another name
 MODEL_FILES = ["*.json", "*.safetensors"]
 
 # safetensors names a tensor's dtype without reading it, but keeps its own table private.
@@ -36,13 +37,15 @@ DTYPES = {
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
-_SECOND_COPIES = ["original/*", "consolidated*"]  # of the weights, for their makers' own code
-_MAX_AXES, _MAX_ELEMENTS = 16, 1 << 56  # an empty tensor may claim any shape, which torch could not hold
+_SECOND_COPIES = ["original/*", "consolidated*"]  # the same weights again, for the code of the model's makers
+# An empty tensor may claim any shape, even one that torch cannot represent.
+_MAX_AXES = 16
+_MAX_ELEMENTS = 1 << 56
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What a header says of a tensor."""
+    """What a safetensors header says of one tensor."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -50,34 +53,41 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
+        """Return the size of the tensor's data."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def on_meta_device(self) -> Tensor:
+        """Return a tensor of this shape and dtype that holds no data."""
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
 class Checkpoint:
+    """The tensors of some safetensors files. Only the headers are read until a tensor is asked for."""
+
     def __init__(self, shards: Iterable[Path] = ()) -> None:
-        """Reads the headers alone."""
         self.entries: dict[str, Entry] = {}
-        # Opening parses a whole header, so the latest shards stay open. Mapped ones would count as resident memory.
+        # Opening parses a whole header, so the latest shards stay open. Mapping them would add to resident memory.
         self._open = lru_cache(4)(partial(safe_open, framework="pt", backend="pread"))
         for shard in shards:
             self.add(shard)
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
+        """Open the weight files that transformers would read from this folder."""
         return cls(weight_files(folder))
 
     @property
     def shards(self) -> list[Path]:
+        """Return the files that hold the tensors, sorted."""
         return sorted({entry.shard for entry in self.entries.values()})
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
+        """Return each tensor's dtype, by key."""
         return {key: entry.dtype for key, entry in self.entries.items()}
 
     def add(self, shard: Path) -> None:
+        """Read the header of one more file, and add its tensors to `entries`."""
         with _reading(shard):
             header = self._read_header(shard)
         if repeated := sorted(self.entries.keys() & header.keys()):
@@ -88,6 +98,7 @@ class Checkpoint:
         self.entries |= {key: Entry(DTYPES[dtype], tuple(shape), shard) for key, (dtype, shape) in header.items()}
 
     def read(self, key: str) -> Tensor:
+        """Read one tensor into CPU memory."""
         if key not in self.entries:
             raise CheckpointError(f"tensor {key!r} is missing. Is a shard absent?")
         entry = self.entries[key]
@@ -97,21 +108,25 @@ class Checkpoint:
             return self._read_tensor(entry, key)
 
     def map_tensors(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """Mapped from the files, and not copied."""
-        mapped, tensors = cache(partial(safe_open, framework="pt")), {}
+        """Return these tensors memory-mapped from their files, and not copied."""
+        open_mapped = cache(partial(safe_open, framework="pt"))
+        tensors = {}
         for key in keys:
-            with _reading(shard := self.entries[key].shard):
-                tensors[key] = mapped(shard).get_tensor(key)
+            shard = self.entries[key].shard
+            with _reading(shard):
+                tensors[key] = open_mapped(shard).get_tensor(key)
         return tensors
 
     def keys_of(self, module: str, names: Iterable[str]) -> dict[str, str]:
-        """Name -> key, for those of a module's tensors that are there."""
+        """Return the full key of each of the module's tensors in `names` that the checkpoint has, by name."""
         return {name: f"{module}.{name}" for name in names if f"{module}.{name}" in self.entries}
 
     def packed_keys_of(self, module: str, fmt: Format) -> dict[str, str]:
+        """Return `keys_of` for the tensors that the format stores for a quantized layer."""
         return self.keys_of(module, (tensor.name for tensor in fmt.stored_tensors()))
 
     def _read_header(self, shard: Path) -> Mapping[str, tuple[str, Sequence[int]]]:
+        """Return the safetensors dtype and the shape of each tensor in a file."""
         file = self._open(shard)
         slices = {key: file.get_slice(key) for key in file.offset_keys()}
         return {key: (each.get_dtype(), each.get_shape()) for key, each in slices.items()}
@@ -121,17 +136,18 @@ class Checkpoint:
 
 
 class HubCheckpoint(Checkpoint):
-    """Fetches only the bytes that it is asked for. Its shards are paths within the repository."""
+    """A checkpoint on the hub, of which only the requested bytes are fetched. Shards are paths in the repository."""
 
     def __init__(self, model: str) -> None:
         from huggingface_hub import HfFileSystem
 
         super().__init__()
-        self._model, self._hub = model, HfFileSystem()
+        self._model = model
+        self._hub = HfFileSystem()
         self._offsets: dict[str, int] = {}
 
     def shard_paths(self, configs: Path) -> list[Path]:
-        """`configs` is a folder with the model's JSON files."""
+        """Return the weight files' paths in the repository. `configs` is a folder with the model's JSON files."""
         with as_checkpoint_error(f"cannot list the files of {self._model}"):
             present = [Path(path).name for path in self._hub.glob(f"{self._model}/*.safetensors")]
         return [shard.relative_to(configs) for shard in weight_files(configs, present)]
@@ -143,9 +159,11 @@ class HubCheckpoint(Checkpoint):
             tensors: dict[str, Any] = parse_safetensors_file_metadata(self._model, shard.as_posix()).tensors
         except errors.SafetensorsParsingError as error:
             raise SafetensorError(str(error)) from error
-        with self._open_remote(shard) as file:  # offsets count from the header's end, which the client does not tell
+        with self._open_remote(shard) as file:
+            # Offsets count from the end of the header, which the hub's client does not report.
             start = 8 + int.from_bytes(file.read(8), "little")
-            if file.size != (end := start + max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)):
+            end = start + max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
+            if file.size != end:
                 raise SafetensorError(f"it has {file.size} bytes, but its header describes {end}")
         self._offsets |= {key: start + tensor.data_offsets[0] for key, tensor in tensors.items()}
         return {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
@@ -162,7 +180,7 @@ class HubCheckpoint(Checkpoint):
 def local_folder(
     path_or_hub_id: str | Path, patterns: list[str], revision: str | None = None, token: str | bool | None = None
 ) -> Path:
-    """The folder itself, or one with the files of a model on the hub that match `patterns`."""
+    """Return a local folder as it is. For a model on the hub, fetch the files that match `patterns` into one."""
     from huggingface_hub import snapshot_download
 
     if Path(path_or_hub_id).is_dir():
@@ -173,14 +191,18 @@ def local_folder(
 
 
 def weight_files(folder: Path, present: Collection[str] | None = None) -> list[Path]:
-    """Those that transformers reads. Its own choice is private, and refuses shards with no index, which vLLM serves.
+    """Return the weight files that transformers would read, or else the safetensors files that the folder has.
 
-    `present` names the safetensors files, if they are elsewhere than in `folder`.
+    transformers' own function for this is private, and refuses shards with no index, which vLLM serves. `present`
+    names the safetensors files, if they are elsewhere than in `folder`.
     """
-    present = [path.name for path in folder.glob("*.safetensors")] if present is None else present
-    config, index = folder / "config.json", folder / INDEX_FILE
-    if config.exists() and (named := read_json(config).get(WEIGHTS_KEY)) is not None:
-        path = _inside(folder, named, config)
+    if present is None:
+        present = [path.name for path in folder.glob("*.safetensors")]
+    config = folder / "config.json"
+    index = folder / INDEX_FILE
+    named = read_json(config).get(WEIGHTS_KEY) if config.exists() else None
+    if named is not None:
+        path = _path_inside(folder, named, config)
         return _indexed_shards(path) if path.name.endswith(".index.json") else [path]
     if SINGLE_FILE in present:
         shards = _indexed_shards(index) if index.exists() else []
@@ -193,40 +215,46 @@ def weight_files(folder: Path, present: Collection[str] | None = None) -> list[P
                 "remove the stale one"
             )
         return [folder / SINGLE_FILE]
-    own = (folder / name for name in present if not name.startswith("adapter_"))
-    if not (shards := _indexed_shards(index) if index.exists() else _without_second_copies(own)):
+    if index.exists():
+        shards = _indexed_shards(index)
+    else:
+        shards = _without_second_copies(folder / name for name in present if not name.startswith("adapter_"))
+    if not shards:
         raise CheckpointError(f"{folder} holds no safetensors file of a model")
     return shards
 
 
 def shard_paths(folder: Path) -> list[Path]:
-    """The weight files that vLLM reads."""
+    """Return the weight files that vLLM reads."""
     index = folder / INDEX_FILE
     return _indexed_shards(index) if index.exists() else _without_second_copies(folder.glob("*.safetensors"))
 
 
 def _indexed_shards(index: Path) -> list[Path]:
-    try:  # not held to a config's limit: it lists every tensor
+    """Return the files that a safetensors index names."""
+    try:  # an index lists every tensor, so the size limit of a config does not apply
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"cannot read {index} ({error!r}); download it again") from error
-    return [_inside(index.parent, name, index) for name in names]
+    return [_path_inside(index.parent, name, index) for name in names]
 
 
-def _inside(folder: Path, name: object, source: Path) -> Path:
+def _path_inside(folder: Path, name: object, source: Path) -> Path:
+    """Return `folder / name`, and refuse a name that leads out of the folder. `source` is the file that gave it."""
     if not (isinstance(name, str) and name.isprintable()) or Path(name).is_absolute() or ".." in Path(name).parts:
         raise CheckpointError(f"{source} names the weight file {name!r:.80}, which is no file inside its folder")
     return folder / name
 
 
 def _without_second_copies(shards: Iterable[Path]) -> list[Path]:
-    """Mistral's models come with one, for their maker's own code."""
+    """Drop the `consolidated` files, in which Mistral repeats a model's weights, unless there are no others."""
     found = sorted(shards)
     return [shard for shard in found if not shard.name.startswith("consolidated")] or found
 
 
 @contextmanager
 def _reading(shard: Path) -> Iterator[None]:
+    """Turn a failure to read this file into a CheckpointError."""
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -1,4 +1,4 @@
-"""One module as a checkpoint holds it: a matrix, or three for each expert. vLLM reads its tensors itself instead."""
+"""One module as a checkpoint holds it: a matrix, or three for each expert. In vLLM, the engine reads the tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,28 +20,35 @@ NONE_QUANTIZED = "The config has a quantization_config, but no layer in the file
 
 @dataclass(frozen=True)
 class StoredLayer:
+    """The name and the structure of one module in a checkpoint. With no experts, it is a single matrix."""
+
     name: str
     experts: int = 0
     projections: tuple[str, ...] = EXPERT_PROJECTIONS[0]
     fused: bool = False  # all experts share two tensors
-    has_biases: bool = False  # of fused experts
+    has_biases: bool = False  # the fused experts have biases
 
     @property
     def matrix_names(self) -> list[str]:
-        """A module name for each matrix: every gate, then every up, then every down projection."""
-        return [f"{self.name}.{e}.{leaf}" for leaf in self.projections for e in range(self.experts)] or [self.name]
+        """Return a module name for each matrix: every gate, then every up, then every down projection."""
+        if not self.experts:
+            return [self.name]
+        return [f"{self.name}.{expert}.{leaf}" for leaf in self.projections for expert in range(self.experts)]
 
     def keys(self, checkpoint: Checkpoint, fmt: formats.Format | None) -> list[str]:
-        """Of its tensors, biases aside. With no format, those of a dense layer. Some experts may be dense."""
+        """Return the keys of the layer's tensors, except its biases. With no format, the layer is dense."""
         if self.fused:
             return list(checkpoint.keys_of(self.name, fmt.fused_names if fmt else FUSED_WEIGHTS).values())
-        names = ["weight", *((*(tensor.name for tensor in fmt.stored_tensors()), *fmt.unused_names) if fmt else ())]
-        return [key for name in self.matrix_names for key in checkpoint.keys_of(name, names).values()]
+        leaves = ["weight"]  # also with a format, since some experts may be dense
+        if fmt:
+            leaves += [tensor.name for tensor in fmt.stored_tensors()]
+            leaves += fmt.unused_names
+        return [key for name in self.matrix_names for key in checkpoint.keys_of(name, leaves).values()]
 
     def decode(
         self, checkpoint: Checkpoint, fmt: formats.Format, device: torch.device | str
     ) -> Sequence[QuantWeight | Tensor]:
-        """A tensor stands for an expert's matrix that was left dense."""
+        """Read and decode each matrix, in the order of `matrix_names`. One that was left dense is a plain tensor."""
 
         def read(keys: Mapping[str, str]) -> dict[str, Tensor]:
             return {leaf: checkpoint.read(key).to(device) for leaf, key in keys.items()}
@@ -59,10 +66,14 @@ class StoredLayer:
         return weights
 
     def read_outlines(self, checkpoint: Checkpoint, fmt: formats.Format) -> dict[str, LayerInfo]:
-        """Of one of `stored_layers`, by matrix, from the headers."""
-        keys = (
-            checkpoint.keys_of(self.name, fmt.fused_names) if self.fused else checkpoint.packed_keys_of(self.name, fmt)
-        )
+        """Return each matrix's scheme and shape by name, for a layer that `stored_layers` gave.
+
+        This reads only the headers, and the tiny tensors of `Format.header_names`.
+        """
+        if self.fused:
+            keys = checkpoint.keys_of(self.name, fmt.fused_names)
+        else:
+            keys = checkpoint.packed_keys_of(self.name, fmt)
         tensors = {
             leaf: checkpoint.read(key) if leaf in fmt.header_names else checkpoint.entries[key].on_meta_device()
             for leaf, key in keys.items()
@@ -70,16 +81,21 @@ class StoredLayer:
         with with_layer_name(self.name):
             if not self.fused:
                 return {self.name: fmt.layer_info(tensors, self.name)}
-            outlines = [LayerInfo(weight.scheme, weight.shape) for weight in self.unfuse(fmt, tensors)]
-        return dict(zip(self.matrix_names, outlines, strict=True))
+            infos = [LayerInfo(weight.scheme, weight.shape) for weight in self.unfuse(fmt, tensors)]
+        return dict(zip(self.matrix_names, infos, strict=True))
 
     @staticmethod
     def unfuse(fmt: formats.Format, tensors: Mapping[str, Tensor]) -> list[QuantWeight]:
+        """Decode the tensors of fused experts into every gate, then every up, then every down projection."""
         gate_up, down = fmt.decode_experts(tensors).values()
-        return [half for projection in zip(*map(split_gate_up, gate_up), strict=True) for half in projection] + down
+        halves = [split_gate_up(weight) for weight in gate_up]
+        return [gate for gate, _ in halves] + [up for _, up in halves] + down
 
     def encode(self, fmt: formats.Format, weights: Sequence[QuantWeight | Tensor]) -> dict[str, Tensor]:
-        """In a format that cannot fuse experts, each becomes three layers."""
+        """Return the layer's tensors in this format, by full key.
+
+        If the format cannot fuse experts, or some of them are dense, each expert becomes three layers.
+        """
         quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
         if self.fused and fmt.fused_names and len(quantized) == len(weights):
             gate, up, down = by_projection(quantized)
@@ -94,7 +110,10 @@ class StoredLayer:
         return tensors
 
     def outlines(self, format: str, weights: Sequence[QuantWeight | Tensor]) -> dict[str, QuantWeight]:
-        """What `formats.describe` needs of the quantized weights, which takes no memory to speak of."""
+        """Return the quantized weights as `formats.describe` needs them, by matrix name.
+
+        All tensors but the group indices are on the meta device, so the result takes almost no memory.
+        """
         if self.has_biases != formats.named(format).has_expert_biases:
             kind = "experts with biases" if self.has_biases else "anything but fused experts with biases"
             raise CheckpointError(f"{self.name}: a {format} file cannot hold {kind}")
@@ -104,32 +123,38 @@ class StoredLayer:
                 continue
             with with_layer_name(name):
                 stored = formats.named(format).as_stored(weight, name)
-            bulk = {name: t.to("meta") for name, t in stored.tensors().items() if not name.endswith("_group")}
-            outlines[name] = replace(stored, **bulk)  # type: ignore[arg-type]
+            on_meta = {field: t.to("meta") for field, t in stored.tensors().items() if not field.endswith("_group")}
+            outlines[name] = replace(stored, **on_meta)  # type: ignore[arg-type]
         return outlines
 
 
 def stored_layers(checkpoint: Checkpoint, fmt: formats.Format) -> list[StoredLayer]:
-    """The quantized ones, with no knowledge of the model: an expert that is not fused counts as layers of its own."""
-    layers, quantized = [], quantized_modules(checkpoint.dtypes, fmt)
+    """Return the checkpoint's quantized layers.
+
+    The model is not known here, so each matrix of an expert that is not fused counts as a separate layer.
+    """
+    quantized = quantized_modules(checkpoint.dtypes, fmt)
     for key, entry in checkpoint.entries.items():
         if entry.dtype == FP8 and key.rpartition(".")[0] not in quantized:  # transformers would drop its scale
             raise CheckpointError(f"{key} is FP8, but no layer of a {fmt.name} file; is the config another model's?")
+    layers = []
     for module, is_fused in quantized.items():
         shape = checkpoint.entries[f"{module}.{fmt.fused_names[-1]}"].shape if is_fused else ()
+        experts = shape[0] if shape else 0
         has_biases = f"{module}.{EXPERT_BIASES[0]}" in checkpoint.entries
-        layers.append(StoredLayer(module, shape[0] if shape else 0, fused=is_fused, has_biases=has_biases))
+        layers.append(StoredLayer(module, experts, fused=is_fused, has_biases=has_biases))
     return layers
 
 
 def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    """The layers and fused experts that a reader could take for quantized unless the config says otherwise."""
+    """Return the dense layers and fused experts that a reader could take for quantized, unless a config lists them."""
     leaves = ".weight", f".{FUSED_WEIGHTS[0]}"
-    modules = (key.rpartition(".")[0] for key, shape in shapes.items() if key.endswith(leaves) and shape[1:])
+    modules = (key.rpartition(".")[0] for key, shape in shapes.items() if key.endswith(leaves) and len(shape) > 1)
     return [name for name in modules if not (EMBEDDING.search(name) or HEAD.search(name))]
 
 
 def _is_dense(checkpoint: Checkpoint, fmt: formats.Format, module: str) -> bool:
+    """Return whether the module has an unquantized `weight`, and no tensor that marks it as quantized."""
     entry = checkpoint.entries.get(f"{module}.weight")
     has_marker = fmt.has_marker(checkpoint.entries, f"{module}.")
     return entry is not None and fmt.is_dense("weight", entry.dtype) and not has_marker

@@ -13,6 +13,7 @@ from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
 from quantplug import (
     CheckpointError,
+    OptionError,
     QuantEmbedding,
     QuantLinear,
     dequantize_model,
@@ -160,7 +161,7 @@ def test_head_whose_checkpoint_name_is_not_its_module_name(tmp_path):
 
 def test_failed_quantization_leaves_the_model_alone():
     model = tiny_llama()
-    with pytest.raises(CheckpointError, match="'lm_haed' matches no"):
+    with pytest.raises(OptionError, match="'lm_haed' matches no"):
         quantize_model(model, skip=["lm_haed"])
     model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(CheckpointError, match=r"layers\.1\.mlp\.up_proj: .*NaN"):
@@ -174,7 +175,7 @@ def test_failed_save_leaves_nothing_and_harms_nothing(tmp_path):
         save_model(model, tmp_path / "saved", "bitblas")
     assert not list(tmp_path.iterdir())
     (tmp_path / "notes").write_text("mine")
-    with pytest.raises(CheckpointError, match="already exists"):
+    with pytest.raises(OptionError, match="already exists"):
         save_model(model, tmp_path, "gptq")
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
 
