@@ -39,13 +39,10 @@ __all__ = [
     "save_model",
 ]
 
-# Pickled models and programs written for 0.1 name these modules by their old paths.
+# Models pickled by release 0.1 name these modules by their old paths.
 _MOVED = {
     "quantplug.formats.hqq_config": "quantplug.formats.hqq",
     "quantplug.parts": "quantplug.layers.parts",
-    "quantplug.quantizer": "quantplug.quantizers",
-    "quantplug.recipes": "quantplug.quantizers.recipes",
 }
 for _old, _new in _MOVED.items():
-    _package, _, _name = _old.rpartition(".")
-    sys.modules[_old] = vars(sys.modules[_package])[_name] = import_module(_new)
+    sys.modules[_old] = import_module(_new)

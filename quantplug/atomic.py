@@ -1,4 +1,4 @@
-"""Writes a draft and then renames it, so that readers need no lock and a crash leaves nothing half written."""
+"""Atomic writes: a draft is renamed into place, so readers need no lock and a crash leaves nothing half written."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ DRAFT_SUFFIX = ".draft"
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """Yields a free path in a folder of its own. What the caller makes there becomes `path` on success."""
+    """Yield a free path in a temporary folder. What the caller creates there is renamed to `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(DRAFT_SUFFIX, f".{path.name}-", path.parent) as folder:
         draft = Path(folder) / path.name
@@ -20,11 +20,15 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write `content` to `path`, so that a reader sees either the old file or the whole new one."""
     with draft_of(path) as draft:
         draft.write_bytes(content)
 
 
 def resume_folder(folder: Path) -> Path:
-    """Where the work toward a new folder outlives a kill: beside it, or inside if it is there, as a mount point is."""
+    """Return the folder that keeps the unfinished work toward `folder`, so that a killed run can resume.
+
+    It lies beside `folder`, or inside it if `folder` already exists, since that may be a mount point.
+    """
     folder = Path(os.path.realpath(folder))
     return (folder if folder.is_dir() else folder.parent) / f".{folder.name}.resume"

@@ -5,7 +5,8 @@ from functools import cache, reduce
 import torch
 from torch import Tensor
 
-_BASE_ORDERS = (172, 156, 140, 108, 60, 52, 36, 28, 40, 20, 12, 1)  # the first that leaves a power of two is taken
+# A matrix is the Kronecker product of a base matrix and Sylvester's matrices. The first base that fits is taken.
+_BASE_ORDERS = (172, 156, 140, 108, 60, 52, 36, 28, 40, 20, 12, 1)
 _LARGEST_FACTOR = 128
 # The first rows of Williamson's matrices, from the lowest bit up. A set bit is 1, and a clear one -1.
 _WILLIAMSON_ROWS = {
@@ -16,54 +17,69 @@ _WILLIAMSON_ROWS = {
 
 
 def hadamard(x: Tensor, order: int, inverse: bool = False) -> Tensor:
-    """Transforms each run of `order` values along the last axis, in float32. Lengths stay as they are."""
+    """Apply the orthonormal Hadamard transform to each block of `order` values along the last axis, in float32."""
     y = x.float()
     for factor in reversed(factors(order, x.device)):
         size = len(factor)
-        # Each step moves the axis that it has done to the front, so all end in their own places.
+        # Each step transforms the last axis of a block and moves it to the front, so the axes end in their first order.
         y = (y.reshape(-1, size) @ (factor if inverse else factor.T)).view(-1, order // size, size).mT
     return y.reshape(x.shape).float()
 
 
 def base_order(order: int) -> int | None:
-    """None if no matrix of this order is known."""
-    return next((base for base in _BASE_ORDERS if order % base == 0 and (order // base).bit_count() == 1), None)
+    """Return the order of the base matrix, which divides `order` to a power of two. None if no matrix is known."""
+    for base in _BASE_ORDERS:
+        if order % base == 0 and (order // base).bit_count() == 1:
+            return base
+    return None
 
 
 @cache
 def factors(order: int, device: torch.device) -> list[Tensor]:
-    """Their Kronecker product is the matrix. Kept, since nothing may be copied to a GPU while a graph is captured."""
-    if order < 1 or (base := base_order(order)) is None:
+    """Return the float32 matrices whose Kronecker product is the orthonormal Hadamard matrix of this order.
+
+    They are cached, because nothing may be copied to a GPU while a CUDA graph is captured.
+    """
+    base = base_order(order)
+    if order < 1 or base is None:
         raise ValueError(f"no Hadamard matrix of order {order} is known")
     with torch.device("cpu"), torch.inference_mode(False):
-        matrices, rest = [_base_matrix(base)] if base > 1 else [], order // base
+        matrices = [_base_matrix(base)] if base > 1 else []
+        rest = order // base
         while rest > 1:
-            matrices.append(_sylvester(min(rest, _LARGEST_FACTOR)))
-            rest //= len(matrices[-1])
+            size = min(rest, _LARGEST_FACTOR)
+            matrices.append(_sylvester(size))
+            rest //= size
         return [(matrix.float() / len(matrix) ** 0.5).to(device) for matrix in matrices]
 
 
 def _sylvester(order: int) -> Tensor:
+    """Return Sylvester's Hadamard matrix, whose order is a power of two."""
     return reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]])] * (order.bit_length() - 1))
 
 
 def _base_matrix(order: int) -> Tensor:
+    """Return the Hadamard matrix of one of `_BASE_ORDERS`, with entries of 1 and -1."""
     if order in _WILLIAMSON_ROWS:
         signs = torch.tensor([2 * (_WILLIAMSON_ROWS[order] >> bit & 1) - 1 for bit in range(order)])
         a, b, c, d = map(_circulant, signs.chunk(4))
-        return _blocks([a, b, c, d], [-b, a, -d, c], [-c, d, a, -b], [-d, -c, b, a])
+        return _block_matrix([a, b, c, d], [-b, a, -d, c], [-c, d, a, -b], [-d, -c, b, a])
     if order == 40:
         return torch.kron(_sylvester(2), _base_matrix(20))
     if order in (28, 36):  # Paley's second construction
-        core, eye = _bordered_residues(order // 2 - 1), torch.eye(order // 2, dtype=torch.int64)
-        return _blocks([core + eye, core - eye], [core - eye, -core - eye])
-    skew = -_bordered_residues(order - 1)  # and his first
+        core = _bordered_residues(order // 2 - 1)
+        eye = torch.eye(order // 2, dtype=torch.int64)
+        return _block_matrix([core + eye, core - eye], [core - eye, -core - eye])
+    skew = -_bordered_residues(order - 1)  # Paley's first construction
     skew[1:, 0] = 1
     return skew + torch.eye(order, dtype=torch.int64)
 
 
 def _bordered_residues(prime: int) -> Tensor:
-    """Whether each difference of column and row is a square, as 1 or -1, within a border of ones. The diagonal is 0."""
+    """Return the matrix of quadratic residues modulo `prime`, with a first row and a first column of ones.
+
+    An entry is 1 if its column minus its row is a square, and otherwise -1. The diagonal is 0.
+    """
     squares = {number**2 % prime for number in range(prime)}
     core = _circulant(torch.tensor([1 if number in squares else -1 for number in range(prime)]))
     return torch.nn.functional.pad(core, (1, 0, 1, 0), value=1).fill_diagonal_(0)
@@ -73,5 +89,5 @@ def _circulant(row: Tensor) -> Tensor:
     return torch.stack([row.roll(shift) for shift in range(len(row))])
 
 
-def _blocks(*rows: list[Tensor]) -> Tensor:
+def _block_matrix(*rows: list[Tensor]) -> Tensor:
     return torch.cat([torch.cat(row, 1) for row in rows])

@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 @contextmanager
 def progress_bar(steps: int, description: str) -> Iterator[Callable[[], None]]:
-    """Yields the function to call after each step."""
+    """Show a progress bar while the block runs, and yield the function to call after each step."""
     console = Console(stderr=True)
     # By default the estimate forgets steps after 30 seconds, so slower ones would never get any.
     bar = Progress(console=console, transient=True, disable=not console.is_terminal, speed_estimate_period=math.inf)
@@ -21,6 +21,7 @@ def progress_bar(steps: int, description: str) -> Iterator[Callable[[], None]]:
 
 
 def track(items: Sequence[Any], description: str) -> Iterator[Any]:
+    """Yield each item, and show the progress through them."""
     with progress_bar(len(items), description) as advance:
         for item in items:
             yield item

@@ -1,4 +1,4 @@
-"""What a rotated layer does to its input. That spreads outliers over a block of columns, so weights round better."""
+"""The rotation of a layer's input. It spreads outliers over a block of columns, so that the weights round better."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,17 @@ from torch.nn.functional import pad
 
 from quantplug.hadamard import hadamard
 
-BLOCK = 64  # the order of `+rotate`
+BLOCK = 64  # the order of the Hadamard blocks under the recipe option `+rotate`
 
 
 def is_fusible(order: int, margins: tuple[int, int]) -> bool:
-    """Whether the CUDA prologue can do it."""
+    """Return whether the CUDA prologue can apply this rotation."""
     return order == BLOCK and not any(margins)
 
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
-    """`hadamard(pad(x, margins) * scales)`, in blocks of `order` columns.
+    """The transform `hadamard(pad(x, margins) * scales)` of a layer's input, in blocks of `order` columns.
 
     The transform is linear. So a rank whose columns end within a block takes the whole block, with zeros in the
     `margins` for the columns of other ranks, and the ranks' results still add up.
@@ -31,11 +31,12 @@ class Rotation:
         padded = pad(x, self.margins) if any(self.margins) else x
         return hadamard(padded.float() * self.scales, self.order).to(x.dtype)
 
-    def of_weights(self, dense: Tensor) -> Tensor:
-        """The float32 rows that give, from the rotated input, what these give from the plain one."""
+    def rotate_weights(self, dense: Tensor) -> Tensor:
+        """Return the float32 weights that give, from the rotated input, what `dense` gives from the plain input."""
         return hadamard(pad(dense.float(), self.margins) / self.scales, self.order)
 
     def folded_into(self, rotated: Tensor) -> Tensor:
-        """The inverse of `of_weights`, in the dtype of the rows."""
+        """Fold the rotation into rotated weights, so that they take the plain input. This undoes `rotate_weights`."""
         rows = hadamard(rotated, self.order, inverse=True) * self.scales
-        return rows[:, self.margins[0] : rows.shape[1] - self.margins[1]].to(rotated.dtype).contiguous()
+        left, right = self.margins
+        return rows[:, left : rows.shape[1] - right].to(rotated.dtype).contiguous()

@@ -1,7 +1,8 @@
 """A code's meaning, its grouping and the activations' quantization, each apart from the others."""
 
+import json
 import pickle
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -74,6 +75,22 @@ def test_no_format_takes_a_float_code_for_another(recipe):
             assert torch.equal(decode(tensors, config).dequantize(), weight.dequantize())
             holders.append(format)
     assert holders[0] == ("bitsandbytes" if recipe == "nf4" else "compressed-tensors")
+
+
+@pytest.mark.parametrize("scheme", [Scheme(4), Scheme.of_fp8(30), scheme_of(Code.NF4, 64, ActivationQuant())], ids=str)
+def test_a_scheme_survives_json(scheme):
+    assert Scheme.from_stored(json.loads(json.dumps(asdict(scheme)))) == scheme
+
+
+def test_version_1_keys_are_translated_and_checked():
+    stored = {"bits": 8, "group_size": None, "zero_point": "symmetric", "fp8": True, "activation_limit": 30.0}
+    assert Scheme.from_stored(stored) == scheme_of(Code.E4M3, activations=ActivationQuant(30))
+    assert Scheme.from_stored(stored | {"activation_limit": None}) == scheme_of(Code.E4M3)
+    assert Scheme.from_stored(stored | {"fp8": False, "activation_limit": None}) == Scheme(8, None, "symmetric")
+    with pytest.raises(ValueError, match="FP8 has 8 bits"):
+        Scheme.from_stored(stored | {"group_size": 32})
+    with pytest.raises(ValueError, match="activation limit is for FP8 only"):
+        Scheme.from_stored(stored | {"fp8": False})
 
 
 def test_float_codes_have_their_own_width_and_no_zero_points():

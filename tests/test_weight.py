@@ -89,9 +89,9 @@ def test_joining_taking_and_padding_rows(weight, shares_rows):
 
 def test_misuse_is_refused():
     weight = make_weight(4, 256)
-    with pytest.raises(ValueError, match="only like weights"):
+    with pytest.raises(ValueError, match="same scheme and groups"):
         concat_rows([weight, make_weight(4, 256, shuffled=True)])
-    with pytest.raises(ValueError, match="not a part"):
+    with pytest.raises(ValueError, match="not within"):
         weight.slice_columns(200, 300)
     with pytest.raises(ValueError, match="scales have 1 columns"):
         replace(weight, scales=weight.scales[:, :1])

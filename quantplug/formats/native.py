@@ -22,7 +22,7 @@ from quantplug.weight import QuantWeight
 
 _VERSION = 1
 _HEADER = "weight_header"
-# The dtypes and the number of axes of each.
+# The allowed dtypes and the number of axes of each tensor besides the codes.
 _TABLES = {
     "scales": ((*FLOAT_DTYPES, FP8, E8M0), 2),
     "zeros": ((torch.uint8, *FLOAT_DTYPES), 2),
@@ -34,6 +34,8 @@ _TABLES = {
 
 
 class NativeFormat(Format):
+    """Reads and writes the tensors of a `QuantWeight` as they are, with a header for each layer's scheme."""
+
     name = "quantplug"
     marker_name = _HEADER
     header_names = (_HEADER,)
@@ -45,24 +47,32 @@ class NativeFormat(Format):
         if config.whole("version") != _VERSION:
             raise config.unsupported("version", f"this release reads version {_VERSION}; upgrade quantplug")
         try:
-            settings = LayerSettings(Scheme(**config.first("scheme")))
+            settings = LayerSettings(Scheme.from_stored(config.first("scheme")))
         except (TypeError, ValueError) as error:
             raise config.invalid("scheme", config.first("scheme"), f"the fields of a Scheme ({error})") from error
         skipped = config.names("modules_to_not_convert") or ()
-        return cls(CheckpointConfig(cls.name, cls.name, settings, (), skipped, bool(config.flag("lm_head"))))
+        has_head = bool(config.flag("lm_head"))
+        return cls(CheckpointConfig(cls.name, cls.name, settings, skipped=skipped, quantized_head=has_head))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        dtypes = {"weight": torch.uint8, _HEADER: torch.uint8} | {name: own[0][0] for name, own in _TABLES.items()}
-        return tuple(StoredTensor(name, dtype, output_axis=None) for name, dtype in dtypes.items())
+        return (
+            StoredTensor("weight", torch.uint8, output_axis=None),
+            StoredTensor(_HEADER, torch.uint8, output_axis=None),
+            *(StoredTensor(name, dtypes[0], output_axis=None) for name, (dtypes, _) in _TABLES.items()),
+        )
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        header, codes = (require(tensors, name, [torch.uint8], axes=1) for name in (_HEADER, "weight"))
-        tables = {name: require(tensors, name, *own) for name, own in _TABLES.items() if name in (*tensors, "scales")}
+        header = require(tensors, _HEADER, [torch.uint8], axes=1)
+        codes = require(tensors, "weight", [torch.uint8], axes=1)
+        tables = {}
+        for name, (dtypes, axes) in _TABLES.items():
+            if name == "scales" or name in tensors:  # all others are optional
+                tables[name] = require(tensors, name, dtypes, axes)
         weight = weight_from(header, codes, tables, "this layer")
         if weight.scheme.fp8:
-            require({"weight": codes.view(FP8)}, "weight", [FP8], axes=1)
-        is_whole = weight.scheme.zero_point is ZeroPoint.INTEGER and not codes.is_meta
-        if is_whole and tables["zeros"].max() > weight.scheme.largest_code:
+            require({"weight": codes.view(FP8)}, "weight", [FP8], axes=1)  # refuses codes that are NaN
+        has_integer_zeros = weight.scheme.zero_point is ZeroPoint.INTEGER
+        if has_integer_zeros and not codes.is_meta and tables["zeros"].max() > weight.scheme.largest_code:
             raise CheckpointError(f"'zeros' exceed the codes of {weight.scheme}; the checkpoint is damaged")
         return weight
 
@@ -72,7 +82,7 @@ class NativeFormat(Format):
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
-        """Each layer's header has its own scheme. The commonest is here for what reads no tensors."""
+        """Return a config with the commonest scheme, for code that reads no tensors. Each layer has its own header."""
         commonest = Counter(weight.scheme for weight in weights.values()).most_common(1)[0][0]
         return {
             "quant_method": cls.name,
@@ -83,7 +93,7 @@ class NativeFormat(Format):
         }
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        # Copies, since layers may share a tensor, and safetensors refuses that.
+        # Copy the tensors, because layers may share one, and safetensors refuses that.
         tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weight.tensors().items()}
         groups = {name: index.int() for name, index in tensors.items() if name.endswith("_group")}
         return {"weight": tensors.pop("codes").flatten(), _HEADER: header_of(weight), **tensors, **groups}

@@ -77,7 +77,7 @@ class Spec:
         fields = json.loads(text)
         fields |= {name: _DTYPES[value] for name, value in fields.items() if name.endswith("_dtype") and value}
         fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-        return Spec(**fields | {"scheme": Scheme(**fields["scheme"])})
+        return Spec(**fields | {"scheme": Scheme.from_stored(fields["scheme"])})
 
 
 @dataclass(frozen=True, eq=False)

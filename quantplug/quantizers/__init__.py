@@ -1,9 +1,8 @@
-"""Quantizers: a dense matrix and a scheme in, a `QuantWeight` out."""
+"""The quantizers, which turn a dense matrix and a scheme into a `QuantWeight`."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.quantizers.dummy import random_weight
 from quantplug.quantizers.hqq import fit_zero_points
-from quantplug.quantizers.recipes import DEFAULT_RECIPE, Method, Recipe
+from quantplug.quantizers.recipes import DEFAULT_RECIPE, Recipe
 from quantplug.quantizers.rotating import plain_rotation
 from quantplug.quantizers.rounding import round_to_nearest, working_chunks
 from quantplug.scheme import Scheme, ZeroPoint
@@ -19,19 +18,18 @@ from quantplug.weight import QuantWeight
 
 __all__ = ["Recipe", "quantize", "quantize_alike", "random_weight", "signal_to_noise"]
 
-_QUANTIZERS: dict[Method, Callable[[Tensor, Scheme], QuantWeight]] = {
-    Method.ROUNDING: round_to_nearest,
-    Method.HQQ: fit_zero_points,
-}
-
 
 @torch.no_grad()
 def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeight:
-    """A float `[out, in]` matrix, on its own device. Float zero-points (`-hqq`) are fitted; others, just rounded."""
+    """Quantize a float `[out, in]` matrix, on the device that holds it.
+
+    A scheme with float zero-points (`-hqq`) is fitted to the weights. Any other is rounded to nearest.
+    """
     parsed = Recipe.parse(recipe)
     if parsed.embeddings or parsed.head:
-        raise CheckpointError(f"recipe {recipe!r} names layers of a model; for one matrix, drop the part from the +")
-    if (weights := quantize_alike([dense], parsed)) is None:
+        raise CheckpointError(f"recipe {recipe!r} names layers of a model; for one matrix, drop +embeddings and +head")
+    weights = quantize_alike([dense], parsed)
+    if weights is None:
         raise CheckpointError(f"not even 8 bits keep the {parsed.least_decibels:g} dB that recipe {recipe!r} asks for")
     return weights[0]
 
@@ -40,40 +38,49 @@ def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeigh
 def quantize_alike(
     matrices: Sequence[Tensor], recipe: Recipe, widths: Iterable[int] = range(1, 9)
 ) -> list[QuantWeight] | None:
-    """All in one scheme. `auto` takes the first of `widths` that suits them all; None means that none does."""
+    """Quantize all the matrices in one scheme.
+
+    An `auto` recipe takes the first of `widths` at which every matrix keeps the recipe's signal-to-noise ratio. If
+    there is no such width, the result is None.
+    """
     for dense in matrices:
         if dense.dim() != 2 or not dense.numel() or not dense.is_floating_point() or dense.element_size() < 2:
             raise CheckpointError(
                 f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
             )
-    quantizer = partial(_quantize_by, _QUANTIZERS[recipe.method])
-    if (least := recipe.least_decibels) is None:
-        return [quantizer(dense, recipe.scheme) for dense in matrices]
-    for bits in (bits for bits in widths if bits > 1 or recipe.scheme.zero_point is ZeroPoint.FLOAT):
+    if recipe.least_decibels is None:
+        return [_quantize_matrix(dense, recipe.scheme) for dense in matrices]
+    for bits in widths:
+        if bits == 1 and recipe.scheme.zero_point is not ZeroPoint.FLOAT:
+            continue  # 1-bit weights always get float zero-points, which this recipe does not ask for
         weights = []
         for dense in matrices:
-            weights.append(quantizer(dense, replace(recipe.scheme, bits=bits)))
-            if signal_to_noise(dense, weights[-1]) < least:
+            weights.append(_quantize_matrix(dense, replace(recipe.scheme, bits=bits)))
+            if signal_to_noise(dense, weights[-1]) < recipe.least_decibels:
                 break
         else:
             return weights
     return None
 
 
-def _quantize_by(quantizer: Callable[[Tensor, Scheme], QuantWeight], dense: Tensor, scheme: Scheme) -> QuantWeight:
+def _quantize_matrix(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    """Quantize one matrix with the quantizer that the scheme calls for, after any rotation."""
+    quantizer = fit_zero_points if scheme.zero_point is ZeroPoint.FLOAT else round_to_nearest
     if not scheme.rotation:
         return quantizer(dense, scheme)
-    rotation, rotated = plain_rotation(scheme.rotation, dense.shape[1], dense.device), torch.empty_like(dense)
+    rotation = plain_rotation(scheme.rotation, dense.shape[1], dense.device)
+    rotated = torch.empty_like(dense)
     for rows in working_chunks(dense):
-        rotated[rows] = rotation.of_weights(dense[rows])
+        rotated[rows] = rotation.rotate_weights(dense[rows])
     return quantizer(rotated, scheme.unrotated()).with_rotation(rotation)
 
 
 def signal_to_noise(dense: Tensor, weight: QuantWeight) -> float:
-    """In decibels."""
+    """Return the ratio of the dense matrix's energy to that of the quantization error, in decibels."""
     signal = noise = 0.0
     for rows in working_chunks(dense):
-        exact, rounded = dense[rows].float(), weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)
+        exact = dense[rows].float()
+        rounded = weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)
         signal += exact.square().sum().item()
         noise += rounded.sub_(exact).square_().sum().item()
     return 10 * math.log10(signal / noise) if noise else math.inf

@@ -1,4 +1,4 @@
-"""Random weights of a given form: for dummy loading, self-tests and tuning."""
+"""Random weights in a given scheme, for dummy loading, self-tests and tuning."""
 
 from dataclasses import replace
 
@@ -21,7 +21,10 @@ def random_weight(
     act_order: bool = False,
     down_columns: bool = False,
 ) -> QuantWeight:
-    """Random codes under scales that keep activations near 1. With `down_columns`, the group size counts rows."""
+    """Return random codes, under scales that keep the activations near 1.
+
+    With `down_columns`, the scheme's group size counts rows.
+    """
     if scheme.rotation:
         weight = random_weight(
             scheme.unrotated(), rows, columns, dtype, device, act_order=act_order, down_columns=down_columns
@@ -33,18 +36,18 @@ def random_weight(
         row_group = torch.arange(rows, dtype=torch.int32, device=device) % period
         return replace(weight, row_group=row_group).without_unused_scales()
     if act_order:
-        # Layers that share an input share their order, so all get the same one.
+        # Layers that share an input share their column order, so the seed is fixed.
         order = torch.randperm(columns, generator=torch.Generator().manual_seed(0), device="cpu")
         weight = random_weight(scheme, rows, columns, dtype, device)
         return replace(weight, column_group=weight.column_groups()[order.to(device)])
-    if scheme.code is not Code.INTEGER:  # some fields may be NaN
+    if scheme.code is not Code.INTEGER:  # random bit patterns could be NaN
         return round_to_nearest(torch.randn(rows, columns, dtype=dtype, device=device) / columns**0.5, scheme)
-    groups = (rows, scheme.group_count(columns))
+    table_shape = (rows, scheme.group_count(columns))
     codes = torch.randint(256, (rows, ceil_div(columns * scheme.bits, 8)), dtype=torch.uint8, device=device)
-    scales = (torch.rand(groups, device=device) + 0.5) / (scheme.middle_code * columns**0.5)
+    scales = (torch.rand(table_shape, device=device) + 0.5) / (scheme.middle_code * columns**0.5)
     zeros = {
         ZeroPoint.SYMMETRIC: None,
-        ZeroPoint.INTEGER: torch.randint(1 << scheme.bits, groups, dtype=torch.uint8, device=device),
-        ZeroPoint.FLOAT: (torch.rand(groups, device=device) * scheme.largest_code).to(dtype),
+        ZeroPoint.INTEGER: torch.randint(1 << scheme.bits, table_shape, dtype=torch.uint8, device=device),
+        ZeroPoint.FLOAT: (torch.rand(table_shape, device=device) * scheme.largest_code).to(dtype),
     }[scheme.zero_point]
     return QuantWeight(scheme, columns, codes, scales.to(dtype), zeros)

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 
 from quantplug.errors import CheckpointError
 from quantplug.rotation import BLOCK
@@ -21,44 +20,43 @@ _GRAMMAR = re.compile(
 _FLOAT_RECIPES = {
     str(scheme): scheme
     for scheme in (
-        *(Scheme.of_fp8(), Scheme.of_fp8(None)),
+        Scheme.of_fp8(),
+        Scheme.of_fp8(None),
         *(each.with_activations(name) for each in FLOAT_SCHEMES.values() for name in (None, "fp8")),
     )
 }
 
 
-class Method(Enum):
-    ROUNDING = auto()
-    HQQ = auto()
-
-
 @dataclass(frozen=True)
 class Recipe:
+    """A parsed recipe: a scheme, and whether the embedding and the head are quantized too."""
+
     scheme: Scheme
-    least_decibels: float | None = None  # if set, each layer gets the fewest bits that keep it, not the scheme's
+    least_decibels: float | None = None  # for `auto`: each layer gets the fewest bits that keep this ratio to noise
     embeddings: bool = False
     head: bool = False
 
-    @property
-    def method(self) -> Method:
-        return Method.HQQ if self.scheme.zero_point is ZeroPoint.FLOAT else Method.ROUNDING
-
     def for_vocabulary(self) -> "Recipe":
-        """For the head and the embedding, which `-a8` and `+rotate` leave alone. `fp8` keeps its FP8 activations."""
+        """Return the recipe for the head and the embedding, which `-a8` and `+rotate` do not apply to.
+
+        The recipe `fp8` keeps its FP8 activations there.
+        """
         activations = self.scheme.activations if self.scheme.activation_limit else None
         return replace(self, scheme=replace(self.scheme, activations=activations, rotation=0))
 
     @classmethod
     def parse(cls, recipe: "str | Scheme | Recipe") -> "Recipe":
+        """Return the recipe that a word or a scheme stands for. Raise CheckpointError if it stands for none."""
         if isinstance(recipe, Recipe):
             return recipe
         if isinstance(recipe, Scheme):
             return cls(recipe)
-        method, options = split_options(recipe) if isinstance(recipe, str) else ("", {})
-        rotation = BLOCK * options.pop("rotate", False)
-        if method in _FLOAT_RECIPES:
-            return cls(replace(_FLOAT_RECIPES[method], rotation=rotation), None, **options)
-        if (match := _GRAMMAR.fullmatch(method)) is None:
+        base, options = split_options(recipe) if isinstance(recipe, str) else ("", {})
+        rotation = BLOCK if options.pop("rotate", False) else 0
+        if base in _FLOAT_RECIPES:
+            return cls(replace(_FLOAT_RECIPES[base], rotation=rotation), None, **options)
+        match = _GRAMMAR.fullmatch(base)
+        if match is None:
             raise CheckpointError(
                 f"unknown recipe {recipe!r}. A recipe is int1 to int8 or auto-NNdb, then optionally -gN for groups of "
                 "N columns, then optionally -sym or -hqq, then optionally -a8 for FP8 activations: for example "
@@ -66,10 +64,15 @@ class Recipe:
             )
         if match["bits"] == "1" and match["symmetric"]:
             raise CheckpointError(f"recipe {recipe!r} could give only the values -1 and 0; drop -sym")
-        kind = ZeroPoint.SYMMETRIC if match["symmetric"] else ZeroPoint.FLOAT if match["hqq"] else ZeroPoint.INTEGER
+        if match["symmetric"]:
+            zero_point = ZeroPoint.SYMMETRIC
+        elif match["hqq"]:
+            zero_point = ZeroPoint.FLOAT
+        else:
+            zero_point = ZeroPoint.INTEGER
         group_size = int(match["group"]) if match["group"] else None
         activations = ActivationQuant() if match["a8"] else None
-        scheme = Scheme(int(match["bits"] or 8), group_size, kind, activations=activations, rotation=rotation)
+        scheme = Scheme(int(match["bits"] or 8), group_size, zero_point, activations=activations, rotation=rotation)
         if match["bits"]:
             return cls(scheme, None, **options)
         scheme = replace(scheme, group_size=group_size or _AUTO_GROUP)
@@ -77,15 +80,15 @@ class Recipe:
 
 
 def split_options(recipe: str) -> tuple[str, dict[str, bool]]:
-    """The part before any `+`, and the options after it."""
-    method, *options = recipe.split("+")
+    """Split a recipe into the part before any `+`, and the options after it."""
+    base, *options = recipe.split("+")
     if not set(options) <= set(_OPTIONS) or len(set(options)) < len(options):
         raise CheckpointError(f"unknown recipe {recipe!r}; it may end in +rotate, +embeddings and +head, once each")
-    return method, dict.fromkeys(options, True)
+    return base, dict.fromkeys(options, True)
 
 
 def parse_recipe(recipe: str | Scheme) -> Scheme:
-    """For callers that can apply only one scheme to all layers."""
+    """Return the one scheme that a recipe gives all layers. Refuse `auto`, `+embeddings` and `+head`."""
     parsed = Recipe.parse(recipe)
     if parsed != Recipe(parsed.scheme):
         raise CheckpointError(

@@ -6,24 +6,29 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.rotation import Rotation
 
-_FLOOR = 0.01  # of the median, so that a column that the samples leave idle gets no extreme scale
+# This share of the median is added to each column's energy, so that a column that is idle gets no extreme scale.
+_FLOOR = 0.01
 _LARGEST_SCALE = 32.0
 
 
 def plain_rotation(order: int, columns: int, device: torch.device) -> Rotation:
-    """The Hadamard blocks alone, which need no data."""
+    """Return the rotation by Hadamard blocks alone. Its scales are all 1, so it needs no calibration data."""
     if columns % order:
-        raise CheckpointError(f"+rotate needs a multiple of {order} inputs, not {columns}; skip this layer, or drop it")
+        raise CheckpointError(f"+rotate needs a multiple of {order} inputs, not {columns}; skip the layer or +rotate")
     return Rotation(order, torch.ones(columns, dtype=torch.float16, device=device))
 
 
 def balancing_rotation(order: int, dense: Tensor, input_squares: Tensor) -> Rotation:
-    """Evens out the columns before the blocks mix them.
+    """Return a rotation whose scales even out the columns before the Hadamard blocks mix them.
 
-    Were all rounding errors made up for, the best scale would be a column's strength in the weights. Were none, it
-    would be the root of that over its strength in the inputs. Halfway between the two does best.
+    If every rounding error were compensated, the best scale would be the column's norm in the weights. If none were,
+    it would be the square root of that norm over the column's norm in the inputs. The geometric mean does best.
     """
-    of_weights, of_inputs = (own + _FLOOR * own.median() for own in (dense.square().sum(0), input_squares))
-    scales = of_weights**0.375 / of_inputs**0.125
+    weight_squares = dense.square().sum(0)
+    weight_energy = weight_squares + _FLOOR * weight_squares.median()
+    input_energy = input_squares + _FLOOR * input_squares.median()
+    scales = weight_energy**0.375 / input_energy**0.125
     scales = (scales / scales.nanmedian()).nan_to_num(1).clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
-    return Rotation(order, plain_rotation(order, len(scales), dense.device).scales.copy_(scales))
+    rotation = plain_rotation(order, len(scales), dense.device)
+    rotation.scales.copy_(scales)
+    return rotation

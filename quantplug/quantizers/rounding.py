@@ -19,6 +19,7 @@ _USUAL_GLOBAL_SCALE = 2.0**-7  # for matrices whose largest weight is from 0.005
 
 
 def round_to_nearest(dense: Tensor, scheme: Scheme) -> QuantWeight:
+    """Quantize a matrix by rounding each weight to the nearest code."""
     if scheme.code is not Code.INTEGER:
         return _round_to_floats(dense, scheme)
     if scheme.bits == 1:
@@ -44,18 +45,23 @@ def round_to_nearest(dense: Tensor, scheme: Scheme) -> QuantWeight:
 
 
 def _round_to_floats(dense: Tensor, scheme: Scheme) -> QuantWeight:
-    chunks, columns = working_chunks(dense), dense.shape[1]
+    """Round to a float code, under scales that map each group's peak to about the code's largest value."""
+    chunks = working_chunks(dense)
+    columns = dense.shape[1]
     peaks = torch.cat([_grouped(dense[rows], scheme).abs().amax(-1) for rows in chunks])
     _check_finite(peaks)
     blocks = pad(peaks, (0, 0, 0, -len(peaks) % scheme.block_rows)).unflatten(0, (-1, scheme.block_rows))
-    scales = blocks.amax(1, keepdim=True).expand_as(blocks).flatten(0, 1)[: len(peaks)] / scheme.code.largest
+    block_peaks = blocks.amax(1, keepdim=True).expand_as(blocks).flatten(0, 1)[: len(peaks)]
+    scales = block_peaks / scheme.code.largest
     row_scale = None
     if replace(scheme, activations=None) == NVFP4:
         row_scale = _global_scale(scales.max()).repeat(len(dense))
         scales = (scales / row_scale[:, None]).to(FP8)
-    elif replace(scheme, activations=None) == MXFP4:  # a peak of up to 7 is nearer to 6 than to the next scale's 8
-        scales = ((scales * 6 / 7).log2().ceil() + 127).clamp(0, 254).byte().view(E8M0)
-    elif scheme.block_rows > 1 and dense.dtype == torch.bfloat16:  # transformers keeps them in the model's dtype
+    elif replace(scheme, activations=None) == MXFP4:
+        # A scaled peak of up to 7 is nearer to E2M1's largest value, 6, than to the 8 that the next scale offers.
+        exponents = (scales * 6 / 7).log2().ceil()
+        scales = (exponents + 127).clamp(0, 254).byte().view(E8M0)
+    elif scheme.block_rows > 1 and dense.dtype == torch.bfloat16:  # transformers casts the scales to this dtype
         scales = scales.to(dense.dtype).float()
     divisors = scales.float() if row_scale is None else scales.float() * row_scale[:, None]
     divisors = divisors.masked_fill(divisors == 0, 1)
@@ -67,33 +73,42 @@ def _round_to_floats(dense: Tensor, scheme: Scheme) -> QuantWeight:
 
 
 def _global_scale(largest_scale: Tensor) -> Tensor:
-    """A power of two, whose reciprocal is exact too. Stock vLLM needs the same in q, k and v, so most get one value."""
+    """Return NVFP4's global scale: a power of two, so that its reciprocal is exact too.
+
+    Stock vLLM needs the same global scale in q, k and v, so every matrix that can take the usual value gets it.
+    """
     needed = (largest_scale / FP8_MAX).log2().ceil().clamp(min=-100).exp2()
-    is_usual = (needed <= _USUAL_GLOBAL_SCALE) & (needed > _USUAL_GLOBAL_SCALE / 4096) | (largest_scale == 0)
+    is_in_range = (needed <= _USUAL_GLOBAL_SCALE) & (needed > _USUAL_GLOBAL_SCALE / 4096)
+    is_usual = is_in_range | (largest_scale == 0)
     if not is_usual.is_meta and not is_usual:
-        warn_once(logger, "A layer's weights need an NVFP4 global scale of their own. Stock vLLM may misread it")
+        warn_once(logger, "A layer's weights need an unusual NVFP4 global scale. Stock vLLM may misread it")
     return torch.where(is_usual, _USUAL_GLOBAL_SCALE, needed)
 
 
 def _round_to_signs(dense: Tensor, scheme: Scheme) -> QuantWeight:
-    """With a whole zero-point, one of the two values would be 0, and nearly every weight would round to it."""
-    chunks, columns = working_chunks(dense), dense.shape[1]
-    sizes = scheme.consecutive_groups(columns, dense.device).bincount()
-    magnitudes = torch.cat([_grouped(dense[rows], scheme).abs().sum(-1) for rows in chunks]) / sizes
+    """Quantize to 1 bit: each weight keeps its sign, and gets the mean magnitude of its group.
+
+    The zero-point is 0.5. With an integer one, one of the two values would be 0, and nearly every weight would round
+    to it.
+    """
+    chunks = working_chunks(dense)
+    columns = dense.shape[1]
+    group_sizes = scheme.consecutive_groups(columns, dense.device).bincount()
+    magnitudes = torch.cat([_grouped(dense[rows], scheme).abs().sum(-1) for rows in chunks]) / group_sizes
     scales = storable_scales(2 * magnitudes, dense.dtype)
+    zeros = torch.full_like(scales, 0.5)
     codes = torch.cat([pack((dense[rows] > 0).to(torch.uint8), 1) for rows in chunks])
-    return QuantWeight(
-        replace(scheme, zero_point=ZeroPoint.FLOAT), columns, codes, scales, torch.full_like(scales, 0.5)
-    )
+    return QuantWeight(replace(scheme, zero_point=ZeroPoint.FLOAT), columns, codes, scales, zeros)
 
 
 def _grouped(dense: Tensor, scheme: Scheme) -> Tensor:
+    """Return the matrix as float32 `[rows, groups, group size]`. Zeros fill a short last group."""
     size = min(scheme.group_size or dense.shape[1], dense.shape[1])
     return pad(dense.float(), (0, -dense.shape[1] % size)).unflatten(1, (-1, size))
 
 
 def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
-    # GPTQ's grid, with positive scales: some readers of these formats assume them.
+    """Return the scales of GPTQ's symmetric grid. They are positive, as some readers of these formats assume."""
     return torch.maximum(-low, high) / (scheme.largest_code / 2)
 
 
@@ -103,14 +118,18 @@ def _check_finite(scales: Tensor) -> None:
 
 
 def storable_scales(scales: Tensor, dense_dtype: torch.dtype) -> Tensor:
-    """float16, which every reader expects, unless the scales are outside its range."""
+    """Cast scales to float16, which every reader expects, or to bfloat16 if they are outside float16's range."""
     _check_finite(scales)
     float16 = torch.finfo(torch.float16)
-    if not float16.smallest_normal / 16 <= scales.max() <= float16.max / 2 and scales.any():
+    fits_float16 = float16.smallest_normal / 16 <= scales.max() <= float16.max / 2
+    if not fits_float16 and scales.any():
         return scales.to(torch.bfloat16)
-    # Values that bfloat16 holds too lose nothing when the model is served in its own dtype.
-    return (scales.to(dense_dtype) if dense_dtype == torch.bfloat16 else scales).to(torch.float16)
+    if dense_dtype == torch.bfloat16:
+        # Scales that bfloat16 holds too lose nothing when the model is served in that dtype.
+        scales = scales.to(torch.bfloat16)
+    return scales.to(torch.float16)
 
 
 def working_chunks(dense: Tensor) -> list[slice]:
+    """Return the slices of rows in which a quantizer should pass over this matrix."""
     return list(row_chunks(*dense.shape, values=working_values(dense.device)))

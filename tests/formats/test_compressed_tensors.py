@@ -123,7 +123,7 @@ def test_nvfp4_layers_share_a_global_scale_unless_it_would_spoil_them(caplog):
     assert len({quantize(dense * size, "nvfp4").row_scale[0].item() for size in (0.003, 0.02, 4)}) == 1
     for size in (1e-6, 1e4):
         assert ((quantize(dense * size, "nvfp4").dequantize() / size - dense).norm() / dense.norm()) < 0.11
-    assert "global scale of their own" in caplog.text
+    assert "unusual NVFP4 global scale" in caplog.text
 
 
 @pytest.mark.parametrize(

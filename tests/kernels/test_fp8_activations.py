@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from quantplug import CheckpointError, QuantExperts, QuantLinear, kernels, quantize
+from quantplug import OptionError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.kernels import Spec
 from quantplug.kernels.cuda import gemm as launch
 from quantplug.kernels.cuda.layout import fp8_row_scales
@@ -50,7 +50,7 @@ def test_nothing_is_quantized_unless_asked(always):
     assert_right(QuantLinear.from_weight(weight)(x), x, weight)
     assert relative_error(QuantLinear.from_weight(weight, activations="fp8")(x), x @ weight.dequantize().T) > 0.02
     assert str(quantize(torch.ones(4, 128), "int4-g128-sym-a8").scheme) == "int4-g128-sym-a8"
-    with pytest.raises(CheckpointError, match="the only value is 'fp8'"):
+    with pytest.raises(OptionError, match="the only value is 'fp8'"):
         QuantLinear.from_weight(weight, activations="int8")
 
 
