@@ -1,4 +1,4 @@
-"""auto-round's own files. Their layers are GPTQ's or AWQ's, under a config of another kind."""
+"""auto-round's own files. Their layers are stored as GPTQ's or AWQ's, under a config of another kind."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Self
 
 from torch import Tensor
 
-from quantplug.formats.awq import decode_awq, outline_awq
+from quantplug.formats.awq import awq_layer_info, decode_awq
 from quantplug.formats.base import Format, LayerInfo, StoredTensor
 from quantplug.formats.config import Keys, Rule, unused_activations
 from quantplug.formats.gptq import GPTQFormat
@@ -24,10 +24,13 @@ _LAYOUTS = {
     **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), _AWQ),
 }
 _DENSE_BITS = 16
-_OVERRIDES, _BLOCKS = "extra_config", "block_name_to_quantize"
+_OVERRIDES = "extra_config"
+_BLOCKS = "block_name_to_quantize"
 
 
 class AutoRoundFormat(Format):
+    """Reads auto-round's config, and leaves the tensors to the GPTQ or the AWQ reader."""
+
     config: GPTQConfig
     name = transformers_name = "auto-round"
     side_files = ("quantization_config.json",)
@@ -36,37 +39,37 @@ class AutoRoundFormat(Format):
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        packing = config.text("packing_format", "backend") or "auto"  # older files have only the latter
-        if (layout := _LAYOUTS.get(packing)) is None:
+        packing = config.text("packing_format", "backend") or "auto"  # older files have only `backend`
+        layout = _LAYOUTS.get(packing)
+        if layout is None:
             raise config.invalid("packing_format", packing, f"one of {', '.join(_LAYOUTS)}")
         config.refuse_transforms("transform_config")
         if config.whole("bits") is None:
             raise config.invalid("bits", None, "1 to 8")
         default = _settings(config, GPTQSettings(Scheme(8)), layout)
+
         overrides = config.sections(_OVERRIDES)
-        rules = [
-            Rule(
-                Pattern(f"{re.escape(name)}$" if _is_name(name) else f".*?(?:{name})", _OVERRIDES),
-                None
-                if (overrides[name].whole("bits") or 0) >= _DENSE_BITS
-                else _settings(overrides[name], default, layout),
-            )
-            for name in sorted(overrides, key=_is_name, reverse=True)
-        ]
-        if blocks := re.findall(r"[\w.]+", config.text(_BLOCKS) or ""):  # a list, or names between commas
-            rules.append(Rule(Pattern(f"(?i)(?!{'|'.join(map(re.escape, blocks))})", _BLOCKS), None))
-        bits = config.whole("act_bits") or _DENSE_BITS
-        notes = (unused_activations(f"{bits}-bit"),) * (bits < _DENSE_BITS)
-        return cls(
-            GPTQConfig(cls.name, layout, default, tuple(rules), quantized_head="lm_head" in overrides, notes=notes)
-        )
+        rules = []
+        for name in sorted(overrides, key=_is_name, reverse=True):  # a module's name outranks a regex
+            pattern = Pattern(f"{re.escape(name)}$" if _is_name(name) else f".*?(?:{name})", _OVERRIDES)
+            is_dense = (overrides[name].whole("bits") or 0) >= _DENSE_BITS
+            rules.append(Rule(pattern, None if is_dense else _settings(overrides[name], default, layout)))
+        blocks = re.findall(r"[\w.]+", config.text(_BLOCKS) or "")  # the value is a list, or names between commas
+        if blocks:
+            outside_blocks = Pattern(f"(?i)(?!{'|'.join(map(re.escape, blocks))})", _BLOCKS)
+            rules.append(Rule(outside_blocks, None))
+
+        activation_bits = config.whole("act_bits") or _DENSE_BITS
+        notes = (unused_activations(f"{activation_bits}-bit"),) if activation_bits < _DENSE_BITS else ()
+        has_head = "lm_head" in overrides
+        return cls(GPTQConfig(cls.name, layout, default, tuple(rules), quantized_head=has_head, notes=notes))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return GPTQFormat(self.config).stored_tensors()
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         if self.config.layout == _AWQ:
-            return outline_awq(tensors, self.config.candidates_for(module)[0].scheme)
+            return awq_layer_info(tensors, self.config.candidates_for(module)[0].scheme)
         return GPTQFormat(self.config).layer_info(tensors, module)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
@@ -76,13 +79,14 @@ class AutoRoundFormat(Format):
 
 
 def _is_name(key: str) -> bool:
-    """And not a regex."""
+    """Return whether a key of `extra_config` is a module's name, and not a regex."""
     return bool(re.fullmatch(r"[\w.]+", key))
 
 
 def _settings(keys: Keys, base: GPTQSettings, layout: str) -> GPTQSettings:
+    """Return `base` with the settings that `keys` overrides. Refuse anything but plain integers."""
     if not (keys.text("data_type") or "int").startswith("int") or keys.first("super_group_size"):
-        raise keys.unsupported("data_type", "of auto-round's own files, quantplug reads only plain integers")
+        raise keys.unsupported("data_type", "quantplug reads only plain integers from auto-round files")
     settings = replace(layer_settings(keys, base), act_order=False)
     if layout == _AWQ and settings.bits != 4:
         raise keys.invalid("bits", settings.bits, "4, the only width that AWQ packs")

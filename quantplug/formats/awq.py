@@ -21,6 +21,8 @@ _SKIPPED = "modules_to_not_convert"
 
 
 class AWQFormat(Format):
+    """Reads AutoAWQ's `qweight`, `qzeros` and `scales`."""
+
     name = transformers_name = "awq"
     side_files = ("quant_config.json",)
     needs_calibration = True
@@ -35,9 +37,9 @@ class AWQFormat(Format):
     def from_config(cls, config: Keys) -> Self:
         for key in ("version", "format", "checkpoint_format"):
             if config.text(key) not in (None, "gemm"):
-                raise config.unsupported(key, "of AWQ's packings, quantplug reads only gemm")
+                raise config.unsupported(key, "quantplug reads only gemm, the usual AWQ packing")
         if config.text("backend") in ("llm-awq", "llm_awq"):
-            raise config.unsupported("backend", "of AWQ's packings, quantplug reads only AutoAWQ's gemm")
+            raise config.unsupported("backend", "quantplug reads only AutoAWQ's gemm packing")
         config.refuse_transforms("rotation", "adapter")
         settings = layer_settings(config, GPTQSettings(Scheme(_BITS), group_size=128, symmetric=False))
         if settings.bits != _BITS:
@@ -53,21 +55,23 @@ class AWQFormat(Format):
         )
 
     def check_keys(self, keys: Collection[str]) -> None:
-        """AutoAWQ cannot fold its smoothing into an MLP with no gate, such as Falcon's."""
+        """Refuse scaled activations, which AutoAWQ stores for an MLP that has no gate to fold them into."""
         for key in keys:
             if key.endswith((".act.scales", ".gelu_impl.scales")):
                 raise CheckpointError(f"{key} divides that activation as the model runs, which quantplug does not do")
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
-        return outline_awq(tensors, self.config.default.scheme)
+        return awq_layer_info(tensors, self.config.default.scheme)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         return decode_awq(tensors, self.config.default.scheme)
 
 
-def outline_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> LayerInfo:
+def awq_layer_info(tensors: Mapping[str, Tensor], scheme: Scheme) -> LayerInfo:
+    """Check the dtypes and shapes of an AWQ layer's tensors, and return its scheme and shape."""
     columns, words = require(tensors, "qweight", [torch.int32]).shape
-    rows, groups = words * 32 // scheme.bits, scheme.group_count(columns)
+    rows = words * 32 // scheme.bits
+    groups = scheme.group_count(columns)
     cause = f"{rows} x {columns} weights in {scheme}"
     require_shape("scales", require(tensors, "scales", FLOAT_DTYPES), (groups, rows), cause)
     require_shape("qzeros", require(tensors, "qzeros", [torch.int32]), (groups, words), cause)
@@ -75,11 +79,12 @@ def outline_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> LayerInfo:
 
 
 def decode_awq(tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantWeight:
-    """A word holds the outputs 0 2 4 6 1 3 5 7. Zero-points are stored even if the config says that there are none."""
-    rows, columns = outline_awq(tensors, scheme).shape
-    codes, zeros = (deinterleave(as_bytes(tensors[name]), _BITS) for name in ("qweight", "qzeros"))
-    stored = replace(scheme, zero_point=ZeroPoint.INTEGER)
-    weight = QuantWeight(
-        stored, columns, transpose(codes, _BITS, rows), tensors["scales"].T, unpack(zeros, _BITS, rows).T
-    )
+    """Decode an AWQ layer, in which a word holds eight outputs in the order 0 2 4 6 1 3 5 7.
+
+    Zero-points are stored even if the config says that there are none.
+    """
+    rows, columns = awq_layer_info(tensors, scheme).shape
+    codes = transpose(deinterleave(as_bytes(tensors["qweight"]), _BITS), _BITS, rows)
+    zeros = unpack(deinterleave(as_bytes(tensors["qzeros"]), _BITS), _BITS, rows).T
+    weight = QuantWeight(replace(scheme, zero_point=ZeroPoint.INTEGER), columns, codes, tensors["scales"].T, zeros)
     return weight.with_plainest_zeros() if scheme.symmetric else weight

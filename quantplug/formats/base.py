@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import CheckpointConfig, Keys
+from quantplug.module_names import HEAD
 from quantplug.packing import CHUNK_VALUES
 from quantplug.quantizers.recipes import DEFAULT_RECIPE
 from quantplug.scheme import FP8, Code, Scheme
@@ -22,36 +23,38 @@ class StoredTensor:
 
     name: str
     usual_dtype: torch.dtype
-    output_axis: int | None  # along which it has one entry for each output, if it does
+    output_axis: int | None  # the axis that runs over the layer's outputs, if there is one
 
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """What a layer's shapes and the config tell of it."""
+    """What the config and the shapes of a layer's tensors tell about it, without their values."""
 
     scheme: Scheme
     shape: tuple[int, int]
     act_order: bool = False
-    down_columns: bool = False  # if so, the scheme's group size counts rows
+    down_columns: bool = False  # the groups run down the columns, so the scheme's group size counts rows
 
 
 class Format(ABC):
     """One way to store weights. The class knows the format; an instance reads one checkpoint, by its config."""
 
-    name: ClassVar[str]  # as `save_model` and `--format` take it
+    name: ClassVar[str]  # the name that `save_model` and `--format` take
     marker_name = "qweight"  # a layer is quantized if it has this tensor
     other_markers: tuple[str, ...] = ()  # or one of these
     unused_names: tuple[str, ...] = ()  # tensors that only other readers need, such as static scales of activations
     header_names: tuple[str, ...] = ()  # tiny tensors whose values `layer_info` needs
-    fused_names: tuple[str, ...] = ()  # the tensors of experts that are stored together. The last marks them
-    has_expert_biases = False  # it is made for fused experts with biases, which other formats' readers lack
+    fused_names: tuple[str, ...] = ()  # the tensors that hold all experts of a layer. The last is their marker
+    has_expert_biases = False  # the format is made for fused experts with biases, which no other format holds
     holds_rotation = False  # if not, `holds`, `describe` and `encode` are never shown a rotated weight
-    side_files: tuple[str, ...] = ()  # beside config.json, that may hold the config. The first is written
-    widths: tuple[int, ...] = ()  # of integer codes, that the format's own tools read
+    side_files: tuple[str, ...] = ()  # files beside config.json that may hold the config. The first is written
+    widths: tuple[int, ...] = ()  # the widths of integer codes that the format's own tools read
     default_recipe = DEFAULT_RECIPE
-    needs_calibration = False  # when transformers' own config of this name quantizes a dense model
-    stock_vllm_fault: str | None = "stock vLLM does not know it"  # None if the installed version is to be asked
-    transformers_name: str | None = None  # of transformers' own reader, if `hf.register` is to leave it that unasked
+    needs_calibration = False  # on a dense model, transformers' config of this name means calibration
+    # Why stock vLLM cannot serve the format. None means that the installed vLLM must be asked.
+    stock_vllm_fault: str | None = "stock vLLM does not know it"
+    # The name of transformers' quantizer for the format, if `hf.register` is to replace it only on request.
+    transformers_name: str | None = None
 
     def __init__(self, config: CheckpointConfig) -> None:
         self.config = config
@@ -60,21 +63,21 @@ class Format(ABC):
 
     @classmethod
     def layout_of(cls, config: Keys) -> str | None:
-        """The variant of this format that a `quantization_config` names. None if it is another format's."""
+        """Return the variant of this format that a `quantization_config` names, or None if it names another format."""
         return cls.name if config.text("quant_method", "method") == cls.name else None
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        """Refuses by name whatever the config asks for that the format does not implement."""
+        """Parse a `quantization_config`, and refuse by name whatever it asks for that is not implemented."""
         raise NotImplementedError
 
     @classmethod
     def merge_side_file(cls, own: Mapping[str, Any], side: Mapping[str, Any], file: str) -> dict[str, Any]:
-        """`own` is the one in config.json, without its empty values."""
+        """Merge `side`, the content of the side file `file`, with `own`, the non-empty keys from config.json."""
         return {**side, **own}
 
     def scheme_for(self, module: str) -> Scheme | None:
-        """What the config says of a layer; None if left dense. The layer's tensors outrank it."""
+        """Return the scheme that the config gives a layer, or None if it is dense. The layer's tensors outrank it."""
         settings = self.config.settings_for(module)
         return settings.decoded_scheme if settings else None
 
@@ -82,22 +85,23 @@ class Format(ABC):
 
     @abstractmethod
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        """All that a layer may have, its bias aside."""
+        """Return every tensor that a quantized layer may have, except its bias."""
 
     def split_key(self, key: str) -> tuple[str, str]:
-        """A tensor's module, and its name there."""
+        """Split a checkpoint's key into the module's name and the tensor's name within that module."""
         module, _, name = key.rpartition(".")
         return module, name
 
     def has_marker(self, names: Container[str], prefix: str = "") -> bool:
+        """Return whether `names` has, under `prefix`, a tensor that marks a layer as quantized."""
         return any(prefix + marker in names for marker in (self.marker_name, *self.other_markers))
 
     def check_keys(self, keys: Collection[str]) -> None:
-        """Refuses tensors of the whole checkpoint that change what its layers mean."""
+        """Refuse a checkpoint whose keys show a feature that would change what its layers compute."""
         return
 
     def is_dense(self, name: str, dtype: torch.dtype) -> bool:
-        """Whether one of a layer's tensors is its unquantized weight. Some formats call their codes `weight` too."""
+        """Return whether a layer's tensor is its unquantized weight. Some formats call their codes `weight` too."""
         return name == "weight" and dtype.is_floating_point and dtype.itemsize > 1
 
     def is_complete(self, names: Collection[str]) -> bool:
@@ -106,15 +110,18 @@ class Format(ABC):
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        """On the device of the tensors. `module` is the checkpoint's name for the layer."""
+        """Decode one layer's tensors, on the device that holds them. `module` is the layer's name in the checkpoint."""
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
-        """The checks of `decode` that need no values: the tensors are on the meta device."""
+        """Return a layer's scheme and shape, after the checks of `decode` that need no values.
+
+        All tensors but those of `header_names` are on the meta device.
+        """
         weight = self.decode(tensors, module)
         return LayerInfo(weight.scheme, weight.shape)
 
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
-        """From the tensors of `fused_names`."""
+        """Decode the tensors of `fused_names` into `gate_up_proj` and `down_proj`, with one weight per expert."""
         raise CheckpointError(f"{self.config.layout} files store each expert as a layer; decode them one by one")
 
     def unfused_tensor(self, name: str, tensor: Tensor) -> Tensor:
@@ -125,58 +132,70 @@ class Format(ABC):
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
-        """For choosing a format when none is named. `encode` has the last word."""
+        """Return whether the format can store this scheme. This picks a format; `encode` may still refuse a weight."""
         return False
 
     @classmethod
     def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:
-        """What to `describe` and `encode`, so that `decode` gives `weight` for this module."""
+        """Return the weight to pass to `describe` and `encode`, so that `decode` gives `weight` for this module."""
         return weight
 
     @classmethod
     def layout_for(cls, schemes: Collection[Scheme]) -> str:
-        """The variant in which a file holds these schemes."""
+        """Return the variant of the format in which a file holds these schemes."""
         return cls.name
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
-        """The `quantization_config` of a file with these layers, by module name, beside `dense` linear layers."""
+        """Return the `quantization_config` of a file with these weights, by module name, and these dense layers."""
         raise NotImplementedError
 
     @classmethod
     def is_written(cls) -> bool:
-        """A format with no `describe` and `encode` is only read."""
+        """Return whether the format can be written. One that defines no `describe` and `encode` is only read."""
         return any("describe" in vars(base) for base in cls.__mro__ if base is not Format)
 
     @classmethod
     def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        """The programs that open a file with these layers, without quantplug.
+        """Return the programs that open a file with these weights without quantplug.
 
-        `fuses` tells whether the layers that vLLM joins are alike.
+        `fuses` tells whether the layers that vLLM fuses, such as q, k and v, are quantized alike.
         """
         return []
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        """Raises CheckpointError rather than lose anything."""
+        """Return one layer's tensors, as the inverse of `decode`. Raise CheckpointError rather than lose anything."""
         raise NotImplementedError
 
     def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
-        """The inverse of `decode_experts`, for a format that has `fused_names`."""
+        """Return the tensors of `fused_names`, as the inverse of `decode_experts`."""
         raise NotImplementedError
 
 
+def skip_list(quantized: Iterable[str], dense: Iterable[str]) -> list[str]:
+    """Return the modules that a config lists as dense: `dense`, and `lm_head` unless the head is quantized."""
+    has_quantized_head = any(map(HEAD.search, quantized))
+    return list(dense) if has_quantized_head else [*dense, "lm_head"]
+
+
 def require_present(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    """Return the tensor `name`, or raise CheckpointError if it is missing."""
     if name not in tensors:
         raise CheckpointError(f"tensor {name!r} is missing; found {sorted(tensors)}. Is a shard absent or cut short?")
     return tensors[name]
 
 
 def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.dtype], axes: int | None = 2) -> Tensor:
-    """With any number of axes, if that is None."""
+    """Return the tensor `name`, after checking its dtype and its number of axes, and that it is finite and not empty.
+
+    With `axes=None`, any number of axes is accepted.
+    """
     tensor = require_present(tensors, name)
     if tensor.dtype not in dtypes or axes not in (None, tensor.dim()) or not tensor.numel():
-        kinds = f"{axes}-D " * bool(axes) + " or ".join(str(dtype) for dtype in dtypes)
-        raise CheckpointError(f"{name!r} is {tensor.dtype} {list(tensor.shape)}; expected {kinds}")
+        expected = " or ".join(str(dtype) for dtype in dtypes)
+        if axes:
+            expected = f"{axes}-D {expected}"
+        raise CheckpointError(f"{name!r} is {tensor.dtype} {list(tensor.shape)}; expected {expected}")
     if tensor.is_floating_point() and not tensor.is_meta and not _is_finite(tensor):
         raise CheckpointError(f"{name!r} holds NaN or infinite values; the checkpoint is damaged")
     return tensor
@@ -185,11 +204,13 @@ def require(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.d
 def _is_finite(tensor: Tensor) -> bool:
     if tensor.element_size() > 1:
         return bool(tensor.isfinite().all())
-    nan = 0x7F if tensor.dtype == FP8 else 0xFF  # neither E4M3 nor E8M0 has an infinity
-    return all((chunk & nan).max() != nan for chunk in tensor.view(torch.uint8).reshape(-1).split(CHUNK_VALUES))
+    nan_bits = 0x7F if tensor.dtype == FP8 else 0xFF  # neither E4M3 nor E8M0 has an infinity
+    chunks = tensor.view(torch.uint8).reshape(-1).split(CHUNK_VALUES)
+    return all((chunk & nan_bits).max() != nan_bits for chunk in chunks)
 
 
 def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...], cause: object) -> None:
+    """Raise CheckpointError unless the tensor has this shape. `cause` says what the shape follows from."""
     if tensor.shape != shape:
         raise CheckpointError(
             f"{name!r} is {list(tensor.shape)}, which contradicts {cause}, for which it would be {list(shape)}; "
@@ -198,6 +219,7 @@ def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...], cause: obje
 
 
 def require_group_index(tensors: Mapping[str, Tensor], name: str, groups: int) -> Tensor:
+    """Return the 1-D integer tensor `name`, after checking that each entry names one of `groups` groups."""
     index = require(tensors, name, (torch.int32, torch.int64), axes=1)
     if not index.is_meta and not 0 <= index.min() <= index.max() < groups:
         raise CheckpointError(
@@ -207,17 +229,19 @@ def require_group_index(tensors: Mapping[str, Tensor], name: str, groups: int) -
 
 
 def require_whole_groups(weight: QuantWeight, format_name: str) -> None:
-    """All but the last. A slice of columns may have others."""
-    size, count = weight.scheme.group_size or weight.in_features, weight.scheme.group_count(weight.in_features)
-    if weight.scales.shape[1] != count or weight.column_groups().bincount().max() > size:
+    """Refuse a weight with more or larger groups than its scheme gives it, as a slice of columns can have."""
+    group_size = weight.scheme.group_size or weight.in_features
+    group_count = weight.scheme.group_count(weight.in_features)
+    if weight.scales.shape[1] != group_count or weight.column_groups().bincount().max() > group_size:
         raise CheckpointError(f"this weight has groups that were cut short, which a {format_name} file cannot hold")
 
 
 def is_plain_integer(scheme: Scheme) -> bool:
-    """All that the older formats can say: they know no other code, and nothing of activations."""
+    """Return whether a scheme has integer codes, and no activation scheme or rotation. Older formats hold no more."""
     return scheme.code is Code.INTEGER and not (scheme.activations or scheme.int8_input or scheme.rotation)
 
 
 def require_integer_codes(weight: QuantWeight, format_name: str) -> None:
+    """Refuse a weight unless its scheme `is_plain_integer`."""
     if not is_plain_integer(weight.scheme):
         raise CheckpointError(f"{format_name} files cannot hold {weight.scheme}, but only plain integer codes")

@@ -21,10 +21,12 @@ logger = logging.getLogger(__name__)
 BITS = (1, 2, 4, 8)
 
 _BYTES = (torch.int8, torch.uint8)
-_ZERO_NAMES = ("zeros", "qzeros")  # before GPTQModel 5, and since
+_ZERO_NAMES = ("zeros", "qzeros")  # GPTQModel writes the first before version 5, and the second since
 
 
 class BitBLASFormat(GPTQFamily):
+    """Reads and writes codes that are packed into bytes along the inputs, under GPTQ's config."""
+
     name = "bitblas"
     widths = (2, 4, 8)
     stock_vllm_fault = "stock vLLM would not see that it is packed for BitBLAS"
@@ -34,28 +36,29 @@ class BitBLASFormat(GPTQFamily):
         return cls.name if method_and_layout(config)[1] == cls.name else None
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        float_zeros = self.config.zeros_mode in ("original", "rescale")
+        if self.config.zeros_mode in ("original", "rescale"):
+            zeros = [StoredTensor(name, torch.float16, output_axis=0) for name in _ZERO_NAMES]
+        else:
+            zeros = [StoredTensor(name, torch.int8, output_axis=1) for name in _ZERO_NAMES]
         return (
             StoredTensor("qweight", torch.int8, output_axis=0),
             StoredTensor("scales", torch.float16, output_axis=0),
-            *(
-                StoredTensor(name, torch.float16, 0) if float_zeros else StoredTensor(name, torch.int8, 1)
-                for name in _ZERO_NAMES
-            ),
+            *zeros,
         )
 
     def is_complete(self, names: Collection[str]) -> bool:
         return "qweight" in names and "scales" in names and any(name in names for name in _ZERO_NAMES)
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
-        settings, codes, scales, _ = self._checked(tensors, module)
-        self._is_interleaved(settings.bits, scales.dtype)
+        settings, codes, scales, _ = self._checked_tensors(tensors, module)
+        self._is_interleaved(settings.bits, scales.dtype)  # refuses a layer whose order is unknown
         columns = codes.shape[1] * 8 // settings.bits
         return LayerInfo(settings.scheme_expected(columns // scales.shape[1], columns), (len(codes), columns))
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        settings, codes, scales, zeros = self._checked(tensors, module)
-        bits, columns = settings.bits, codes.shape[1] * 8 // settings.bits
+        settings, codes, scales, zeros = self._checked_tensors(tensors, module)
+        bits = settings.bits
+        columns = codes.shape[1] * 8 // bits
         if self._is_interleaved(bits, scales.dtype):
             if columns % 8:
                 raise CheckpointError(f"interleaved codes come in runs of 8, so {columns} columns cannot be right")
@@ -79,7 +82,9 @@ class BitBLASFormat(GPTQFamily):
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()
         zeros = whole_zeros(weight, "BitBLAS")
-        bits, (rows, columns), group_size = weight.scheme.bits, weight.shape, weight.scheme.group_size
+        rows, columns = weight.shape
+        bits = weight.scheme.bits
+        group_size = weight.scheme.group_size
         if weight.column_group is not None or columns % (group_size or columns):
             raise CheckpointError(
                 f"a BitBLAS file needs whole, consecutive groups, and {columns} columns in groups of {group_size} "
@@ -103,15 +108,15 @@ class BitBLASFormat(GPTQFamily):
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
-        """States our own keys too, so that no stale file beside config.json can."""
+        """Return GPTQ's config plus `zeros_mode` and `interleaved`, so that no stale side file can supply these."""
         dtypes = {weight.scales.dtype for weight in weights.values()}
         order = {} if torch.float32 in dtypes else {"interleaved": torch.float16 in dtypes}
         return super().describe(weights, dense) | {"zeros_mode": "quantized", **order}
 
-    def _checked(
+    def _checked_tensors(
         self, tensors: Mapping[str, Tensor], module: str | None
     ) -> tuple[GPTQSettings, Tensor, Tensor, Tensor | None]:
-        """The settings that fit the tensors, and the codes, scales and zero-points as they are stored."""
+        """Return the settings that fit the tensors, and the codes, scales and zero-points as they are stored."""
         if "qweight" in tensors and tensors["qweight"].dim() == 4:
             raise CheckpointError(
                 "'qweight' is tiled (BitBLAS's propagate_b), and nothing records in which order; "
@@ -119,20 +124,24 @@ class BitBLASFormat(GPTQFamily):
             )
         if "g_idx" in tensors:
             raise CheckpointError("the config says BitBLAS, but 'g_idx' is a GPTQ tensor; correct 'checkpoint_format'")
-        codes, scales = as_bytes(require(tensors, "qweight", _BYTES)), require(tensors, "scales", FLOAT_DTYPES)
+        codes = as_bytes(require(tensors, "qweight", _BYTES))
+        scales = require(tensors, "scales", FLOAT_DTYPES)
         zeros = self._stored_zeros(tensors)
         candidates = self.config.candidates_for(module)
-        settings = next((each for each in candidates if _agrees(each, codes, scales, zeros)), None)
+        settings = next((each for each in candidates if _shapes_agree(each, codes, scales, zeros)), None)
         if settings is None:
             raise candidates[0].contradiction(tensors)
-        # With no word from the config, an empty tensor shows that the writer meant to store none.
+        # If the config does not say, an empty tensor of zero-points shows that the writer meant to store none.
         symmetric = self.is_complete(tensors) if settings.symmetric is None else settings.symmetric
         if zeros is None and not symmetric:
             raise CheckpointError("tensor 'zeros' is missing, and the config does not say that the layer is symmetric")
         return settings, codes, scales, zeros
 
     def _is_interleaved(self, bits: int, scale_dtype: torch.dtype) -> bool:
-        """Only the float16 operator interleaves, and only the scales tell which operator wrote the file."""
+        """Return whether the codes are interleaved. Refuse a width or an order that cannot be read.
+
+        Only the float16 operator interleaves. Unless the config says, the scales' dtype tells which operator it was.
+        """
         if bits not in BITS:
             raise CheckpointError(f"a BitBLAS file has 1, 2, 4 or 8 bits, not {bits}; GPTQ files hold the others")
         if bits == 8:
@@ -148,15 +157,20 @@ class BitBLASFormat(GPTQFamily):
         return interleaved
 
     def _stored_zeros(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
-        dtypes = {None: _BYTES + FLOAT_DTYPES, "quantized": _BYTES}.get(self.config.zeros_mode, FLOAT_DTYPES)
+        """Return the zero-points as they are stored, or None if their tensor is absent or empty."""
         name = next((name for name in _ZERO_NAMES if name in tensors and tensors[name].numel()), None)
-        if name and self.config.zeros_mode and tensors[name].dtype not in dtypes:
-            raise CheckpointError(
-                f"{name!r} is {tensors[name].dtype}, which contradicts zeros_mode {self.config.zeros_mode!r}"
-            )
-        return require(tensors, name, dtypes) if name else None
+        if name is None:
+            return None
+        mode = self.config.zeros_mode
+        if mode is None:
+            return require(tensors, name, _BYTES + FLOAT_DTYPES)
+        dtypes = _BYTES if mode == "quantized" else FLOAT_DTYPES
+        if tensors[name].dtype not in dtypes:
+            raise CheckpointError(f"{name!r} is {tensors[name].dtype}, which contradicts zeros_mode {mode!r}")
+        return require(tensors, name, dtypes)
 
     def _from_original(self, zeros: Tensor, scheme: Scheme) -> Tensor:
+        """Return float zero-points of the mode `original`, as uint8 if they are all valid codes."""
         whole = bool(((zeros == zeros.round()) & (zeros >= 0) & (zeros <= scheme.largest_code + 1)).all())
         if not whole and self.config.zeros_mode is None:
             raise CheckpointError(
@@ -166,18 +180,24 @@ class BitBLASFormat(GPTQFamily):
         return zeros.to(torch.uint8) if whole and zeros.max() <= scheme.largest_code else zeros
 
 
-def _agrees(settings: GPTQSettings, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> bool:
-    (rows, groups), columns = scales.shape, codes.shape[1] * 8 // settings.bits
+def _shapes_agree(settings: GPTQSettings, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> bool:
+    """Return whether the tensors' shapes fit the width and the group size of these settings."""
+    rows, groups = scales.shape
+    columns = codes.shape[1] * 8 // settings.bits
+    group_size = min(settings.stored_group_size(columns // groups, columns), columns)
+    if len(codes) != rows or groups * group_size != columns:
+        return False
+    if zeros is None:
+        return True
     packed_shape = groups, ceil_div(rows * settings.bits, 8)
-    return (
-        len(codes) == rows
-        and groups * min(settings.stored_group_size(columns // groups, columns), columns) == columns
-        and (zeros is None or zeros.shape == (scales.shape if zeros.is_floating_point() else packed_shape))
-    )
+    return zeros.shape == (scales.shape if zeros.is_floating_point() else packed_shape)
 
 
 def _from_rescale(codes: Tensor, scales: Tensor, offsets: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor]:
-    """scale * code - offset is (code - offset / scale) * scale, except where the scale is 0."""
+    """Convert `scale * code - offset` to `(code - zero) * scale`, and return the codes, scales and zero-points.
+
+    The zero-point is `offset / scale`. A group with a scale of 0 is the constant `-offset`, so it gets new codes.
+    """
     constant = (scales == 0) & (offsets != 0)
     if constant.any():
         values = unpack(codes, scheme.bits, codes.shape[1] * 8 // scheme.bits).unflatten(1, (scales.shape[1], -1))
@@ -187,6 +207,7 @@ def _from_rescale(codes: Tensor, scales: Tensor, offsets: Tensor, scheme: Scheme
 
 
 def _unless_symmetric(zeros: Tensor | None, settings: GPTQSettings) -> Tensor | None:
+    """Return the zero-points, or None if they are all the middle code and the config allows a symmetric layer."""
     if zeros is None or settings.symmetric is False:
         return zeros
     if (zeros == settings.scheme.middle_code).all():

@@ -14,14 +14,18 @@ from quantplug.packing import pack, row_chunks
 from quantplug.scheme import ActivationQuant, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
 
-# The codes 1, 2 and 3.
+# The codes 1, 2 and 3 stand for -1, 0 and 1.
 TERNARY = Scheme(2, None, ZeroPoint.SYMMETRIC, activations=ActivationQuant(int8=True), int8_input=True)
 
-_DIVIDING, _MULTIPLYING = "bitlinear", "autobitlinear"  # what the two classes of layer do with the scale
-_SHIFTS = (0, 2, 4, 6)  # each holds a quarter of the rows
+# transformers has two classes of layer. One divides by `weight_scale`, and the other multiplies by it.
+_DIVIDING = "bitlinear"
+_MULTIPLYING = "autobitlinear"
+_SHIFTS = (0, 2, 4, 6)  # each 2-bit field of a byte holds a quarter of the rows
 
 
 class BitNetFormat(Format):
+    """Reads both of transformers' classes of layer, and writes `autobitlinear`."""
+
     name = transformers_name = "bitnet"
     marker_name = "weight_scale"
     needs_calibration = True
@@ -29,9 +33,9 @@ class BitNetFormat(Format):
     @classmethod
     def from_config(cls, config: Keys) -> Self:
         if config.choice("quantization_mode", ("offline", "online")) == "online":
-            raise config.unsupported("quantization_mode", "its weights are still dense; use the packed checkpoint")
+            raise config.unsupported("quantization_mode", "the weights are still dense; use the packed checkpoint")
         if config.flag("use_rms_norm"):
-            raise config.unsupported("use_rms_norm", "quantplug's layers have no norm of their own")
+            raise config.unsupported("use_rms_norm", "quantplug's linear layers contain no norm")
         layout = config.choice("linear_class", (_DIVIDING, _MULTIPLYING)) or _DIVIDING
         skipped = config.names("modules_to_not_convert") or ()
         return cls(CheckpointConfig(cls.name, layout, LayerSettings(TERNARY), skipped=skipped))
@@ -40,9 +44,11 @@ class BitNetFormat(Format):
         return StoredTensor("weight", torch.uint8, output_axis=None), StoredTensor("weight_scale", torch.bfloat16, None)
 
     def check_keys(self, keys: Collection[str]) -> None:
-        biases = (key for key in keys if key.endswith(".bias") and self.has_marker(keys, key.removesuffix("bias")))
-        if self.config.layout == _MULTIPLYING and (bias := next(biases, None)):
-            raise CheckpointError(f"{bias}: {_MULTIPLYING} layers scale their bias too, which quantplug does not")
+        if self.config.layout != _MULTIPLYING:
+            return
+        for key in keys:
+            if key.endswith(".bias") and self.has_marker(keys, key.removesuffix("bias")):
+                raise CheckpointError(f"{key}: {_MULTIPLYING} layers scale their bias too, which quantplug does not")
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         scalar(tensors, "weight_scale")
@@ -52,9 +58,10 @@ class BitNetFormat(Format):
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         stored = require(tensors, "weight", [torch.uint8])
         chunks = [stored[rows] for rows in row_chunks(*stored.shape)]
-        if not stored.is_meta and any((chunk & chunk >> 1 & 0x55).any() for chunk in chunks):
-            raise CheckpointError("'weight' holds a field of 3, which is no ternary value; the checkpoint is damaged")
-        codes = torch.cat([pack((chunk >> shift & 3) + 1, 2) for shift in _SHIFTS for chunk in chunks])
+        # The mask keeps a bit for each 2-bit field that has both its bits set.
+        if not stored.is_meta and any((chunk & (chunk >> 1) & 0x55).any() for chunk in chunks):
+            raise CheckpointError("'weight' holds a field of 3, which is not ternary; the checkpoint is damaged")
+        codes = torch.cat([pack(((chunk >> shift) & 3) + 1, 2) for shift in _SHIFTS for chunk in chunks])
         scale = scalar(tensors, "weight_scale", divides=self.config.layout == _DIVIDING)
         return QuantWeight(TERNARY, stored.shape[1], codes, scale.repeat(len(codes), 1))
 
@@ -83,5 +90,6 @@ class BitNetFormat(Format):
             )
         if self.config.layout == _DIVIDING:
             raise CheckpointError(f"quantplug writes only {_MULTIPLYING} layers, since a reciprocal may not be exact")
-        quarters = zip((weight.unpack_codes() - 1).chunk(len(_SHIFTS)), _SHIFTS, strict=True)
-        return {"weight": torch.stack([q << shift for q, shift in quarters]).sum(0).byte(), "weight_scale": scales}
+        quarters = (weight.unpack_codes() - 1).chunk(len(_SHIFTS))
+        fields = [quarter << shift for quarter, shift in zip(quarters, _SHIFTS, strict=True)]
+        return {"weight": torch.stack(fields).sum(0).byte(), "weight_scale": scales}

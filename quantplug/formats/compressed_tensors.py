@@ -26,12 +26,18 @@ from quantplug.weight import QuantWeight, unless_consecutive
 
 Result = TypeVar("Result")
 
-_PACKED, _SCALE, _ZEROS, _ORDER = "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"
-_SHAPE, _GLOBAL_SCALE = "weight_shape", "weight_global_scale"
+_PACKED = "weight_packed"
+_SCALE = "weight_scale"
+_ZEROS = "weight_zero_point"
+_G_IDX = "weight_g_idx"
+_SHAPE = "weight_shape"
+_GLOBAL_SCALE = "weight_global_scale"
 _FP4_SCALES = {NVFP4: FP8, MXFP4: E8M0}
 
 
 class CompressedTensorsFormat(Format):
+    """Reads and writes layers whose scheme comes from one of the config's groups."""
+
     config: CompressedTensorsConfig
     name = transformers_name = METHOD
     marker_name = _SCALE
@@ -47,7 +53,7 @@ class CompressedTensorsFormat(Format):
 
     @classmethod
     def layout_of(cls, config: Keys) -> str | None:
-        """vLLM calls one model's files mxfp4."""
+        """Accept the method `mxfp4` too if it has config groups, because vLLM renames one model's method to that."""
         method = (config.text("quant_method", "method") or "").replace("_", "-")
         return cls.name if method == cls.name or (method == "mxfp4" and config.first("config_groups")) else None
 
@@ -56,30 +62,36 @@ class CompressedTensorsFormat(Format):
         return cls(parse_config(config))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        names = "weight", _PACKED, _SCALE, _ZEROS, _ORDER, _SHAPE, _GLOBAL_SCALE
+        names = "weight", _PACKED, _SCALE, _ZEROS, _G_IDX, _SHAPE, _GLOBAL_SCALE
         return tuple(StoredTensor(name, torch.int32, output_axis=None) for name in names)
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
-        return self._by_any_group(_outline, tensors, module)
+        return self._read_with_any_group(_layer_info, tensors, module)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        return _decode(tensors, self._by_any_group(_fitting, tensors, module))
+        return _decode(tensors, self._read_with_any_group(_checked_settings, tensors, module))
 
-    def _by_any_group(
+    def _read_with_any_group(
         self,
         read: Callable[[Mapping[str, Tensor], LayerSettings], Result],
         tensors: Mapping[str, Tensor],
         module: str | None,
     ) -> Result:
-        """The layer's own group first. A config has transformers' names for modules, which a file may not."""
-        own = self.config.settings_for(module) if module else None
+        """Return `read` under the first config group that fits the tensors, starting with the module's own group.
+
+        The others are tried because a config has transformers' names for modules, which the file may not have.
+        """
+        stated = self.config.settings_for(module) if module else None
+        candidates = [stated, *self.config.groups] if stated else self.config.groups
         errors = []
-        for settings in dict.fromkeys(filter(None, (own, *self.config.groups))):
+        for settings in dict.fromkeys(candidates):
             try:
                 return read(tensors, settings)
             except CheckpointError as error:
                 errors.append(error)
-        raise next(iter(errors), CheckpointError("the layer is quantized, but no config group has 'weights'"))
+        if errors:
+            raise errors[0]
+        raise CheckpointError("the layer is quantized, but no config group has 'weights'")
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
@@ -98,24 +110,27 @@ class CompressedTensorsFormat(Format):
 
     @classmethod
     def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        """Neither takes act-order any longer, nor a short last group."""
         grouped = [weight for weight in weights if weight.scheme.group_size and weight.scheme.block_rows == 1]
+        # Neither stock vLLM nor transformers takes act-order or a short last group.
         if any(w.column_group is not None or w.in_features % (w.scheme.group_size or 1) for w in grouped):
             return []
-        is_usual = all(
+        has_vllm_groups = all(
             w.scheme.code is Code.E2M1 or (not w.scheme.fp8 and w.scheme.group_size in (32, 64, 128)) for w in grouped
         )
-        readers, schemes = ["stock vLLM"] * (fuses and is_usual), {weight.scheme for weight in weights}
+        readers = ["stock vLLM"] if fuses and has_vllm_groups else []
+        schemes = {weight.scheme for weight in weights}
         if all(scheme.symmetric for scheme in schemes):
-            return [*readers, "transformers with compressed-tensors"]
-        # It reads zero-points only as it unpacks the model, and then takes all layers to be alike.
-        return [*readers, *["transformers with CompressedTensorsConfig(dequantize=True)"] * (len(schemes) == 1)]
+            readers.append("transformers with compressed-tensors")
+        elif len(schemes) == 1:
+            # transformers reads zero-points only as it unpacks the model, and then takes all layers to be alike.
+            readers.append("transformers with CompressedTensorsConfig(dequantize=True)")
+        return readers
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
-        weight, scheme = weight.with_scales_by_row(), weight.scheme
-        if not self.holds(scheme, is_embedding=False) or (
-            weight.column_group is not None and scheme.code is not Code.INTEGER
-        ):
+        weight = weight.with_scales_by_row()
+        scheme = weight.scheme
+        is_float_with_act_order = weight.column_group is not None and scheme.code is not Code.INTEGER
+        if not self.holds(scheme, is_embedding=False) or is_float_with_act_order:
             raise CheckpointError(f"a compressed-tensors file cannot hold {weight}")
         require_whole_groups(weight, METHOD)
         if scheme.code is Code.E2M1:
@@ -129,75 +144,83 @@ class CompressedTensorsFormat(Format):
         tensors[_SHAPE] = torch.tensor(weight.shape, device="cpu")
         if weight.zeros is not None:
             tensors[_ZEROS] = as_words(pack(weight.zeros.T, scheme.bits), torch.int32).T.contiguous()
-        return tensors if weight.column_group is None else tensors | {_ORDER: weight.column_group.clone()}
+        if weight.column_group is not None:
+            tensors[_G_IDX] = weight.column_group.clone()
+        return tensors
 
 
-def _fitting(tensors: Mapping[str, Tensor], settings: LayerSettings) -> LayerSettings:
-    _outline({name: tensor if name == _SHAPE else tensor.to("meta") for name, tensor in tensors.items()}, settings)
+def _checked_settings(tensors: Mapping[str, Tensor], settings: LayerSettings) -> LayerSettings:
+    """Return `settings` if the tensors' dtypes and shapes fit them, and otherwise raise CheckpointError."""
+    _layer_info({name: tensor if name == _SHAPE else tensor.to("meta") for name, tensor in tensors.items()}, settings)
     return settings
 
 
-def _outline(tensors: Mapping[str, Tensor], settings: LayerSettings) -> LayerInfo:
+def _layer_info(tensors: Mapping[str, Tensor], settings: LayerSettings) -> LayerInfo:
+    """Check the tensors' dtypes and shapes against these settings, and return the layer's scheme and shape."""
     scheme = settings.scheme
     if scheme.code is not Code.INTEGER:
         return LayerInfo(scheme, _decode(tensors, settings).shape)
     if _PACKED in tensors or _SHAPE in tensors:
         rows, columns = _stated_shape(tensors)
-        words = _words(columns, scheme.bits, _is_padded(tensors, scheme.bits))
-        require_shape(
-            _PACKED, require(tensors, _PACKED, [torch.int32]), (rows, words), f"{rows} x {columns} in {scheme}"
-        )
+        words = _word_count(columns, scheme.bits, _is_padded(tensors, scheme.bits))
+        packed = require(tensors, _PACKED, [torch.int32])
+        require_shape(_PACKED, packed, (rows, words), f"{rows} x {columns} in {scheme}")
     else:
         rows, columns = require(tensors, "weight", [torch.int8]).shape
     groups = by_row(_SCALE, require(tensors, _SCALE, FLOAT_DTYPES, None), scheme, rows, columns).shape[1]
     if not scheme.symmetric or _ZEROS in tensors:
         require(tensors, _ZEROS, (torch.int32, torch.int8), None)
-    if settings.act_order and groups > 1:
-        require_shape(_ORDER, require_group_index(tensors, _ORDER, groups), (columns,), f"{columns} columns")
-    return LayerInfo(scheme, (rows, columns), act_order=bool(settings.act_order) and groups > 1)
+    act_order = bool(settings.act_order) and groups > 1
+    if act_order:
+        require_shape(_G_IDX, require_group_index(tensors, _G_IDX, groups), (columns,), f"{columns} columns")
+    return LayerInfo(scheme, (rows, columns), act_order=act_order)
 
 
 def _decode(tensors: Mapping[str, Tensor], settings: LayerSettings) -> QuantWeight:
-    scheme, zeros = settings.scheme, tensors.get(_ZEROS)
+    """Decode a layer under settings that fit its tensors."""
+    scheme = settings.scheme
     if scheme.code is Code.INTEGER:
         return _decode_integers(tensors, scheme)
-    if _ORDER in tensors or (zeros is not None and not zeros.is_meta and zeros.float().any()):
+    zeros = tensors.get(_ZEROS)
+    if _G_IDX in tensors or (zeros is not None and not zeros.is_meta and zeros.float().any()):
         raise CheckpointError(f"the layer has act-order or zero-points, which quantplug does not read beside {scheme}")
     if scheme.fp8:
         return decode_fp8(tensors, _SCALE, scheme)
     is_nvfp4 = scheme.group_size == NVFP4.group_size
-    return decode_fp4(
-        tensors, _PACKED, _SCALE, scheme, scalar(tensors, _GLOBAL_SCALE, divides=True) if is_nvfp4 else None
-    )
+    global_scale = scalar(tensors, _GLOBAL_SCALE, divides=True) if is_nvfp4 else None
+    return decode_fp4(tensors, _PACKED, _SCALE, scheme, global_scale)
 
 
 def _decode_integers(tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantWeight:
-    """Packed fields are the signed values plus `2**(bits - 1)`, as our codes are."""
-    bits, is_padded = scheme.bits, _PACKED in tensors and _is_padded(tensors, scheme.bits)
-    stored = tensors[_PACKED if _PACKED in tensors else "weight"]
-    rows, columns = _stated_shape(tensors) if _PACKED in tensors else stored.shape
-    if _PACKED in tensors and not is_padded:
+    """Decode an integer layer. Packed fields are the signed values plus `2**(bits - 1)`, as our codes are."""
+    bits = scheme.bits
+    is_packed = _PACKED in tensors
+    is_padded = is_packed and _is_padded(tensors, bits)
+    stored = tensors[_PACKED if is_packed else "weight"]
+    rows, columns = _stated_shape(tensors) if is_packed else stored.shape
+    if is_packed and not is_padded:
         codes = as_bytes(stored)[:, : ceil_div(columns * bits, 8)]
     else:
         chunks = (stored[chunk] for chunk in row_chunks(rows, columns))
-        codes = torch.cat([pack(_fields(chunk, bits, columns, is_padded), bits) for chunk in chunks])
+        codes = torch.cat([pack(_unpack_fields(chunk, bits, columns, is_padded), bits) for chunk in chunks])
     scales = by_row(_SCALE, require(tensors, _SCALE, FLOAT_DTYPES, None), scheme, rows, columns)
-    zeros, order = tensors.get(_ZEROS), None
+    zeros = tensors.get(_ZEROS)
     if zeros is not None and zeros.dtype == torch.int32:
-        require_shape(_ZEROS, zeros, (_words(rows, bits, is_padded), scales.shape[1]), f"{rows} rows in {scheme}")
-        zeros = _fields(zeros.T, bits, rows, is_padded).T
+        require_shape(_ZEROS, zeros, (_word_count(rows, bits, is_padded), scales.shape[1]), f"{rows} rows in {scheme}")
+        zeros = _unpack_fields(zeros.T, bits, rows, is_padded).T
     elif zeros is not None:
-        zeros = by_row(_ZEROS, _fields(zeros, bits, rows, is_padded), scheme, rows, columns)
-    if _ORDER in tensors and (tensors[_ORDER] != -1).any():  # the first writers stored -1s for no act-order
-        require_shape(_ORDER, tensors[_ORDER], (columns,), f"{columns} columns")
-        order = unless_consecutive(require_group_index(tensors, _ORDER, scales.shape[1]), scheme)
-    found = scheme if zeros is None else replace(scheme, zero_point=ZeroPoint.INTEGER)
-    weight = QuantWeight(found, columns, codes, scales, zeros, column_group=order)
+        zeros = by_row(_ZEROS, _unpack_fields(zeros, bits, rows, is_padded), scheme, rows, columns)
+    column_group = None
+    if _G_IDX in tensors and (tensors[_G_IDX] != -1).any():  # early writers stored -1s for no act-order
+        require_shape(_G_IDX, tensors[_G_IDX], (columns,), f"{columns} columns")
+        column_group = unless_consecutive(require_group_index(tensors, _G_IDX, scales.shape[1]), scheme)
+    stored_scheme = scheme if zeros is None else replace(scheme, zero_point=ZeroPoint.INTEGER)
+    weight = QuantWeight(stored_scheme, columns, codes, scales, zeros, column_group=column_group)
     return weight.with_plainest_zeros() if scheme.symmetric else weight
 
 
-def _fields(stored: Tensor, bits: int, count: int, is_padded: bool) -> Tensor:
-    """The first `count` unsigned fields of each row of int32 words, or all of signed bytes."""
+def _unpack_fields(stored: Tensor, bits: int, count: int, is_padded: bool) -> Tensor:
+    """Return unsigned codes: the first `count` fields of each row of int32 words, or all values of an int8 tensor."""
     if stored.dtype == torch.int8:
         fields = stored.view(torch.uint8) + (1 << (bits - 1))
         if int(fields.max()) >> bits:
@@ -209,24 +232,31 @@ def _fields(stored: Tensor, bits: int, count: int, is_padded: bool) -> Tensor:
 
 
 def _stated_shape(tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+    """Return the rows and the columns that `weight_shape` gives."""
     stated = require(tensors, _SHAPE, (torch.int64, torch.int32), axes=1)
     require_shape(_SHAPE, stated, (2,), "a matrix")
     rows, columns = stated.tolist()
     return rows, columns
 
 
-def _words(count: int, bits: int, is_padded: bool) -> int:
+def _word_count(count: int, bits: int, is_padded: bool) -> int:
+    """Return the number of int32 words that hold `count` codes."""
     return ceil_div(count, 32 // bits) if is_padded else ceil_div(count * bits, 32)
 
 
 def _is_padded(tensors: Mapping[str, Tensor], bits: int) -> bool:
-    """Older writers let no code straddle two words."""
-    return require(tensors, _PACKED, [torch.int32]).shape[1] > _words(_stated_shape(tensors)[1], bits, is_padded=False)
+    """Return whether each word ends in unused bits. Older writers let no code straddle two words."""
+    words = require(tensors, _PACKED, [torch.int32]).shape[1]
+    _, columns = _stated_shape(tensors)
+    return words > _word_count(columns, bits, is_padded=False)
 
 
 def _encode_fp4(weight: QuantWeight) -> dict[str, Tensor]:
+    """Return the tensors of an NVFP4 or MXFP4 layer. The file holds the reciprocal of NVFP4's global scale."""
     dtype = _FP4_SCALES[replace(weight.scheme, activations=None)]
-    if weight.scales.dtype != dtype or (weight.row_scale is None) != (dtype == E8M0) or weight.in_features % 2:
+    is_nvfp4 = dtype == FP8
+    has_global_scale = weight.row_scale is not None
+    if weight.scales.dtype != dtype or has_global_scale != is_nvfp4 or weight.in_features % 2:
         raise CheckpointError(f"a compressed-tensors file cannot hold {weight} with scales in {weight.scales.dtype}")
     tensors = {_PACKED: weight.codes.contiguous(), _SCALE: weight.scales.contiguous()}
     if weight.row_scale is None:

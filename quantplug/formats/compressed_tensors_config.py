@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from quantplug.errors import CheckpointError
+from quantplug.formats.base import skip_list
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule, unused_activations
 from quantplug.formats.floats import fp8_scheme
 from quantplug.formats.patterns import Pattern
@@ -17,25 +18,34 @@ from quantplug.weight import QuantWeight
 METHOD = "compressed-tensors"
 
 _FORMATS = (
-    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
 )
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+_FP4_SCHEMES = {(4, "tensor_group", 16): NVFP4, (4, "group", 32): MXFP4}  # by bits, strategy and group size
 _FOLDED_TRANSFORMS = ("weight_input", "weight_output")
-_REGEX, _CLASS = "re:", re.compile(r"[A-Z]\w*")
-# By group, the activations that other readers would refuse beside our layout, or that the format cannot say.
+_REGEX = "re:"  # the prefix of a target that is a regex
+_CLASS = re.compile(r"[A-Z]\w*")  # a target that names a class of module
+# quantplug's own key. It has, by group, the activations that other readers would refuse, or that the format cannot say.
 _OWN_KEY = "quantplug_activations"
 _W4A8 = Scheme(4, 128, ZeroPoint.SYMMETRIC)  # the only integers with which stock vLLM takes FP8 activations
 
 
 @dataclass(frozen=True)
 class CompressedTensorsConfig(CheckpointConfig):
+    """A parsed config, whose groups target layers by name, by regex (in `rules`) or by class."""
+
     by_name: Mapping[str, LayerSettings] = field(default_factory=dict)
     by_class: LayerSettings | None = None
     groups: tuple[LayerSettings, ...] = ()
 
     def settings_for(self, module: str) -> LayerSettings | None:
-        """An entry of `ignore` outranks a name, which outranks a regex, and that a class."""
+        """Return a layer's settings. An entry of `ignore` comes first, then a name, then a regex, then a class."""
         if super().settings_for(module) is None:
             return None
         by_class = None if HEAD.search(module) and not self.quantized_head else self.by_class
@@ -43,19 +53,31 @@ class CompressedTensorsConfig(CheckpointConfig):
 
 
 def parse_config(keys: Keys) -> CompressedTensorsConfig:
+    """Parse a compressed-tensors config, and refuse what quantplug does not implement."""
     _refuse_unsupported(keys)
     by_name: dict[str, LayerSettings] = {}
-    ignored, by_class, groups, notes = keys.names("ignore") or (), None, [], set()
+    by_class = None
+    groups = []
+    notes = set()
+    ignored = keys.names("ignore") or ()
     rules = [Rule(Pattern(entry.removeprefix(_REGEX), "ignore"), None) for entry in ignored if entry.startswith(_REGEX)]
-    own = keys.sections(_OWN_KEY)
+    own_activations = keys.sections(_OWN_KEY)
     for name, group in keys.sections("config_groups").items():
-        if not group.first("weights"):  # of attention, or of activations alone
+        if not group.first("weights"):  # the group quantizes attention, or activations alone
             continue
-        (group if group.first("format") else keys).choice("format", _FORMATS)
-        settings, inputs = _weight_settings(group.section("weights")), group.section("input_activations")
-        kind = f"{'FP' if inputs.text('type') == 'float' else 'int'}{inputs.whole('num_bits') or 8}"
-        if allowed := _own_activations(own[name]) if name in own else _activations(inputs, kind, settings.scheme):
-            settings = replace(settings, scheme=replace(settings.scheme, activations=allowed))
+        format_keys = group if group.first("format") else keys
+        format_keys.choice("format", _FORMATS)
+        settings = _weight_settings(group.section("weights"))
+        inputs = group.section("input_activations")
+        number_type = "FP" if inputs.text("type") == "float" else "int"
+        kind = f"{number_type}{inputs.whole('num_bits') or 8}"
+        activations = (
+            _own_activations(own_activations[name])
+            if name in own_activations
+            else _activations(inputs, kind, settings.scheme)
+        )
+        if activations:
+            settings = replace(settings, scheme=replace(settings.scheme, activations=activations))
         elif group.first("input_activations"):
             notes.add(unused_activations(kind))
         groups.append(settings)
@@ -70,11 +92,11 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
     if keys.first("kv_cache_scheme") and (cache.text("type"), cache.whole("num_bits")) != ("float", 8):
         raise keys.unsupported("kv_cache_scheme", "quantplug takes scales for a KV cache in FP8 only")
     return CompressedTensorsConfig(
-        METHOD,
-        METHOD,
-        by_class or next(iter(groups), LayerSettings(Scheme(8))),
-        tuple(rules),
-        tuple(entry for entry in ignored if not entry.startswith(_REGEX)),
+        method=METHOD,
+        layout=METHOD,
+        default=by_class or next(iter(groups), LayerSettings(Scheme(8))),
+        rules=tuple(rules),
+        skipped=tuple(entry for entry in ignored if not entry.startswith(_REGEX)),
         quantized_head=any(map(HEAD.search, by_name)),
         notes=tuple(sorted(notes)),
         fp8_cache=bool(keys.first("kv_cache_scheme")),
@@ -85,41 +107,53 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
 
 
 def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
-    """Unlike layers are all named, since readers differ on whether a name outranks a class."""
+    """Return the config of a file with these weights, with one group for each distinct setting.
+
+    If there are several groups, each names all its layers, because readers differ on whether a name outranks a class.
+    """
     modules: defaultdict[LayerSettings, list[str]] = defaultdict(list)
     for module, weight in weights.items():
         modules[LayerSettings(weight.scheme, act_order=weight.column_group is not None)].append(module)
-    groups, own = {}, {}
-    # transformers takes the first group for the experts'.
-    for number, settings in enumerate(sorted(modules, key=lambda each: ".experts." not in "".join(modules[each]))):
-        scheme, ends = settings.scheme, [m for m in modules[settings] if HEAD.search(m) or EMBEDDING.search(m)]
-        is_by_class = len(modules) == 1 and len(ends) < len(weights)  # to vLLM, the ends are of other classes
-        is_standard = scheme.fp8 or replace(scheme, activations=None) == _W4A8
-        groups[name := f"group_{number}"] = {
-            "targets": ["Linear", *ends] if is_by_class else modules[settings],
+    # transformers takes the first group to be the experts' group.
+    experts_first = sorted(modules, key=lambda settings: not any(".experts." in name for name in modules[settings]))
+    groups = {}
+    own_activations = {}
+    for number, settings in enumerate(experts_first):
+        name = f"group_{number}"
+        scheme = settings.scheme
+        # In vLLM the head and the embedding are not of the class `Linear`, so they are always named.
+        vocabulary = [module for module in modules[settings] if HEAD.search(module) or EMBEDDING.search(module)]
+        is_by_class = len(modules) == 1 and len(vocabulary) < len(weights)
+        takes_activations = scheme.fp8 or replace(scheme, activations=None) == _W4A8  # in other readers
+        groups[name] = {
+            "targets": ["Linear", *vocabulary] if is_by_class else modules[settings],
             "format": _format_of(scheme),
             "weights": _weight_arguments(settings),
-            "input_activations": _input_arguments(scheme) if scheme.activations and is_standard else None,
+            "input_activations": _input_arguments(scheme) if scheme.activations and takes_activations else None,
         }
-        if scheme.activations and (scheme.activation_limit or not is_standard):
-            own[name] = asdict(scheme.activations)
+        if scheme.activations and (scheme.activation_limit or not takes_activations):
+            own_activations[name] = asdict(scheme.activations)
     formats = {_format_of(settings.scheme) for settings in modules}
-    return {
+    config = {
         "quant_method": METHOD,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [*dense, *(() if any(map(HEAD.search, weights)) else ("lm_head",))],
-        **({_OWN_KEY: own} if own else {}),
+        "ignore": skip_list(weights, dense),
     }
+    return config | {_OWN_KEY: own_activations} if own_activations else config
 
 
 def _own_activations(keys: Keys) -> ActivationQuant:
+    """Parse one group's entry under the key `quantplug_activations`."""
     return ActivationQuant(int8=True) if keys.flag("int8") else ActivationQuant(keys.limit("limit"))
 
 
 def _activations(inputs: Keys, kind: str, scheme: Scheme) -> ActivationQuant | None:
-    """Ours have a scale a token and no zero-point, so int8 must not have been finer than that."""
+    """Return the activation quantization that a group's `input_activations` permits our kernels, if any.
+
+    Our kernels use one scale for each token and no zero-point, so int8 activations must not have been finer than that.
+    """
     is_as_coarse = inputs.text("strategy") in ("token", "tensor") and inputs.flag("symmetric") is not False
     if kind == "int8" and is_as_coarse and scheme.fits_int8_gemm:
         return ActivationQuant(int8=True)
@@ -127,13 +161,15 @@ def _activations(inputs: Keys, kind: str, scheme: Scheme) -> ActivationQuant | N
 
 
 def _refuse_unsupported(keys: Keys) -> None:
-    keys.choice("quantization_status", ("compressed", "frozen"))  # the first writers said frozen of packed files
+    """Refuse a checkpoint that is not compressed, is sparse, or has a transform that runs with the model."""
+    keys.choice("quantization_status", ("compressed", "frozen"))  # early writers called packed files frozen
     if keys.first("sparsity_config") and keys.section("sparsity_config").text("format") != "dense":
         raise keys.unsupported("sparsity_config", "quantplug reads no sparse layout")
     for name, group in keys.section("transform_config").sections("config_groups").items():
         steps = group.first("apply")
         for step in steps if isinstance(steps, list) else [steps]:
-            if (location := Keys(step, f"'apply' of {group.where}").text("location")) not in _FOLDED_TRANSFORMS:
+            location = Keys(step, f"'apply' of {group.where}").text("location")
+            if location not in _FOLDED_TRANSFORMS:
                 raise CheckpointError(
                     f"'transform_config' applies {name!r:.80} at {location!r:.80}, as the model runs; "
                     "quantplug takes only transforms that are folded into the weights"
@@ -141,7 +177,10 @@ def _refuse_unsupported(keys: Keys) -> None:
 
 
 def _weight_settings(keys: Keys) -> LayerSettings:
-    bits, group_size, block = keys.whole("num_bits") or 8, keys.whole("group_size"), keys.sizes("block_structure")
+    """Parse the `weights` object of a config group."""
+    bits = keys.whole("num_bits") or 8
+    group_size = keys.whole("group_size")
+    block = keys.sizes("block_structure")
     strategy = keys.choice("strategy", _STRATEGIES) or ("group" if (group_size or 0) > 0 else "channel")
     if strategy.endswith("group") and (group_size or 0) < 1:
         raise keys.invalid("group_size", group_size, "positive")
@@ -149,15 +188,19 @@ def _weight_settings(keys: Keys) -> LayerSettings:
         raise keys.invalid("block_structure", block, "two positive whole numbers")
     if keys.text("dynamic") not in (None, "false"):
         raise keys.unsupported("dynamic", "quantplug reads only weights that are stored quantized")
-    block = block if strategy == "block" else (1, group_size or 1) if strategy.endswith("group") else None
+    if strategy.endswith("group"):
+        block = (1, group_size or 1)
+    elif strategy != "block":
+        block = None
     is_symmetric = keys.flag("symmetric") is not False
     if keys.choice("type", ("int", "float")) == "float":
-        known = {(4, "tensor_group", 16): NVFP4, (4, "group", 32): MXFP4}.get((bits, strategy, group_size or 0))
-        scheme = fp8_scheme(block, activations=False) if bits == 8 and strategy != "tensor_group" else known
+        is_fp8 = bits == 8 and strategy != "tensor_group"
+        scheme = fp8_scheme(block, activations=False) if is_fp8 else _FP4_SCHEMES.get((bits, strategy, group_size or 0))
     else:
-        kind, (rows, columns) = ZeroPoint.SYMMETRIC if is_symmetric else ZeroPoint.INTEGER, block or (1, None)
+        zero_point = ZeroPoint.SYMMETRIC if is_symmetric else ZeroPoint.INTEGER
+        rows, columns = block or (1, None)
         is_known = bits in range(1, 9) and strategy != "tensor_group" and rows == 1
-        scheme = Scheme(bits, columns, kind) if is_known else None
+        scheme = Scheme(bits, columns, zero_point) if is_known else None
     if scheme is None or scheme.symmetric != is_symmetric:
         stated = {key: keys.first(key) for key in ("type", "num_bits", "strategy", "group_size", "symmetric")}
         raise CheckpointError(
@@ -168,12 +211,14 @@ def _weight_settings(keys: Keys) -> LayerSettings:
 
 
 def _format_of(scheme: Scheme) -> str:
+    """Return compressed-tensors' name for the way in which this scheme is stored."""
     if scheme.code is Code.E2M1:
         return f"{replace(scheme, activations=None)}-pack-quantized"
     return "float-quantized" if scheme.fp8 else "pack-quantized"
 
 
 def _weight_arguments(settings: LayerSettings) -> dict[str, Any]:
+    """Return the `weights` object of a config group."""
     scheme = settings.scheme
     grouping: dict[str, Any] = {"strategy": "group", "group_size": scheme.group_size}
     if scheme.block_rows > 1:
@@ -190,6 +235,7 @@ def _weight_arguments(settings: LayerSettings) -> dict[str, Any]:
 
 
 def _input_arguments(scheme: Scheme) -> dict[str, Any]:
+    """Return the `input_activations` object of a config group with dynamic FP8 activations."""
     by_group = scheme.fp8 and scheme.group_size
     grouping = {"strategy": "group", "group_size": scheme.group_size} if by_group else {"strategy": "token"}
     return {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, **grouping}

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, StoredTensor, require, require_present
+from quantplug.formats.base import Format, StoredTensor, require, require_present, skip_list
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
 from quantplug.formats.floats import decode_fp8
-from quantplug.module_names import FUSED_WEIGHTS, HEAD
+from quantplug.module_names import FUSED_WEIGHTS
 from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT, FLOAT_DTYPES, FP8, Scheme
 from quantplug.weight import QuantWeight
 
 
 class FbgemmFp8Format(Format):
+    """Reads and writes FP8 linear layers, and Llama 4's fused experts."""
+
     name = "fbgemm_fp8"
     marker_name = "weight_scale"
     fused_names = (*FUSED_WEIGHTS, *(f"{weight}_scale" for weight in FUSED_WEIGHTS))
@@ -28,7 +30,8 @@ class FbgemmFp8Format(Format):
         limit = config.limit("activation_scale_ub") or DEFAULT_ACTIVATION_LIMIT
         settings = LayerSettings(Scheme.of_fp8(None if config.flag("weight_only") else limit))
         skipped = config.names("modules_to_not_convert") or ()
-        return cls(CheckpointConfig(cls.name, cls.name, settings, (), skipped, bool(config.flag("lm_head"))))
+        has_head = bool(config.flag("lm_head"))
+        return cls(CheckpointConfig(cls.name, cls.name, settings, skipped=skipped, quantized_head=has_head))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return StoredTensor("weight", FP8, output_axis=0), StoredTensor("weight_scale", torch.float32, output_axis=0)
@@ -39,21 +42,20 @@ class FbgemmFp8Format(Format):
             raise CheckpointError(
                 f"'weight' is {weight.dtype} {list(weight.shape)}; beside a scale it must be 2-D {FP8}"
             )
-        if (scales := require(tensors, "weight_scale", FLOAT_DTYPES, None)).shape not in (
-            (len(weight), 1),
-            (len(weight),),
-        ):
+        scales = require(tensors, "weight_scale", FLOAT_DTYPES, None)
+        if scales.shape not in ((len(weight), 1), (len(weight),)):
             raise CheckpointError(
                 f"'weight_scale' is {list(scales.shape)}, which contradicts one scale for each of {len(weight)} rows"
             )
         return decode_fp8(tensors, "weight_scale", self.config.default.scheme)
 
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
-        """Llama 4's tensors are `[experts, in, out]`. Both scales are by output, though stored on different axes."""
+        """Decode Llama 4's `[experts, in, out]` tensors. Both scales are by output, but stored on different axes."""
         tensors = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items()}
         decoded = {}
         for name in FUSED_WEIGHTS:
-            weights, scales = require_present(tensors, name), require(tensors, f"{name}_scale", FLOAT_DTYPES, axes=3)
+            weights = require_present(tensors, name)
+            scales = require(tensors, f"{name}_scale", FLOAT_DTYPES, axes=3)
             if weights.dim() != 3 or len(weights) != len(scales) or 1 not in scales.shape[1:]:
                 raise CheckpointError(f"{name!r} {list(weights.shape)} contradicts its scale {list(scales.shape)}")
             pairs = zip(weights, scales, strict=True)
@@ -86,21 +88,24 @@ class FbgemmFp8Format(Format):
 
     @classmethod
     def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        return [*["stock vLLM with --allow-deprecated-quantization"] * fuses, "transformers with FBGEMM"]
+        readers = ["stock vLLM with --allow-deprecated-quantization"] if fuses else []
+        return [*readers, "transformers with FBGEMM"]
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
         limit, *others = {weight.scheme.activation_limit for weight in weights.values()}
         if others:
             raise CheckpointError("an FBGEMM FP8 file has one activation limit, but these layers have several")
-        has_head = any(map(HEAD.search, weights))
-        return describe_fp8(limit, [*dense, *(() if has_head else ("lm_head",))])
+        return describe_fp8(limit, skip_list(weights, dense))
 
 
 def describe_fp8(activation_limit: float | None, skipped: Iterable[str]) -> dict[str, Any]:
-    return {
+    """Return an FBGEMM FP8 config. With a limit of None, it says that the activations are not quantized."""
+    config: dict[str, Any] = {
         "quant_method": FbgemmFp8Format.name,
         "activation_scale_ub": DEFAULT_ACTIVATION_LIMIT if activation_limit is None else activation_limit,
         "modules_to_not_convert": list(skipped),
-        **({"weight_only": True} if activation_limit is None else {}),
     }
+    if activation_limit is None:
+        config["weight_only"] = True
+    return config

@@ -1,6 +1,6 @@
 """FP8 and FP4 layers, which several formats store alike but for the names of their tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -13,34 +13,34 @@ from quantplug.weight import QuantWeight
 
 
 def fp8_scheme(block: tuple[int, int] | None, activations: bool) -> Scheme:
-    """With no block, the scales are by row or by tensor."""
+    """Return the E4M3 scheme with one scale for each `(rows, columns)` block, or for each row if `block` is None."""
     rows, columns = block or (1, None)
     allowed = ActivationQuant() if activations else None
     return Scheme(8, columns, ZeroPoint.SYMMETRIC, code=Code.E4M3, activations=allowed, block_rows=rows)
 
 
 def decode_fp8(tensors: Mapping[str, Tensor], scale_name: str, scheme: Scheme) -> QuantWeight:
+    """Decode the E4M3 tensor `weight`, whose scales are by tensor, row, group or block."""
     codes = require(tensors, "weight", [FP8]).view(torch.uint8).contiguous()
-    scales = _scales(tensors, scale_name, (*FLOAT_DTYPES, E8M0)).float()
+    scales = _require_scales(tensors, scale_name, (*FLOAT_DTYPES, E8M0)).float()
     return QuantWeight(scheme, codes.shape[1], codes, by_row(scale_name, scales, scheme, *codes.shape))
 
 
 def decode_fp4(
     tensors: Mapping[str, Tensor], code_name: str, scale_name: str, scheme: Scheme, global_scale: Tensor | None = None
 ) -> QuantWeight:
-    """NVFP4 if there is a `global_scale`, which multiplies; otherwise MXFP4."""
+    """Decode an E2M1 layer: NVFP4 if there is a `global_scale`, which multiplies the scales, and otherwise MXFP4."""
     codes = require(tensors, code_name, [torch.uint8])
-    rows, columns = len(codes), 2 * codes.shape[1]
-    scales = by_row(
-        scale_name, _scales(tensors, scale_name, [E8M0 if global_scale is None else FP8]), scheme, rows, columns
-    )
-    return QuantWeight(
-        scheme, columns, codes, scales, row_scale=None if global_scale is None else global_scale.repeat(rows)
-    )
+    rows = len(codes)
+    columns = 2 * codes.shape[1]
+    scale_dtype = E8M0 if global_scale is None else FP8
+    scales = by_row(scale_name, _require_scales(tensors, scale_name, [scale_dtype]), scheme, rows, columns)
+    row_scale = None if global_scale is None else global_scale.repeat(rows)
+    return QuantWeight(scheme, columns, codes, scales, row_scale=row_scale)
 
 
 def scalar(tensors: Mapping[str, Tensor], name: str, divides: bool = False) -> Tensor:
-    """A scale of the whole layer, as a float32 factor of shape `[1]`."""
+    """Return a layer's single scale as a float32 factor of shape `[1]`. With `divides`, the file holds its inverse."""
     stored = require(tensors, name, FLOAT_DTYPES, None)
     require_shape(name, stored.flatten(), (1,), "one scale a layer")
     factor = stored.float().flatten().reciprocal() if divides else stored.float().flatten()
@@ -50,7 +50,7 @@ def scalar(tensors: Mapping[str, Tensor], name: str, divides: bool = False) -> T
 
 
 def by_row(name: str, table: Tensor, scheme: Scheme, rows: int, columns: int) -> Tensor:
-    """Scales or zero-points of any code, by tensor, row, group or block -> `[rows, groups]`."""
+    """Check scales or zero-points that are by tensor, row, group or block, and return them as `[rows, groups]`."""
     if scheme.group_size is None and table.shape in ((), (1,), (1, 1), (rows,)):
         return table.reshape(-1, 1).expand(rows, 1).contiguous()
     shape = ceil_div(rows, scheme.block_rows), scheme.group_count(columns)
@@ -60,8 +60,8 @@ def by_row(name: str, table: Tensor, scheme: Scheme, rows: int, columns: int) ->
     return table[torch.arange(rows, device=table.device) // scheme.block_rows]
 
 
-def _scales(tensors: Mapping[str, Tensor], name: str, dtypes: tuple[torch.dtype, ...] | list[torch.dtype]) -> Tensor:
-    """Most writers store E8M0 as plain bytes."""
+def _require_scales(tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.dtype]) -> Tensor:
+    """Return checked scales. Where E8M0 is allowed, uint8 counts as E8M0, because most writers store it so."""
     if E8M0 in dtypes and name in tensors and tensors[name].dtype == torch.uint8:
         tensors = {name: tensors[name].view(E8M0)}
     return require(tensors, name, dtypes, None)

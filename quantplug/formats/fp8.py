@@ -14,8 +14,10 @@ from quantplug.weight import QuantWeight
 
 
 class Fp8Format(Format):
+    """Reads the layers of checkpoints whose `quant_method` is `fp8`."""
+
     name = transformers_name = "fp8"
-    marker_name = "weight_scale_inv"  # it multiplies, despite its name
+    marker_name = "weight_scale_inv"  # weights are multiplied by it, despite its name
     other_markers = ("weight_scale",)
     unused_names = ("input_scale", "activation_scale", "output_scale")
     side_files = ("quantization_config.json",)

@@ -30,19 +30,22 @@ from quantplug.weight import QuantWeight, unless_consecutive
 
 logger = logging.getLogger(__name__)
 
-_ROTATED = "mlp.down_proj"  # the rest of GPTQModel's rotation is folded into the weights
+_ROTATED = "mlp.down_proj"  # only this layer's input is rotated at run time. GPTQModel folds the rest into the weights
 _WORDS = (torch.int8, torch.int16, torch.int32)
-_PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}  # widths in `gptq_p`, from the low bits up
+# `gptq_p` splits each run of 32 codes into bit planes of these widths, from the low bits up.
+_PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}
 
-# What GPTQModel took from each whole word of zero-points in v1, repeating along a row.
+# What GPTQModel subtracts from each whole word of zero-points in v1. The values repeat along a row.
 _WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (0x11111111,), 8: (0x01010101,)}
 
 
 class GPTQFormat(GPTQFamily):
+    """Reads and writes GPTQ's `qweight`, `qzeros`, `scales` and `g_idx`."""
+
     name = "gptq"
     widths = tuple(_WORD_OFFSETS)
     default_recipe = "int4-g64-sym"
-    stock_vllm_fault = None  # methods/gptq.py asks the installed version
+    stock_vllm_fault = None  # it depends on the config, and on the installed version
 
     @classmethod
     def layout_of(cls, config: Keys) -> str | None:
@@ -59,38 +62,46 @@ class GPTQFormat(GPTQFamily):
         )
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
-        settings, rows, columns, group_size = self._measure(tensors, module)
-        scheme = replace(settings.scheme_expected(group_size, columns), rotation=self._rotation(module, columns))
+        settings, rows, columns, group_size = self._match_settings(tensors, module)
+        scheme = replace(settings.scheme_expected(group_size, columns), rotation=self._rotation_order(module, columns))
         if EMBEDDING.search(module):
             return LayerInfo(scheme, (columns, rows), down_columns=True)
         return LayerInfo(scheme, (rows, columns), act_order=bool(settings.act_order) and columns > group_size)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        settings, rows, columns, group_size = self._measure(tensors, module)
-        qweight, qzeros, scales, g_idx = tensors["qweight"], tensors["qzeros"], tensors["scales"], tensors.get("g_idx")
+        settings, rows, columns, group_size = self._match_settings(tensors, module)
+        scales = tensors["scales"]
+        g_idx = tensors.get("g_idx")
         if g_idx is None and settings.act_order is None and len(scales) > 1:
             warn_once(logger, "This GPTQ checkpoint has neither 'g_idx' nor desc_act. Taking it to have no act-order.")
 
         bits = settings.bits
-        codes = as_bytes(qweight.T)[:, : ceil_div(columns * bits, 8)]
+        codes = as_bytes(tensors["qweight"].T)[:, : ceil_div(columns * bits, 8)]
         if self._is_planar(bits):
             codes = torch.cat([pack(_unpack_planes(codes[chunk], bits), bits) for chunk in row_chunks(rows, columns)])
-        zeros = self._zero_points(qzeros, settings, rows)
+        zeros = self._zero_points(tensors["qzeros"], settings, rows)
+        if zeros is not None:
+            zeros = zeros.T
         scheme = settings.scheme_found(group_size, columns, zeros)
         column_group = None if g_idx is None else unless_consecutive(g_idx, scheme)
-        weight = QuantWeight(scheme, columns, codes, scales.T, None if zeros is None else zeros.T, None, column_group)
+        weight = QuantWeight(scheme, columns, codes, scales.T, zeros, column_group=column_group)
         if module and EMBEDDING.search(module):
             return _transposed(weight, replace(scheme, group_size=1), row_group=weight.column_groups())
-        order = self._rotation(module, columns)
+        order = self._rotation_order(module, columns)
         return weight.with_rotation(plain_rotation(order, columns, weight.device)) if order else weight
 
     def check_keys(self, keys: Collection[str]) -> None:
-        if self.config.rotated and (key := next((key for key in keys if key.endswith(f"{_ROTATED}.weight")), None)):
-            raise CheckpointError(f"{key} is dense, but 'rotation' is set, which runs only before a quantized layer")
+        if not self.config.rotated:
+            return
+        for key in keys:
+            if key.endswith(f"{_ROTATED}.weight"):
+                raise CheckpointError(
+                    f"{key} is dense, but 'rotation' is set, which runs only before a quantized layer"
+                )
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()
-        bits, groups = weight.scheme.bits, weight.column_groups()
+        bits = weight.scheme.bits
         self._check_width(bits, *weight.shape)
         require_whole_groups(weight, "GPTQ")
         zeros = whole_zeros(weight, "GPTQ").T
@@ -106,18 +117,14 @@ class GPTQFormat(GPTQFamily):
             "qweight": as_words(codes, torch.int32).T.contiguous(),
             "qzeros": as_words(store(zeros, bits), torch.int32),
             "scales": weight.scales.T.contiguous(),
-            "g_idx": groups.clone(),
+            "g_idx": weight.column_groups().clone(),
         }
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
-        """Its embeddings are grouped across tokens, which no recipe does."""
-        return (
-            is_plain_integer(scheme)
-            and scheme.zero_point is not ZeroPoint.FLOAT
-            and scheme.bits > 1
-            and not is_embedding
-        )
+        if is_embedding:  # GPTQ groups an embedding across tokens, which no recipe does
+            return False
+        return is_plain_integer(scheme) and scheme.zero_point is not ZeroPoint.FLOAT and scheme.bits > 1
 
     @classmethod
     def layout_for(cls, schemes: Collection[Scheme]) -> str:
@@ -128,12 +135,14 @@ class GPTQFormat(GPTQFamily):
 
     @classmethod
     def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        is_usual = all(
+        has_vllm_schemes = all(
             w.scheme.symmetric and w.scheme.bits in (4, 8) and w.scheme.group_size in (None, 32, 64, 128)
             for w in weights
         )
         has_act_order = any(weight.column_group is not None for weight in weights)
-        return [*["stock vLLM"] * (fuses and is_usual and not has_act_order), "GPTQModel"]
+        if fuses and has_vllm_schemes and not has_act_order:
+            return ["stock vLLM", "GPTQModel"]
+        return ["GPTQModel"]
 
     @classmethod
     def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:
@@ -144,9 +153,10 @@ class GPTQFormat(GPTQFamily):
         scheme = replace(weight.scheme, group_size=int(weight.row_group.bincount().max()))
         return _transposed(weight, scheme, column_group=unless_consecutive(weight.row_group, scheme))
 
-    def _measure(self, tensors: Mapping[str, Tensor], module: str | None) -> tuple[GPTQSettings, int, int, int]:
-        """The settings that fit the tensors, the rows, the columns and the group size."""
-        qweight, qzeros = require(tensors, "qweight", _WORDS), require(tensors, "qzeros", _WORDS)
+    def _match_settings(self, tensors: Mapping[str, Tensor], module: str | None) -> tuple[GPTQSettings, int, int, int]:
+        """Return the first of the module's settings that fit the tensors, with the rows, columns and group size."""
+        qweight = require(tensors, "qweight", _WORDS)
+        qzeros = require(tensors, "qzeros", _WORDS)
         scales = require(tensors, "scales", FLOAT_DTYPES)
         g_idx = require_group_index(tensors, "g_idx", len(scales)) if "g_idx" in tensors else None
         candidates = self.config.candidates_for(module)
@@ -157,33 +167,40 @@ class GPTQFormat(GPTQFamily):
             raise candidates[0].contradiction(tensors)
         if g_idx is None and settings.act_order and len(scales) > 1:
             raise CheckpointError("tensor 'g_idx' is missing, and the config sets desc_act: the column order is lost")
-        self._check_width(settings.bits, scales.shape[1], geometry[0])
-        return settings, scales.shape[1], *geometry
+        rows = scales.shape[1]
+        columns, group_size = geometry
+        self._check_width(settings.bits, rows, columns)
+        return settings, rows, columns, group_size
 
-    def _rotation(self, module: str | None, columns: int) -> int:
+    def _rotation_order(self, module: str | None, columns: int) -> int:
+        """Return the order of the Hadamard matrix that this layer's input passes, or 0 if it is not rotated."""
         if not self.config.rotated:
             return 0
         if not (module and ("." in module or HEAD.search(module))):
             raise CheckpointError(f"'rotation' changes the layers called {_ROTATED}, so each needs its full name")
-        if module.endswith(_ROTATED) and not base_order(columns):
+        if not module.endswith(_ROTATED):
+            return 0
+        if not base_order(columns):
             raise CheckpointError(f"'rotation' is set, but no Hadamard matrix of order {columns} is known")
-        return columns * module.endswith(_ROTATED)
+        return columns
 
     def _is_planar(self, bits: int) -> bool:
+        """Return whether codes of this width are stored in bit planes."""
         return self.config.layout == "gptq_p" and bits in _PLANES
 
     def _check_width(self, bits: int, rows: int, columns: int) -> None:
+        """Refuse a width that this layout does not have, or a shape that its bit planes cannot hold."""
         if bits not in _WORD_OFFSETS and not self._is_planar(bits):
             raise CheckpointError(f"layout {self.config.layout!r} has no {bits}-bit form; gptq_p holds 2 to 8 bits")
         if self._is_planar(bits) and (rows % 32 or columns % 32):
             raise CheckpointError(f"{bits}-bit planes need sizes that are multiples of 32, not {rows} x {columns}")
 
     def _zero_points(self, qzeros: Tensor, settings: GPTQSettings, rows: int) -> Tensor | None:
-        """`[groups, rows]`, or None if symmetric."""
-        bits, middle = settings.bits, settings.scheme.middle_code
-        stored = (
-            _unpack_planes(as_bytes(qzeros), bits) if self._is_planar(bits) else unpack(as_bytes(qzeros), bits, rows)
-        )
+        """Return the zero-points as uint8 `[groups, rows]`, or None if the layer is symmetric."""
+        bits = settings.bits
+        middle = settings.scheme.middle_code
+        packed = as_bytes(qzeros)
+        stored = _unpack_planes(packed, bits) if self._is_planar(bits) else unpack(packed, bits, rows)
         zeros = self._undo_v1_offset(qzeros, stored, bits) if self.config.layout == "gptq" else stored
         if settings.symmetric is False:
             return zeros
@@ -200,15 +217,20 @@ class GPTQFormat(GPTQFamily):
         return zeros
 
     def _undo_v1_offset(self, qzeros: Tensor, stored: Tensor, bits: int) -> Tensor:
-        """v1 stores "zero-point minus one", but writers disagree on what that means."""
+        """Add back the 1 that v1 subtracts from each zero-point. `stored` holds the unpacked fields of `qzeros`.
+
+        Most writers subtract from each field. GPTQModel subtracts from whole words, so a borrow crosses fields.
+        """
         writer = self._writer_version()
         by_field = (stored + 1) & ((1 << bits) - 1)
         if writer is None:
             return by_field
+        # Before 7.3.2, GPTQModel chose the offset by the config's top-level `bits`, and not by the layer's.
         rule_bits = bits if writer >= (7, 3, 2) else self.config.default.bits
-        if rule_bits == 3 == bits and writer >= (7,):
+        subtracts_by_field = rule_bits == 3 and writer >= (7,)
+        if subtracts_by_field and bits == 3:
             return by_field
-        if rule_bits not in _WORD_OFFSETS or (rule_bits == 3 and writer >= (7,)):
+        if subtracts_by_field or rule_bits not in _WORD_OFFSETS:
             raise CheckpointError(
                 f"GPTQModel {self.config.gptqmodel_version} offset this {bits}-bit layer's zero-points as if it had "
                 f"{rule_bits} bits, which quantplug cannot undo; save the model again as gptq_v2"
@@ -218,6 +240,7 @@ class GPTQFormat(GPTQFamily):
         return unpack(as_bytes(words), bits, stored.shape[1])
 
     def _writer_version(self) -> tuple[int, ...] | None:
+        """Return the version of GPTQModel that wrote the file, or None if the config names no such writer."""
         version = self.config.gptqmodel_version
         try:
             return None if version is None else Version(version).release
@@ -230,7 +253,7 @@ class GPTQFormat(GPTQFamily):
 def _geometry(
     settings: GPTQSettings, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None
 ) -> tuple[int, int] | None:
-    """The number of columns and the group size, if the shapes agree with these settings."""
+    """Return the number of columns and the group size, or None if the shapes contradict these settings."""
     groups, rows = scales.shape
     columns = len(qweight) * 8 * qweight.element_size() // settings.bits if g_idx is None else len(g_idx)
     largest_group = ceil_div(columns, groups) if g_idx is None or g_idx.is_meta else int(g_idx.bincount().max())
@@ -247,16 +270,20 @@ def _geometry(
 
 
 def _unpack_planes(packed: Tensor, bits: int) -> Tensor:
+    """Unpack `gptq_p`'s bit planes along the last axis, into one uint8 for each code."""
     blocks = packed.unflatten(-1, (-1, 4 * bits))
-    values, low = blocks.new_zeros(*blocks.shape[:-1], 32), 0
+    values = blocks.new_zeros(*blocks.shape[:-1], 32)
+    low_bit = 0
     for width in _PLANES[bits]:
-        values |= unpack(blocks[..., 4 * low : 4 * (low + width)], width, 32) << low
-        low += width
+        values |= unpack(blocks[..., 4 * low_bit : 4 * (low_bit + width)], width, 32) << low_bit
+        low_bit += width
     return values.flatten(-2)
 
 
 def _pack_planes(values: Tensor, bits: int) -> Tensor:
-    blocks, planes = values.unflatten(-1, (-1, 32)), []
+    """Pack codes into bit planes, as the inverse of `_unpack_planes`."""
+    blocks = values.unflatten(-1, (-1, 32))
+    planes = []
     for width in _PLANES[bits]:
         planes.append(pack(blocks & ((1 << width) - 1), width))
         blocks = blocks >> width
@@ -264,7 +291,10 @@ def _pack_planes(values: Tensor, bits: int) -> Tensor:
 
 
 def _transposed(weight: QuantWeight, scheme: Scheme, **groups: Any) -> QuantWeight:
-    """An embedding is stored as `[hidden, vocabulary]`, with groups that run across tokens."""
+    """Return the transpose of a weight, with the given scheme and group indices.
+
+    GPTQ stores an embedding as `[hidden, vocabulary]`, with groups that run across tokens.
+    """
     codes = transpose(weight.codes, scheme.bits, weight.in_features)
     zeros = None if weight.zeros is None else weight.zeros.T
     return QuantWeight(scheme, weight.out_features, codes, weight.scales.T, zeros, **groups)

@@ -23,7 +23,7 @@ ZEROS_MODES = ("quantized", "original", "rescale")
 PER_CHANNEL = -1
 MAX_RULES = 20_000
 
-_OWN_KEYS = ("interleaved", "zeros_mode")
+_OWN_KEYS = ("interleaved", "zeros_mode")  # quantplug's additions, for BitBLAS files
 _ROTATIONS = ("hadamard", "random")  # they differ only in what is folded into the weights
 _EXPERT = re.compile(r"(?P<layer>.+\.experts\.)(?P<number>[0-9]+)(?P<leaf>\..+)")
 _UNSUPPORTED = {
@@ -37,14 +37,15 @@ _UNSUPPORTED = {
 
 @dataclass(frozen=True)
 class GPTQSettings(LayerSettings):
-    """Beside the scheme that they suggest, the keys as the config has them. None where it is silent."""
+    """A layer's keys as the config has them, beside the scheme that they suggest. None means that a key is absent."""
 
     group_size: int | None = None  # or PER_CHANNEL
     symmetric: bool | None = None
-    word_type: str | None = None  # decoding takes it from the tensors
+    word_type: str | None = None  # `pack_dtype`. Decoding ignores it, and goes by the tensors' dtype
 
     @property
     def bits(self) -> int:
+        """Return the width of a code."""
         return self.scheme.bits
 
     @property
@@ -52,19 +53,21 @@ class GPTQSettings(LayerSettings):
         return bool(self.symmetric)
 
     def stored_group_size(self, inferred: int, columns: int) -> int:
+        """Return the config's group size in columns, or `inferred` if the config has none."""
         return columns if self.group_size == PER_CHANNEL else self.group_size or inferred
 
     def scheme_found(self, group_size: int, columns: int, zeros: Tensor | None) -> Scheme:
-        """That of a layer whose tensors show this group size and these zero-points."""
+        """Return the scheme of a layer whose tensors show this group size and these zero-points."""
         kind = ZeroPoint.stored_as(None if zeros is None else zeros.dtype)
         return replace(self.scheme_expected(group_size, columns), zero_point=kind)
 
     def scheme_expected(self, group_size: int, columns: int) -> Scheme:
-        """With the config's word for the zero-points."""
+        """Return the scheme of a layer with this group size, and with the kind of zero-point that the config says."""
         per_channel = group_size == columns and self.scheme.group_size is None
         return replace(self.scheme, group_size=None if per_channel else group_size)
 
     def contradiction(self, tensors: Mapping[str, Tensor]) -> CheckpointError:
+        """Return the error for tensors whose shapes do not fit these settings."""
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
         return CheckpointError(
             f"the shapes ({shapes}) contradict the config's {self.bits} bits and group size {self.group_size}; "
@@ -74,23 +77,27 @@ class GPTQSettings(LayerSettings):
 
 @dataclass(frozen=True)
 class GPTQConfig(CheckpointConfig):
+    """A parsed GPTQ or BitBLAS config. Its `rules` come from the key `dynamic`."""
+
     default: GPTQSettings
     gptqmodel_version: str | None = None
     zeros_mode: str | None = None
     interleaved: bool | None = None
 
     def candidates_for(self, module: str | None) -> list[GPTQSettings]:
-        """The settings that a quantized layer may have, likeliest first. With no name, all that there are.
+        """Return the settings that a quantized layer may have, the likeliest first. With no name, return them all.
 
         Some writers sort `dynamic`, so a rule that matches later may be the one that was applied.
         """
         rules = self.rules_for(module) if module else self.rules
-        matching = [rule.settings for rule in rules if isinstance(rule.settings, GPTQSettings)]
-        return [self.default, *matching] if not module else matching or [self.default]
+        settings = [rule.settings for rule in rules if isinstance(rule.settings, GPTQSettings)]
+        if not module:
+            return [self.default, *settings]
+        return settings or [self.default]
 
 
 class GPTQFamily(Format):
-    """What the two formats have in common."""
+    """The base of the GPTQ and BitBLAS formats, which share their config."""
 
     config: GPTQConfig
     side_files = ("quantize_config.json", "quant_config.json")
@@ -103,45 +110,53 @@ class GPTQFamily(Format):
     @classmethod
     def merge_side_file(cls, own: Mapping[str, Any], side: Mapping[str, Any], file: str) -> dict[str, Any]:
         if _writer_version(own.get("meta"), "quantplug") is not None:
-            # What we write is whole, and `save_pretrained` leaves an earlier model's file where it is.
+            # quantplug writes a complete config, and `save_pretrained` may have left an earlier model's side file.
             return {key: side[key] for key in _OWN_KEYS if key in side} | dict(own)
-        if len(layouts := {_stated_layout(Keys(each, "quantization_config")) for each in (own, side)} - {None}) > 1:
+        layouts = {_stated_layout(Keys(config, "quantization_config")) for config in (own, side)} - {None}
+        if len(layouts) > 1:
             raise CheckpointError(f"config.json and {file} disagree on the layout ({layouts}); correct one of them")
-        # Writers may sort the keys of config.json, and the order of the rules matters.
-        return {**side, **{key: value for key, value in own.items() if key != "dynamic" or value != side.get(key)}}
+        merged = {**side, **own}
+        if "dynamic" in side and side["dynamic"] == own.get("dynamic"):
+            merged["dynamic"] = side["dynamic"]  # the order of the rules matters, and writers may sort config.json
+        return merged
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
+        """Return a config with the commonest settings at the top level, and `dynamic` rules for all other layers."""
         settings = {
             module: (*scheme_keys(weight.scheme).items(), ("desc_act", weight.column_group is not None))
             for module, weight in weights.items()
         }
         commonest = Counter(settings.values()).most_common(1)[0][0]
-        dynamic = {
-            f"{'+' if own else '-'}:{pattern}$": dict(own)
-            for pattern, own in _patterns(dict.fromkeys(dense, ()) | settings)
-            if own != commonest
-        }
-        return {
+        dynamic = {}
+        for pattern, items in _patterns(dict.fromkeys(dense, ()) | settings):
+            if items != commonest:
+                sign = "+" if items else "-"  # a dense layer has no settings
+                dynamic[f"{sign}:{pattern}$"] = dict(items)
+        config = {
             "quant_method": "gptq",
             "checkpoint_format": cls.layout_for([weight.scheme for weight in weights.values()]),
             **dict(commonest),
             "lm_head": any(map(HEAD.search, weights)),
-            **({"dynamic": dynamic} if dynamic else {}),
-            "meta": {"quantizer": [f"quantplug:{__version__}"]},
         }
+        if dynamic:
+            config["dynamic"] = dynamic
+        config["meta"] = {"quantizer": [f"quantplug:{__version__}"]}
+        return config
 
 
 def parse_config(keys: Keys) -> GPTQConfig:
+    """Parse a GPTQ or BitBLAS config, and refuse what quantplug does not implement."""
     if reason := unsupported_feature(keys):
         raise CheckpointError(reason)
     method, layout = method_and_layout(keys)
-    if method not in (("gptq", "bitblas", "awq") if layout == "bitblas" else ("gptq",)):
+    allowed_methods = ("gptq", "bitblas", "awq") if layout == "bitblas" else ("gptq",)
+    if method not in allowed_methods:
         raise CheckpointError(f"quant_method is {method!r}, which contradicts the layout {layout!r}")
     if is_rotated(keys) and (layout == "bitblas" or keys.text("rotation") not in _ROTATIONS):
         raise keys.unsupported("rotation", f"quantplug reads {' and '.join(_ROTATIONS)}, in GPTQ's layouts")
     if keys.first("bits", "wbits", "w_bit") is None:
-        raise CheckpointError("quantization_config has no 'bits'; add the number of bits a weight")
+        raise CheckpointError("quantization_config has no 'bits'; add the number of bits per weight")
     default = layer_settings(keys, GPTQSettings(Scheme(8), act_order=None))
     return GPTQConfig(
         method,
@@ -157,11 +172,12 @@ def parse_config(keys: Keys) -> GPTQConfig:
 
 
 def is_rotated(keys: Keys) -> bool:
+    """Return whether the config sets GPTQModel's `rotation`."""
     return keys.text("rotation") not in (None, "false", "0")
 
 
 def unsupported_feature(keys: Keys) -> str | None:
-    """Why a reader of plain GPTQ or BitBLAS tensors would get this checkpoint wrong, if it would."""
+    """Return why a reader of plain GPTQ or BitBLAS tensors would misread this checkpoint, or None if it would not."""
     for key, reason in _UNSUPPORTED.items():
         if keys.first(key) and keys.text(key) not in ("false", "0"):
             return f"quantization_config sets {key!r}: {reason}"
@@ -172,17 +188,19 @@ def unsupported_feature(keys: Keys) -> str | None:
 
 
 def method_and_layout(keys: Keys) -> tuple[str, str]:
-    unstated = "awq" if (keys.text("version") or "").startswith("gem") else "gptq"  # AWQ's first files name no method
-    return keys.text("quant_method", "method") or unstated, _stated_layout(keys) or "gptq"
+    """Return the config's `quant_method` and its tensor layout, with defaults for a config that omits them."""
+    # AWQ's early files name no method, but have a `version` such as gemm.
+    default_method = "awq" if (keys.text("version") or "").startswith("gem") else "gptq"
+    return keys.text("quant_method", "method") or default_method, _stated_layout(keys) or "gptq"
 
 
 def scheme_keys(scheme: Scheme) -> dict[str, Any]:
-    """A scheme as a config spells it."""
+    """Return the keys by which a GPTQ config states this scheme."""
     return {"bits": scheme.bits, "group_size": scheme.group_size or PER_CHANNEL, "sym": scheme.symmetric}
 
 
 def whole_zeros(weight: QuantWeight, format_name: str) -> Tensor:
-    """uint8 `[out_features, groups]`, spelled out even for a symmetric weight."""
+    """Return integer zero-points as uint8 `[out_features, groups]`, even for a symmetric weight. Refuse float ones."""
     require_integer_codes(weight, format_name)
     if weight.zeros is None:
         return torch.full_like(weight.scales, weight.scheme.middle_code, dtype=torch.uint8)
@@ -192,34 +210,37 @@ def whole_zeros(weight: QuantWeight, format_name: str) -> Tensor:
 
 
 def _stated_layout(keys: Keys) -> str | None:
+    """Return the tensor layout that the config names in any of its spellings, or None if it names none."""
     if keys.text("quant_method", "method") == "bitblas" or keys.flag("is_bitblas_format"):
         return "bitblas"
     return keys.text("format", "checkpoint_format")
 
 
 def layer_settings(keys: Keys, base: GPTQSettings) -> GPTQSettings:
-    bits, group_size = keys.whole("bits", "wbits", "w_bit"), keys.whole("group_size", "q_group_size")
+    """Return `base` with the settings that `keys` overrides."""
+    bits = keys.whole("bits", "wbits", "w_bit")
+    group_size = keys.whole("group_size", "q_group_size")
     if bits is not None and not 1 <= bits <= 8:
         raise keys.invalid("bits", bits, "1 to 8")
     if group_size is not None and group_size < 1 and group_size != PER_CHANNEL:
         raise keys.invalid("group_size", group_size, "positive, or -1 for one scale a row")
     symmetric = keys.flag("sym")
-    if symmetric is None and (zero_point := keys.flag("zero_point")) is not None:
-        symmetric = not zero_point
+    if symmetric is None and keys.flag("zero_point") is not None:  # AWQ's spelling
+        symmetric = not keys.flag("zero_point")
     given: dict[str, Any] = {
         "group_size": group_size,
         "symmetric": symmetric,
         "act_order": keys.flag("desc_act"),
         "word_type": keys.text("pack_dtype"),
     }
-    own = replace(base, **{name: value for name, value in given.items() if value is not None})
-    kind = ZeroPoint.INTEGER if own.symmetric is False else ZeroPoint.SYMMETRIC
-    return replace(
-        own, scheme=Scheme(bits or base.bits, None if own.group_size == PER_CHANNEL else own.group_size, kind)
-    )
+    merged = replace(base, **{name: value for name, value in given.items() if value is not None})
+    group_size = None if merged.group_size == PER_CHANNEL else merged.group_size
+    zero_point = ZeroPoint.INTEGER if merged.symmetric is False else ZeroPoint.SYMMETRIC
+    return replace(merged, scheme=Scheme(bits or base.bits, group_size, zero_point))
 
 
 def _rules(dynamic: Any, default: GPTQSettings) -> tuple[Rule, ...]:
+    """Parse the key `dynamic`. The rules that leave layers dense come first, and otherwise the order is kept."""
     if not isinstance(dynamic, Mapping):
         raise CheckpointError(f"'dynamic' must map patterns to settings, not be a {type(dynamic).__name__}")
     if len(dynamic) > MAX_RULES:
@@ -234,20 +255,25 @@ def _rules(dynamic: Any, default: GPTQSettings) -> tuple[Rule, ...]:
 
 
 def _patterns(settings: Mapping[str, tuple[Any, ...]]) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """A regex for each module, with its settings. A layer's like experts share one, since there may be thousands."""
+    """Yield a regex for each module, with its settings.
+
+    A layer's experts with the same settings share one regex, because a model may have thousands of experts.
+    """
     experts: dict[tuple[str, str], dict[tuple[Any, ...], list[str]]] = {}
-    for module, own in settings.items():
+    for module, items in settings.items():
         if expert := _EXPERT.fullmatch(module):
-            experts.setdefault((expert["layer"], expert["leaf"]), {}).setdefault(own, []).append(expert["number"])
+            numbers_by_settings = experts.setdefault((expert["layer"], expert["leaf"]), {})
+            numbers_by_settings.setdefault(items, []).append(expert["number"])
         else:
-            yield re.escape(module), own
-    for (layer, leaf), kinds in experts.items():
-        for own, numbers in kinds.items():
-            which = r"\d+" if len(kinds) == 1 else f"(?:{'|'.join(numbers)})"
-            yield re.escape(layer) + which + re.escape(leaf), own
+            yield re.escape(module), items
+    for (layer, leaf), numbers_by_settings in experts.items():
+        for items, numbers in numbers_by_settings.items():
+            number_pattern = r"\d+" if len(numbers_by_settings) == 1 else f"(?:{'|'.join(numbers)})"
+            yield re.escape(layer) + number_pattern + re.escape(leaf), items
 
 
 def _writer_version(meta: Any, tool: str) -> str | None:
+    """Return the version of `tool` that the config's `meta` names as the file's writer, or None if it does not."""
     if not isinstance(meta, Mapping):
         return None
     # Where both are named, it was the packer that wrote the zero-points.

@@ -15,10 +15,12 @@ from quantplug.scheme import FP8, NVFP4
 from quantplug.weight import QuantWeight
 
 _SCHEMES = {"fp8": fp8_scheme(None, activations=True), "nvfp4": NVFP4}
-_INNER = "quantization"  # where the side file has its keys
+_INNER = "quantization"  # the side file has its keys in this nested object
 
 
 class ModelOptFormat(Format):
+    """Reads ModelOpt's layers, with a config from config.json or from hf_quant_config.json."""
+
     name = transformers_name = "modelopt"
     marker_name = "weight_scale"
     unused_names = ("input_scale", "output_scale")
@@ -28,15 +30,16 @@ class ModelOptFormat(Format):
 
     @classmethod
     def layout_of(cls, config: Keys) -> str | None:
-        """vLLM adds a suffix to the method, and the side file has none."""
         method = config.text("quant_method", "method")
-        is_own = method.startswith(cls.name) if method else config.section(_INNER).first("quant_algo")
-        return cls.name if is_own else None
+        if method:
+            return cls.name if method.startswith(cls.name) else None  # vLLM adds a suffix to the method
+        return cls.name if config.section(_INNER).first("quant_algo") else None  # the side file names no method
 
     @classmethod
     def merge_side_file(cls, own: Mapping[str, Any], side: Mapping[str, Any], file: str) -> dict[str, Any]:
         stated = Keys(own, "quantization_config"), Keys(side, file).section(_INNER)
-        if len(algorithms := {keys.text("quant_algo") for keys in stated} - {None}) > 1:
+        algorithms = {keys.text("quant_algo") for keys in stated} - {None}
+        if len(algorithms) > 1:
             raise CheckpointError(
                 f"config.json and {file} disagree on 'quant_algo' ({algorithms}); correct one of them"
             )
@@ -45,9 +48,11 @@ class ModelOptFormat(Format):
     @classmethod
     def from_config(cls, config: Keys) -> Self:
         keys = config if config.first("quant_algo") else config.section(_INNER)
-        if (algorithm := keys.text("quant_algo") or "") not in _SCHEMES:
-            raise keys.unsupported("quant_algo", "of ModelOpt's algorithms, quantplug reads FP8 and NVFP4")
-        scheme, skip_key = _SCHEMES[algorithm], "ignore" if keys.first("ignore") else "exclude_modules"
+        algorithm = keys.text("quant_algo") or ""
+        if algorithm not in _SCHEMES:
+            raise keys.unsupported("quant_algo", "quantplug reads FP8 and NVFP4 from ModelOpt files")
+        scheme = _SCHEMES[algorithm]
+        skip_key = "ignore" if keys.first("ignore") else "exclude_modules"
         if scheme.group_size and keys.whole("group_size") not in (None, scheme.group_size):
             raise keys.invalid("group_size", keys.whole("group_size"), "16 for NVFP4")
         rules = tuple(Rule(wildcard_pattern(entry, skip_key), None) for entry in keys.names(skip_key) or ())
@@ -56,14 +61,18 @@ class ModelOptFormat(Format):
         return cls(CheckpointConfig(cls.name, algorithm, LayerSettings(scheme), rules, notes=notes))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        scales = ("weight_scale", *["weight_scale_2"] * (not self.config.default.scheme.fp8))
+        scales = ["weight_scale"] if self.config.default.scheme.fp8 else ["weight_scale", "weight_scale_2"]
         return StoredTensor("weight", FP8, output_axis=0), *(StoredTensor(name, torch.float32, None) for name in scales)
 
     def check_keys(self, keys: Collection[str]) -> None:
-        if key := next((key for key in keys if key.endswith("pre_quant_scale")), None):
-            raise CheckpointError(f"{key} scales that layer's input, which quantplug does not do for ModelOpt files")
+        for key in keys:
+            if key.endswith("pre_quant_scale"):
+                raise CheckpointError(
+                    f"{key} scales that layer's input, which quantplug does not do for ModelOpt files"
+                )
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        if (scheme := self.config.default.scheme).fp8:
+        scheme = self.config.default.scheme
+        if scheme.fp8:
             return decode_fp8(tensors, "weight_scale", scheme)
         return decode_fp4(tensors, "weight", "weight_scale", scheme, scalar(tensors, "weight_scale_2"))

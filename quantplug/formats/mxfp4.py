@@ -20,6 +20,8 @@ _BLOCK_BYTES = 16
 
 
 class Mxfp4Format(Format):
+    """Reads and writes gpt-oss's fused experts."""
+
     name = transformers_name = "mxfp4"
     marker_name = "blocks"
     fused_names = tuple(f"{weight}_{leaf}" for leaf in _LEAVES for weight in FUSED_WEIGHTS)
@@ -29,39 +31,39 @@ class Mxfp4Format(Format):
 
     @classmethod
     def layout_of(cls, config: Keys) -> str | None:
-        """vLLM renames the method."""
+        """Accept `gpt_oss_mxfp4` too, because vLLM renames the method to that."""
         return cls.name if config.text("quant_method", "method") in (cls.name, "gpt_oss_mxfp4") else None
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        only_experts = Rule(Pattern(r"(?!.*\.experts\b)", "quant_method"), None)
-        return cls(CheckpointConfig(cls.name, cls.name, LayerSettings(MXFP4), (only_experts,)))
+        all_but_experts_dense = Rule(Pattern(r"(?!.*\.experts\b)", "quant_method"), None)
+        return cls(CheckpointConfig(cls.name, cls.name, LayerSettings(MXFP4), (all_but_experts_dense,)))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
         return tuple(StoredTensor(leaf, torch.uint8, output_axis=0) for leaf in _LEAVES)
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        """One expert's matrix, with its rows as they are stored."""
-        if (blocks := require(tensors, "blocks", [torch.uint8], axes=3)).shape[2] != _BLOCK_BYTES:
+        """Decode one expert's matrix, with its rows in the order in which they are stored."""
+        blocks = require(tensors, "blocks", [torch.uint8], axes=3)
+        if blocks.shape[2] != _BLOCK_BYTES:
             raise CheckpointError(f"'blocks' is {list(blocks.shape)}, but a block of MXFP4 has {_BLOCK_BYTES} bytes")
-        return decode_fp4({**tensors, "blocks": blocks.flatten(1)}, *_LEAVES, MXFP4)
+        return decode_fp4({**tensors, "blocks": blocks.flatten(1)}, "blocks", "scales", MXFP4)
 
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
         tensors = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items()}
         shapes = {name: list(require_present(tensors, name).shape) for name in self.fused_names}
         if any(len(shape) < 3 for shape in shapes.values()) or len({shape[0] for shape in shapes.values()}) > 1:
-            raise CheckpointError(f"these do not hold the same experts: {shapes}")
-        gate_up, down = (
-            [
-                self.decode(dict(zip(_LEAVES, pair, strict=True)))
-                for pair in zip(*(tensors[f"{weight}_{leaf}"] for leaf in _LEAVES), strict=True)
-            ]
-            for weight in FUSED_WEIGHTS
-        )
+            raise CheckpointError(f"the fused tensors do not hold the same experts: {shapes}")
+        decoded = {}
+        for name in FUSED_WEIGHTS:
+            experts = zip(tensors[f"{name}_blocks"], tensors[f"{name}_scales"], strict=True)
+            decoded[name] = [self.decode({"blocks": blocks, "scales": scales}) for blocks, scales in experts]
+        gate_up = decoded["gate_up_proj"]
         if not gate_up or gate_up[0].out_features % 2:
-            raise CheckpointError(f"these have no rows for gate and up in turn: {shapes}")
-        halves = torch.arange(gate_up[0].out_features, device=gate_up[0].device).view(-1, 2).T.flatten()
-        return dict(zip(FUSED_WEIGHTS, ([expert.take_rows(halves) for expert in gate_up], down), strict=True))
+            raise CheckpointError(f"the fused tensors have no rows for gate and up in turn: {shapes}")
+        even_then_odd = torch.arange(gate_up[0].out_features, device=gate_up[0].device).view(-1, 2).T.flatten()
+        decoded["gate_up_proj"] = [expert.take_rows(even_then_odd) for expert in gate_up]
+        return decoded
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
@@ -69,8 +71,9 @@ class Mxfp4Format(Format):
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
-        if other := next((name for name in weights if name and ".experts." not in name), None):
-            raise CheckpointError(f"an mxfp4 file cannot hold {other}, but only gpt-oss's experts")
+        for module in weights:
+            if module and ".experts." not in module:
+                raise CheckpointError(f"an mxfp4 file cannot hold {module}, but only gpt-oss's experts")
         skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         return {"quant_method": cls.name, "modules_to_not_convert": skipped}
 
@@ -80,18 +83,18 @@ class Mxfp4Format(Format):
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         is_regular = weight.in_features % 32 == 0 and weight.column_group is None and weight.row_scale is None
-        if (weight.scheme, weight.scales.dtype) != (MXFP4, E8M0) or not is_regular:
+        if weight.scheme != MXFP4 or weight.scales.dtype != E8M0 or not is_regular:
             raise CheckpointError(f"an mxfp4 file cannot hold {weight}, but only whole blocks of mxfp4")
         scales = weight.with_scales_by_row().scales.view(torch.uint8)
         return {"blocks": weight.codes.unflatten(1, (-1, _BLOCK_BYTES)).contiguous(), "scales": scales.contiguous()}
 
     def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
-        def alternating(weight: QuantWeight) -> QuantWeight:
+        def alternate_gate_and_up(weight: QuantWeight) -> QuantWeight:
             return weight.take_rows(torch.arange(weight.out_features, device=weight.device).view(2, -1).T.flatten())
 
-        encoded = [list(map(self.encode, experts)) for experts in (map(alternating, gate_up), down)]
-        return {
-            f"{weight}_{leaf}": torch.stack([expert[leaf] for expert in experts])
-            for weight, experts in zip(FUSED_WEIGHTS, encoded, strict=True)
-            for leaf in _LEAVES
-        }
+        tensors = {}
+        for name, experts in zip(FUSED_WEIGHTS, (map(alternate_gate_and_up, gate_up), down), strict=True):
+            encoded = [self.encode(expert) for expert in experts]
+            for leaf in _LEAVES:
+                tensors[f"{name}_{leaf}"] = torch.stack([expert[leaf] for expert in encoded])
+        return tensors

@@ -8,20 +8,22 @@ from typing import Any
 from quantplug.errors import CheckpointError
 
 _MAX_CHARACTERS = 1 << 16
-
 _MAX_REPEATS = 100_000  # compiling writes out each counted repeat
-_SECONDS = 1
+_MATCH_SECONDS = 1
+# Matches a regex that spells out a module's name, perhaps with `\d+` or alternatives. `start` is its literal parent.
 _PLAIN = re.compile(r"\^?(?P<start>(?:\w++\\\.)*+)(?:\w|\\\.|\\d\+|\(\?:[\w|]++\))*+\$?")
 
 
 class InvalidPatternError(CheckpointError):
-    """Unlike a pattern past our limits, it fails in every reader."""
+    """A pattern is not a valid regex. Unlike a pattern past our limits, it fails in every reader."""
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """A regex from a config, with limits on its length, its repeats and the time that it may take to match."""
+
     text: str
-    key: str  # of the config, for errors
+    key: str  # the config's key that holds the pattern, for error messages
     _compiled: Any = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -41,20 +43,21 @@ class Pattern:
 
     @property
     def parent(self) -> str:
-        """How every name that matches begins: whole parts, each with its dot. Empty unless that is plain to see."""
-        return plain["start"].replace("\\", "") if (plain := _PLAIN.fullmatch(self.text)) else ""
+        """Return the prefix of every name that matches, as whole parts with their dots. It is empty if not obvious."""
+        plain = _PLAIN.fullmatch(self.text)
+        return plain["start"].replace("\\", "") if plain else ""
 
     def match(self, module: str) -> bool:
-        """At the start of the name."""
+        """Return whether the pattern matches at the start of the module's name."""
         try:
-            return self._compiled.match(module, timeout=_SECONDS) is not None
+            return self._compiled.match(module, timeout=_MATCH_SECONDS) is not None
         except (TimeoutError, MemoryError) as error:
-            raise self._error(f"takes more than {_SECONDS} s to match {module!r}; simplify it") from error
+            raise self._error(f"takes more than {_MATCH_SECONDS} s to match {module!r}; simplify it") from error
 
     def _error(self, fault: str) -> CheckpointError:
         return CheckpointError(f"the {self.key!r} pattern {self.text!r:.80} {fault}")
 
 
 def wildcard_pattern(text: str, key: str) -> Pattern:
-    """For an entry of a skip list that may stand anywhere in a name, and in which `*` is any text."""
+    """Return the pattern for an entry of a skip list. It may match anywhere in a name, and `*` matches any text."""
     return Pattern("".join(f".*{re.escape(part)}" for part in text.split("*") if part) or ".", key)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantplug import CheckpointError, ZeroPoint, decode, encode
+from quantplug import CheckpointError, OptionError, ZeroPoint, decode, encode
 from quantplug.formats import format_of
 from quantplug.logs import log_once
 from tests.support import fixture_names, make_weight, read_fixture
@@ -73,12 +73,17 @@ def test_round_trip(data, format, dtype):
         ("gptq", make_weight(16, 128, zero="float"), "float zero-points"),
         ("gptq", make_weight(16, 128, bits=5), "multiples of 32"),
         ("gptq", make_weight(16, 256).slice_columns(64, 192), "cut short"),
-        ("awq", make_weight(16, 128), "the formats are gptq, hqq, fbgemm_fp8, bitblas"),
     ],
 )
 def test_encode_refuses_what_it_would_lose(format, weight, cause):
     with pytest.raises(CheckpointError, match=cause):
         encode(weight, format)
+
+
+@pytest.mark.parametrize(("format", "cause"), [("awq", "only reads awq files"), ("aqw", "unknown format 'aqw'")])
+def test_encode_refuses_a_format_that_is_not_written(format, cause):
+    with pytest.raises(OptionError, match=f"{cause}; the formats are gptq, hqq, fbgemm_fp8, bitblas"):
+        encode(make_weight(16, 128), format)
 
 
 class TestZerosModes:

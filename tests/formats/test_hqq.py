@@ -1,4 +1,4 @@
-"""The HQQ format against the `hqq` package itself. test_formats.py decodes its stored fixtures."""
+"""The HQQ format against the `hqq` package itself. test_codecs.py decodes its stored fixtures."""
 
 import pytest
 import torch
@@ -48,7 +48,7 @@ def test_one_scale_for_the_whole_layer():
 def test_axis_0_stays_packed_or_warns(caplog):
     log_once.cache_clear()
     assert decode(*written_by_package(64, 80, 4, 16, 0)[:2]).scales.shape == (4, 80) and not caplog.text
-    assert decode(*written_by_package(24, 80, 4, 16, 0)[:2]).scales.shape == (3, 80) and "2x the room" in caplog.text
+    assert decode(*written_by_package(24, 80, 4, 16, 0)[:2]).scales.shape == (3, 80) and "2x the memory" in caplog.text
 
 
 @pytest.mark.parametrize("name", [name for name in fixture_names("hqq") if "viewfloat" not in name])
@@ -101,7 +101,7 @@ def test_config_as_people_save_it():
         ("zero", None, "'zero' is missing"),
         ("nbits", None, "'nbits' is missing"),
         ("shape", torch.tensor([1 << 40, 1 << 20]), "contradicts the layer's own 'shape'"),
-        ("shape", torch.tensor([-64, -128]), "not those of an HQQ layer"),
+        ("shape", torch.tensor([-64, -128]), "not valid for an HQQ layer"),
         ("group_size", torch.tensor(0), "does not divide"),
         ("group_size", torch.tensor(torch.nan), "does not divide"),
         ("group_size", torch.tensor(32), "contradicts"),
