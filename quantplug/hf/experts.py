@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError
 from quantplug.kernels import ACTIVATIONS
-from quantplug.kernels.base import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE
+from quantplug.kernels.activations import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE
 from quantplug.layers import QuantExperts
 from quantplug.layers.parts import Weight
 from quantplug.logs import warn_once

@@ -1,6 +1,7 @@
 """Kernels: each multiplies by a `QuantWeight`, and knows nothing of checkpoints."""
 
-from quantplug.kernels.base import ACTIVATIONS, GATES, Kernel, Prepared, Spec
+from quantplug.kernels.activations import ACTIVATIONS, GATES
+from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.moe import experts, grouped_matmul
 from quantplug.kernels.op import dequantize, linear, lookup, matmul, reassemble
 from quantplug.kernels.selection import (

@@ -1,43 +1,38 @@
-"""What a kernel is, and what it leaves behind once it has prepared a weight."""
+"""The interface that every kernel implements, and the prepared weight that a kernel returns."""
 
 import json
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property, partial
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from quantplug import settings
 from quantplug.hadamard import factors
+from quantplug.kernels.prologues import Prologue
 from quantplug.rotation import Rotation
-from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, FP8_MAX, Scheme
+from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, Scheme
 from quantplug.weight import QuantWeight
 
-TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}  # the most relative error of a kernel that is right
-FP8_TOLERANCE = 4e-2  # with FP8 activations: rounding them costs 2.6e-2, and rounding integer weights as much
+# The largest relative error that a correct kernel may have, by the dtype of the activations.
+TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}
+# The same with FP8 activations. Rounding them costs 2.6e-2, and rounding integer weights to FP8 as much again.
+FP8_TOLERANCE = 4e-2
 
-# Of a gated MLP, in the order by which csrc/activations.cuh numbers them.
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
-CLAMPED_GATE = "swigluoai"  # gpt-oss's, which also changes the up projection
-GATES = (*ACTIVATIONS, CLAMPED_GATE)
-CLAMP_LIMIT, CLAMP_ALPHA = 7.0, 1.702
+# The name of a rotation's scales in `Prepared.tensors`. They are `[1 or experts, in]`, and all rows are equal.
+ROTATION_SCALES = "rotation_scales"
 
-ROTATION_SCALES = "rotation_scales"  # among the tensors of a `Prepared`: `[1 or experts, in]`, with like rows
+# A launch that is bound ahead and checks nothing. It takes `x`, the prepared tensors in order, and the bias.
+FastPath = Callable[[Tensor, list[Tensor], Tensor | None], Tensor]
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, FP8, E8M0, torch.float64, torch.uint8)}
 
 
 @dataclass(frozen=True)
 class Spec:
-    """All of a prepared weight but its tensors. It crosses the custom op as a string."""
+    """Everything about a prepared weight except its tensors. The custom ops take it as a JSON string."""
 
     kernel: str
     scheme: Scheme
@@ -47,163 +42,132 @@ class Spec:
     activation_dtype: torch.dtype
     scale_dtype: torch.dtype
     zero_dtype: torch.dtype | None
-    granule: int | None = None  # columns that share a stored scale, where a kernel regroups them
-    quantizes_from: int | None = None  # the fewest tokens that are quantized; in a stack, once an expert
-    experts: int | None = None  # for a stack; the features are those of one expert
-    tuned_for: tuple[int, ...] = ()  # batch sizes, where a library tunes as it builds
-    interleaved: bool = False  # as `packing.interleave` leaves the codes
-    batch_invariant: bool = False  # a row of `x` gives the same bits in any batch
-    rotation: int = 0  # as in `Scheme`. The ops see to it: a kernel's own `scheme` and `in_features` come after it
-    margins: tuple[int, int] = (0, 0)  # as in `Rotation`
+    granule: int | None = None  # the columns that share a stored scale, if the kernel regroups them
+    quantizes_from: int | None = None  # the smallest batch that is quantized to 8 bits; for experts, in routed tokens
+    experts: int | None = None  # the number of experts in a stack, whose features above are those of one expert
+    tuned_for: tuple[int, ...] = ()  # the batch sizes that the BitBLAS library tuned its operators for
+    interleaved: bool = False  # whether the codes are in the order of `packing.interleave`
+    batch_invariant: bool = False  # whether a row of `x` gives the same bits in any batch
+    # The order of the input's Hadamard rotation, or 0. `scheme` and `in_features` describe the weight after it.
+    rotation: int = 0
+    margins: tuple[int, int] = (0, 0)  # the zero columns that the rotation adds on each side of the input
 
     @property
     def input_width(self) -> int:
+        """Return the number of columns in the caller's input, before a rotation pads it."""
         return self.in_features - sum(self.margins)
 
     def quantizes(self, tokens: int) -> bool:
+        """Return whether a batch of this many tokens is quantized to 8 bits before the matmul."""
         return self.quantizes_from is not None and tokens >= self.quantizes_from
 
     def serialize(self) -> str:
+        """Return the spec as JSON."""
         return json.dumps(asdict(self), default=str)
 
     @cached_property
     def text(self) -> str:
-        """A key for caches: it hashes far sooner than the fields do."""
+        """Return the JSON, computed once. As a cache key, it hashes much faster than the fields do."""
         return self.serialize()
 
     @staticmethod
     @cache
     def parse(text: str) -> "Spec":
+        """Return the spec that `serialize` wrote as `text`."""
         fields = json.loads(text)
         fields |= {name: _DTYPES[value] for name, value in fields.items() if name.endswith("_dtype") and value}
         fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-        return Spec(**fields | {"scheme": Scheme.from_stored(fields["scheme"])})
+        fields["scheme"] = Scheme.from_stored(fields["scheme"])
+        return Spec(**fields)
 
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A weight in one kernel's own layout. The first tensor is `qweight`: the codes, as flat bytes."""
+    """A weight, or a stack of experts, in one kernel's layout. The first tensor is `qweight`, the codes as bytes."""
 
     spec: Spec
     tensors: Mapping[str, Tensor]
 
     @property
     def rotation(self) -> Rotation | None:
+        """Return the rotation that the input must pass before the matmul, if there is one."""
         spec = self.spec
         return Rotation(spec.rotation, self.tensors[ROTATION_SCALES][0], spec.margins) if spec.rotation else None
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """`rms_norm(x + residual) * (weight + offset)`. If there is a residual, `sums` receives the sum."""
-
-    weight: Tensor
-    epsilon: float
-    offset: float = 0.0
-    residual: Tensor | None = None
-    sums: Tensor | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        total = x.float() if self.residual is None else x.float() + self.residual
-        if self.residual is not None and self.sums is not None:
-            self.sums.copy_(total)
-        return functional.rms_norm(total, x.shape[1:], self.weight.float() + self.offset, self.epsilon).to(x.dtype)
-
-
-@dataclass(frozen=True, eq=False)
-class Gate:
-    """`activation(x) * up`."""
-
-    up: Tensor
-    activation: str
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return gated(x.float(), self.up.float(), self.activation).to(x.dtype)
-
-
-@dataclass(frozen=True, eq=False)
-class Rotated:
-    """`rotation(first(x))`."""
-
-    rotation: Rotation
-    first: Norm | Gate | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.rotation(self.first(x) if self.first else x)
-
-
-def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    """`activation` is one of GATES."""
-    if activation == CLAMPED_GATE:
-        return clamped_swiglu(gate, up, CLAMP_LIMIT, CLAMP_ALPHA, 1.0)
-    return ACTIVATIONS[activation](gate) * up
-
-
-def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
-    gate = gate.clamp(max=limit)
-    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
-
-
-Prologue = Norm | Gate | Rotated  # what makes a matmul's input from `x`
-Shortcut = Callable[[Tensor, list[Tensor], Tensor | None], Tensor]  # takes `x`, a weight's tensors and the bias
-
-
 class Kernel(ABC):
+    """One way to multiply by a quantized weight. A single instance serves every layer."""
+
     name: str
-    device_type: str | None = None  # if it runs on no other
-    looks_up = False  # whether `lookup` unpacks only the rows it is asked for
+    device_type: str | None = None  # the only type of device that it runs on, or None for any
+    supports_lookup = False  # whether `lookup` unpacks only the requested rows, so that it suits an embedding
 
     @abstractmethod
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
-        """Why it cannot serve this weight, on the weight's device, with activations of `dtype`."""
+        """Return why the kernel cannot serve the weight on its device with activations of `dtype`, or None."""
 
     @abstractmethod
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
-        """Also does all compiling, so that `matmul` is safe inside a graph capture. May raise KernelError."""
+        """Convert the weight to the kernel's layout, or raise KernelError.
+
+        It also does all compiling, so that `matmul` is safe inside a CUDA graph capture.
+        """
 
     @abstractmethod
     def restore(self, prepared: Prepared) -> QuantWeight:
-        """The inverse of `prepare`, with no loss."""
+        """Return the weight that `prepare` was given, with no loss."""
 
     @abstractmethod
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        """`[tokens, in]` with any strides -> contiguous `[tokens, out]`. There is at least one token."""
+        """Return `x @ weight.T + bias` as a contiguous `[tokens, out]`.
+
+        `x` is `[tokens, in]`, with any strides and at least one token.
+        """
 
     def matmul_after(self, prologue: Prologue, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        """`matmul` of `prologue(x)`, for a kernel that can do the two faster together."""
+        """Return the `matmul` of `prologue(x)`. A kernel overrides this if it can do the two faster together."""
         return self.matmul(prologue(x), prepared, bias)
 
     def prepare_rotation(self, prepared: Prepared) -> None:
-        """Makes the rotation of a matrix or a stack safe inside a graph capture, as `prepare` does the rest."""
+        """Build all that the rotation of a weight or a stack needs, so that it is safe inside a graph capture."""
         factors(prepared.spec.rotation, prepared.tensors[ROTATION_SCALES].device)
 
-    def shortcut(self, x: Tensor, prepared: Prepared) -> Shortcut | None:
-        """A matmul that spares the host, for arguments that are like these in all but their values and addresses.
+    def fast_path(self, x: Tensor, prepared: Prepared) -> FastPath | None:
+        """Return a pre-bound launch that skips the Python checks, or None if the kernel has none.
 
-        `x` is contiguous and not empty, and has any leading dimensions.
+        It is called only with arguments that differ from these in nothing but their values and addresses.
+        `x` is contiguous and not empty, and may have any leading dimensions.
         """
         return None
 
     def lookup(self, ids: Tensor, prepared: Prepared) -> Tensor:
-        """`[tokens]` row numbers -> contiguous `[tokens, in]`. There is at least one."""
+        """Return the dequantized rows `ids` as a contiguous `[tokens, in]`. There is at least one id."""
         return self.restore(prepared).take_rows(ids).dequantize(prepared.spec.activation_dtype)
 
     def dequantize(self, prepared: Prepared) -> Tensor:
-        """A new `[out, in]` tensor in the dtype of the activations."""
+        """Return the dense weight as a new `[out, in]` tensor, in the dtype of the activations."""
         return self.restore(prepared).dequantize(prepared.spec.activation_dtype)
 
     def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
-        """As `rejects`, for like weights. A kernel that takes them has the three methods below."""
+        """Return why the kernel cannot serve these experts, which share a scheme and a shape, or None.
+
+        A kernel that accepts experts must implement `prepare_stack`, `restore_expert` and `grouped_matmul`.
+        """
         return "it has no grouped matmul"
 
     def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
+        """Convert one projection of all experts to the kernel's layout, and compile as `prepare` does."""
         raise NotImplementedError
 
     def restore_expert(self, prepared: Prepared, expert: int) -> QuantWeight:
+        """Return one of the weights that `prepare_stack` was given."""
         raise NotImplementedError
 
     def grouped_matmul(self, x: Tensor, prepared: Prepared, expert_ids: Tensor) -> Tensor:
-        """`[tokens, in]` and `[tokens, slots]` -> `[tokens, slots, out]`. An id that names no expert gives zeros."""
+        """Multiply each token by the expert in each of its top-k slots, and return `[tokens, slots, out]`.
+
+        `x` is `[tokens, in]` and `expert_ids` is `[tokens, slots]`. An id that names no expert gives zeros.
+        """
         raise NotImplementedError
 
     def fused_experts(
@@ -211,14 +175,14 @@ class Kernel(ABC):
         x: Tensor,
         stacks: Sequence[Prepared],
         expert_ids: Tensor,
-        weights: Tensor | None,
-        activation: str,
+        routing_weights: Tensor | None,
+        gate_activation: str,
         biases: Sequence[Tensor] = (),
     ) -> Tensor | None:
-        """`kernels.experts`, if this kernel has a faster way than by `grouped_matmul`. It includes any rotation."""
+        """Compute `kernels.experts`, rotations included, or return None to leave that to `grouped_matmul`."""
         return None
 
-    def _prepared(
+    def _make_prepared(
         self,
         weight: QuantWeight,
         dtype: torch.dtype,
@@ -227,18 +191,25 @@ class Kernel(ABC):
         quantizes_from: int | None = None,
         experts: int | None = None,
     ) -> Prepared:
-        if weight.scheme.activations is None or (weight.scheme.int8_activations and not quantizes_from):
+        """Bundle `tensors` with their spec. The scheme and the settings may override `quantizes_from`."""
+        scheme = weight.scheme
+        if scheme.activations is None or (scheme.int8_activations and not quantizes_from):
             quantizes_from = None
         elif settings.always_quantizes_activations() or (quantizes_from and settings.is_batch_invariant()):
             quantizes_from = 1
-        dtypes = dtype, weight.scales.dtype, None if weight.zeros is None else weight.zeros.dtype
         rows, columns = weight.shape
-        spec = Spec(self.name, weight.scheme, rows, columns, tuple(tensors), *dtypes, granule, quantizes_from, experts)
-        return Prepared(replace(spec, batch_invariant=settings.is_batch_invariant()), tensors)
-
-
-def rounded_to_fp8(x: Tensor, spec: Spec) -> Tensor:
-    """float32 `x`, as FBGEMM's quantizer leaves it. For devices with no FP8 units."""
-    peaks = x.abs().amax(-1, keepdim=True).float().clamp(max=spec.scheme.activation_limit or math.inf)
-    scales = (peaks / FP8_MAX).clamp(min=1 / (FP8_MAX * 512))
-    return (x * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scales
+        spec = Spec(
+            kernel=self.name,
+            scheme=scheme,
+            out_features=rows,
+            in_features=columns,
+            tensor_names=tuple(tensors),
+            activation_dtype=dtype,
+            scale_dtype=weight.scales.dtype,
+            zero_dtype=None if weight.zeros is None else weight.zeros.dtype,
+            granule=granule,
+            quantizes_from=quantizes_from,
+            experts=experts,
+            batch_invariant=settings.is_batch_invariant(),
+        )
+        return Prepared(spec, tensors)

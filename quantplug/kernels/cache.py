@@ -15,8 +15,12 @@ _DIGEST_BYTES = 32
 
 
 def cached_code(name: str, key: object, build: Callable[[], bytes]) -> bytes:
-    """`repr(key)` holds all that the code depends on."""
-    path = settings.cache_folder() / "kernels" / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.bin"
+    """Return compiled code from the cache, or else call `build` and store its result.
+
+    `repr(key)` must hold all that the code depends on.
+    """
+    key_hash = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    path = settings.cache_folder() / "kernels" / f"{name}-{key_hash}.bin"
     if code := _read(path):
         return code
     code = build()
@@ -29,14 +33,16 @@ def cached_code(name: str, key: object, build: Callable[[], bytes]) -> bytes:
 
 
 def _digest(path: Path, code: bytes) -> bytes:
-    # With the name, so that a whole file under another kernel's name is refused too.
+    """Return a file's checksum. It covers the name, so that an intact file under another kernel's name is refused."""
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
 def _read(path: Path) -> bytes | None:
+    """Return the code in a cache file, or None if the file is unreadable or fails its checksum."""
     try:
         stored = path.read_bytes()
     except OSError:
         return None
-    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    digest = stored[:_DIGEST_BYTES]
+    code = stored[_DIGEST_BYTES:]
     return code if digest == _digest(path, code) else None

@@ -13,17 +13,20 @@ from quantplug.scheme import Code
 from quantplug.weight import QuantWeight
 
 _GROUP_SIZES = (32, 64, 128, 256)
-_BLOCK_ROWS = 64  # on no CPU does the 4-bit layout mix more rows
-_LARGEST_BATCH = 256  # the ops unpack anew for every few tokens; past this, unpacking once is faster
-_SIGN_BIT = 0x80
+_BLOCK_ROWS = 64  # The 4-bit op's layout mixes at most this many rows, on any CPU.
+_LARGEST_BATCH = 256  # The ops unpack again for every few tokens, so past this, unpacking once is faster.
+_SIGN_BIT = 0x80  # Flipping it turns a symmetric 8-bit code into the int8 value that it stands for.
 
 
 class CpuKernel(Kernel):
+    """Runs int4 and symmetric int8 weights in bfloat16. It keeps the exact scales beside the ops' rounded ones."""
+
     name = "cpu"
     device_type = "cpu"
 
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
-        scheme, (rows, columns) = weight.scheme, weight.shape
+        scheme = weight.scheme
+        rows, columns = weight.shape
         if weight.device.type != "cpu":
             return "it needs a CPU"
         if scheme.activations and settings.always_quantizes_activations():
@@ -43,34 +46,42 @@ class CpuKernel(Kernel):
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         tables = {name: table.clone() for name, table in weight.tensors().items() if name != "codes"}
         if weight.scheme.bits == 8:
-            codes, rounded = weight.codes ^ _SIGN_BIT, weight.scales.flatten()
+            codes = weight.codes ^ _SIGN_BIT
+            rounded = weight.scales.flatten()
         else:
             chunks = row_chunks(*weight.shape, multiple=_BLOCK_ROWS)
             codes = torch.cat([_pack_for_op(weight.unpack_codes(rows)) for rows in chunks])
             # The op computes (code - 8) * scale + offset.
-            zeros, scales = 8 if weight.zeros is None else weight.zeros.float(), weight.scales.float()
-            rounded = torch.stack([scales.T, ((8 - zeros) * scales).T], -1)
+            scales = weight.scales.float()
+            zeros = 8 if weight.zeros is None else weight.zeros.float()
+            offsets = (8 - zeros) * scales
+            rounded = torch.stack([scales.T, offsets.T], -1)
         rounded = rounded.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        return self._prepared(weight, dtype, {"qweight": codes.reshape(-1), "rounded_scales": rounded, **tables})
+        return self._make_prepared(weight, dtype, {"qweight": codes.reshape(-1), "rounded_scales": rounded, **tables})
 
     def restore(self, prepared: Prepared) -> QuantWeight:
-        spec, tensors = prepared.spec, prepared.tensors
+        spec = prepared.spec
+        tensors = prepared.tensors
         codes = tensors["qweight"].view(spec.out_features, -1)
         if spec.scheme.bits == 8:
             codes = codes ^ _SIGN_BIT
         else:
-            places = _places(spec.in_features)
-            blocks = (unpack(block.view(1, -1), 4, len(places))[0] for block in codes.split(_BLOCK_ROWS))
-            codes = torch.cat([pack(block.index_select(0, places).view(_BLOCK_ROWS, -1), 4) for block in blocks])
+            positions = _code_positions(spec.in_features)
+            blocks = []
+            for block in codes.split(_BLOCK_ROWS):
+                in_op_order = unpack(block.view(1, -1), 4, len(positions))[0]
+                blocks.append(pack(in_op_order.index_select(0, positions).view(_BLOCK_ROWS, -1), 4))
+            codes = torch.cat(blocks)
         return QuantWeight(spec.scheme, spec.in_features, codes, tensors["scales"], tensors.get("zeros"))
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        spec, scales = prepared.spec, prepared.tensors["rounded_scales"]
+        spec = prepared.spec
+        scales = prepared.tensors["rounded_scales"]
         if len(x) > _LARGEST_BATCH:
             reference = TorchKernel()
             return reference.matmul(x, reference.prepare(self.restore(prepared), x.dtype), bias)
         codes = prepared.tensors["qweight"].view(spec.out_features, -1)
-        x = x.clone(memory_format=torch.contiguous_format)  # the ops assume aligned rows
+        x = x.clone(memory_format=torch.contiguous_format)  # The ops assume aligned rows.
         if spec.scheme.bits == 8:
             y = torch._weight_int8pack_mm(x, codes.view(torch.int8), scales)
         else:
@@ -83,10 +94,15 @@ def _pack_for_op(codes: Tensor) -> Tensor:
 
 
 @cache
-def _places(columns: int) -> Tensor:
-    """Where the op's layout puts each code of a block. That depends on the CPU, so we pack the codes' own numbers."""
-    numbers = torch.arange(_BLOCK_ROWS * columns, device="cpu").view(_BLOCK_ROWS, columns)
-    found = torch.zeros_like(numbers).view(-1)
-    for shift in range(0, numbers.numel().bit_length(), 4):
-        found |= unpack(_pack_for_op(numbers >> shift & 15).view(1, -1), 4, len(found))[0].long() << shift
-    return found.argsort().int()
+def _code_positions(columns: int) -> Tensor:
+    """Return where the 4-bit op's layout puts each code of a block of rows.
+
+    The layout depends on the CPU, so we find it by packing each code's index, four bits at a time.
+    """
+    indices = torch.arange(_BLOCK_ROWS * columns, device="cpu").view(_BLOCK_ROWS, columns)
+    packed_indices = torch.zeros_like(indices).view(-1)
+    for shift in range(0, indices.numel().bit_length(), 4):
+        packed = _pack_for_op((indices >> shift) & 15)
+        nibbles = unpack(packed.view(1, -1), 4, len(packed_indices))[0]
+        packed_indices |= nibbles.long() << shift
+    return packed_indices.argsort().int()

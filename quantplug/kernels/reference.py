@@ -1,5 +1,6 @@
 """The reference kernels, in plain torch: slow, but right for every weight on every device."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,38 +9,39 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import KernelError
-from quantplug.kernels.base import Kernel, Prepared, rounded_to_fp8
+from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.packing import row_chunks, working_values
+from quantplug.scheme import FP8, FP8_MAX
 from quantplug.weight import QuantWeight
 
 
 class TorchKernel(Kernel):
-    """Unpacks a chunk of rows at a time."""
+    """Dequantizes a chunk of rows at a time on every call, and multiplies in float32."""
 
     name = "torch"
-    looks_up = True
+    supports_lookup = True
 
     def rejects(self, weight: QuantWeight, dtype: torch.dtype) -> str | None:
         return None
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
-        # Copies, since a slice would keep the whole of its parent alive.
+        # The tensors are copied, because a slice would keep the whole of its parent alive.
         tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weight.tensors().items()}
-        return self._prepared(weight, dtype, {"qweight": tensors.pop("codes").view(-1), **tensors})
+        codes = tensors.pop("codes")
+        return self._make_prepared(weight, dtype, {"qweight": codes.view(-1), **tensors})
 
     def restore(self, prepared: Prepared) -> QuantWeight:
-        """A subclass may keep more tensors than the weight's own."""
-        spec, codes = prepared.spec, prepared.tensors["qweight"].view(prepared.spec.out_features, -1)
-        own: dict[str, Any] = {
-            name: t for name, t in prepared.tensors.items() if name in QuantWeight.__dataclass_fields__
+        spec = prepared.spec
+        codes = prepared.tensors["qweight"].view(spec.out_features, -1)
+        # A subclass may keep further tensors, which are no part of the weight.
+        tables: dict[str, Any] = {
+            name: tensor for name, tensor in prepared.tensors.items() if name in QuantWeight.__dataclass_fields__
         }
-        return QuantWeight(spec.scheme, spec.in_features, codes, **own)
+        return QuantWeight(spec.scheme, spec.in_features, codes, **tables)
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
-        weight, wide_x = (
-            self.restore(prepared),
-            rounded_to_fp8(x, prepared.spec) if prepared.spec.quantizes(len(x)) else x.float(),
-        )
+        weight = self.restore(prepared)
+        wide_x = rounded_to_fp8(x, prepared.spec) if prepared.spec.quantizes(len(x)) else x.float()
         y = x.new_empty(len(x), weight.out_features)
         for rows in row_chunks(*weight.shape, values=working_values(x.device)):
             dense = weight.slice_rows(rows.start, rows.stop).dequantize(torch.float32)
@@ -47,15 +49,18 @@ class TorchKernel(Kernel):
         return y
 
     def rejects_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> str | None:
-        return next(filter(None, (self.rejects(expert, dtype) for expert in experts)), None)
+        for expert in experts:
+            if reason := self.rejects(expert, dtype):
+                return reason
+        return None
 
     def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
         if any(expert.column_group is not None for expert in experts):
             groups = max(expert.scales.shape[1] for expert in experts)
             experts = [expert.with_column_groups(groups) for expert in experts]
-        each = [self.prepare(expert, dtype) for expert in experts]
-        tensors = {name: torch.stack([one.tensors[name] for one in each]) for name in each[0].tensors}
-        return Prepared(replace(each[0].spec, experts=len(experts)), tensors)
+        prepared = [self.prepare(expert, dtype) for expert in experts]
+        tensors = {name: torch.stack([expert.tensors[name] for expert in prepared]) for name in prepared[0].tensors}
+        return Prepared(replace(prepared[0].spec, experts=len(experts)), tensors)
 
     def restore_expert(self, prepared: Prepared, expert: int) -> QuantWeight:
         return self.restore(_one_expert(prepared, expert))
@@ -68,7 +73,7 @@ class TorchKernel(Kernel):
 
 
 class DenseKernel(TorchKernel):
-    """Unpacks once. The packed weight stays too, so that the layer can be saved and moved with no loss."""
+    """Dequantizes once. It keeps the packed weight too, so that the layer can be saved and moved with no loss."""
 
     name = "dense"
 
@@ -76,7 +81,7 @@ class DenseKernel(TorchKernel):
         dense = weight.dequantize(dtype)
         if not dense.isfinite().all():
             raise KernelError(f"its weights are too large for {dtype}")
-        return self._prepared(weight, dtype, {**super().prepare(weight, dtype).tensors, "unpacked": dense})
+        return self._make_prepared(weight, dtype, {**super().prepare(weight, dtype).tensors, "unpacked": dense})
 
     def matmul(self, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         if prepared.spec.quantizes(len(x)):
@@ -90,20 +95,29 @@ class DenseKernel(TorchKernel):
         return prepared.tensors["unpacked"].clone()
 
 
+def rounded_to_fp8(x: Tensor, spec: Spec) -> Tensor:
+    """Round each token to FP8 as FBGEMM's quantizer does, and return the result in float32. It needs no FP8 units."""
+    peaks = x.abs().amax(-1, keepdim=True).float().clamp(max=spec.scheme.activation_limit or math.inf)
+    scales = (peaks / FP8_MAX).clamp(min=1 / (FP8_MAX * 512))
+    return (x * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scales
+
+
 def expert_by_expert(
     x: Tensor, expert_ids: Tensor, experts: int, out_features: int, multiply: Callable[[Tensor, int], Tensor]
 ) -> Tensor:
-    """`Kernel.grouped_matmul`, given a way to multiply rows by one expert."""
+    """Compute `Kernel.grouped_matmul` in a loop, where `multiply(rows, expert)` applies one expert."""
     y = x.new_zeros(*expert_ids.shape, out_features)
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        for expert in range(experts):  # a graph cannot ask which are needed
+        for expert in range(experts):  # A graph cannot read the ids on the host, so every expert runs.
             y = torch.where(expert_ids[..., None] == expert, multiply(x, expert)[:, None], y)
         return y
-    for expert in filter(range(experts).__contains__, expert_ids.unique().tolist()):
-        tokens, slots = torch.where(expert_ids == expert)
-        y[tokens, slots] = multiply(x[tokens], expert)
+    for expert in expert_ids.unique().tolist():
+        if 0 <= expert < experts:
+            tokens, slots = torch.where(expert_ids == expert)
+            y[tokens, slots] = multiply(x[tokens], expert)
     return y
 
 
 def _one_expert(stack: Prepared, expert: int) -> Prepared:
+    """Return a view of one expert of a stack, as a prepared weight."""
     return Prepared(stack.spec, {name: tensor[expert] for name, tensor in stack.tensors.items()})

@@ -15,7 +15,7 @@ from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format
 from quantplug.formats.base import require, require_present, require_shape
-from quantplug.kernels.base import CLAMPED_GATE
+from quantplug.kernels.activations import CLAMPED_GATE
 from quantplug.layers.parts import Part, Weight, register_tensors
 from quantplug.layers.stacks import Addition, apply_stacks, prepare_stacks
 from quantplug.module_names import EXPERT_BIASES, FUSED_WEIGHTS

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from quantplug.kernels import ACTIVATIONS, GATES
-from quantplug.kernels.base import CLAMP_LIMIT, clamped_swiglu
+from quantplug.kernels.activations import CLAMP_LIMIT, clamped_swiglu
 
 
 def activation_of(layer: Any) -> str | Callable[[Tensor], Tensor] | None:

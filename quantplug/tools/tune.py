@@ -107,7 +107,7 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
         gemm.load(tiles)
         for tile in tiles:
             error = (call(gemm, tile, x, tensors) - reference).norm() / reference.norm()
-            if not error <= (FP8_TOLERANCE if gemm.shape.encoding.fp8_x else TOLERANCE[dtype]):
+            if not error <= (FP8_TOLERANCE if gemm.shape.encoding.quantized_x else TOLERANCE[dtype]):
                 raise KernelError(f"{tile} is wrong by {error:.2g} on {weight}; please report it")
             times[tile] = Replay([partial(call, gemm, tile, x, copy) for copy in copies], tokens).microseconds()
         best = min(tiles, key=lambda tile: times[tile] * (1 if tile == tiles[0] else _MIN_GAIN))

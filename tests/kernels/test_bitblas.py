@@ -8,8 +8,8 @@ import torch
 from quantplug import CheckpointError, KernelError, QuantLinear, decode, quantize
 from quantplug.kernels import KERNELS, Spec
 from quantplug.kernels.bitblas import kernel, library, tuning_for
-from quantplug.kernels.bitblas.check import check
-from quantplug.kernels.bitblas.operator import Problem, operands
+from quantplug.kernels.bitblas.builder import check
+from quantplug.kernels.bitblas.library import Problem, operands
 from quantplug.packing import deinterleave
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
@@ -68,7 +68,7 @@ def asked(monkeypatch):
     """The problems that the library is asked for. Each gets `right_operator`."""
     problems = []
     monkeypatch.setattr(library, "operator_for", lambda problem, device: problems.append(problem) or right_operator)
-    for cached in ("_operators", "_best_form"):
+    for cached in ("_operators", "_fastest_working_spec"):
         monkeypatch.setattr(kernel, cached, getattr(kernel, cached).__wrapped__)
     monkeypatch.setattr(KERNELS["bitblas"], "rejects", kernel.rejects_weight)
     monkeypatch.setenv("QUANTPLUG_KERNEL", "bitblas")

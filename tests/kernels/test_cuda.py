@@ -117,7 +117,7 @@ def test_odd_shapes_on_warps_that_share_x(few_tiles, recipe, dtype):
 def test_act_order_and_cut_groups(kernel, few_tiles, columns, shuffled):
     weight = gpu_weight(200, 2048, shuffled=shuffled).slice_columns(*columns)
     layer = check(weight, kernel)
-    assert torch.equal(layer.weights()[0].dequantize(), weight.dequantize())
+    assert torch.equal(layer.all_weights()[0].dequantize(), weight.dequantize())
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -18,7 +18,7 @@ from quantplug.kernels.cuda.kernel import rejects_weight
 from quantplug.kernels.cuda.launcher import build_gemm
 from quantplug.kernels.cuda.layout import Encoding, Shape
 from quantplug.kernels.cuda.moe import build_routing
-from quantplug.kernels.cuda.prologue import Form, build_gather, build_prologue
+from quantplug.kernels.cuda.prologue import PrologueConfig, build_gather, build_prologue
 from quantplug.kernels.cuda.tiles import (
     BATCH_BOUNDS,
     BatchMmaTile,
@@ -42,7 +42,7 @@ ENCODINGS = st.builds(
     FLOATS,
     st.sampled_from([None, torch.uint8]) | FLOATS,
     st.sampled_from([torch.float16, torch.bfloat16]),
-    fp8_x=st.booleans(),
+    quantized_x=st.booleans(),
 )
 FLOAT_ENCODINGS = [
     Encoding(4, 16, FP8, None, torch.bfloat16, Code.E2M1),
@@ -148,7 +148,7 @@ def assert_can_launch(tile, encoding, gpu):
     scale_bytes = encoding.scale_dtype.itemsize + (encoding.zero_dtype.itemsize if encoding.zero_dtype else 0)
     row_bytes, x_bytes = (
         16 * encoding.bits + defines["STEP_GROUPS"] * scale_bytes,
-        (256 >> encoding.fp8_x) * tile.tokens,
+        (256 >> encoding.quantized_x) * tile.tokens,
     )
     if isinstance(tile, WgmmaTile):
         consumers = tile.teams * tile.warpgroups
@@ -185,7 +185,7 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
 @given(ENCODINGS, st.integers(1, 20_000), st.integers(1, 300), st.sampled_from(GPUS))
 def test_batch_invariant_tiles_add_in_one_order(encoding, rows, steps, gpu):
     gpu = replace(gpu, batch_invariant=True)
-    shape = Shape(replace(encoding, fp8_x=encoding.fp8_x and gpu.uses_hopper), 8 * rows, steps)
+    shape = Shape(replace(encoding, quantized_x=encoding.quantized_x and gpu.uses_hopper), 8 * rows, steps)
     tiles = [choose_tile(shape, tokens, gpu) for tokens in (1, 8, 64, 1024)]
     assert len({(type(tile), tile.ways if isinstance(tile, WgmmaTile) else tile.warps) for tile in tiles}) == 1
     for tile in tiles:
@@ -194,7 +194,7 @@ def test_batch_invariant_tiles_add_in_one_order(encoding, rows, steps, gpu):
 
 @given(ENCODINGS, st.integers(1, 5000), st.integers(1, 100), st.sampled_from(GPUS))
 def test_every_block_size_of_a_stack_has_a_tile(encoding, rows, steps, gpu):
-    encoding = replace(encoding, fp8_x=encoding.fp8_x and gpu.uses_hopper)
+    encoding = replace(encoding, quantized_x=encoding.quantized_x and gpu.uses_hopper)
     for tokens in stack_block_sizes(gpu, encoding):
         tile = choose_stack_tile(Shape(encoding, rows, steps), tokens, gpu)
         assert_can_launch(tile, encoding, gpu)
@@ -216,7 +216,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     jobs += [(choose_tile(Shape(fp8, 6144, 32), tokens, gpu), fp8, gpu) for tokens in (1, 64, 4096)]
     for (index, each), tokens in product(enumerate(FLOAT_ENCODINGS), (1, 32, 4096)):
         each = replace(each, activation_dtype=(torch.float16, torch.bfloat16)[(index + tokens) % 2])
-        each = replace(each, fp8_x=gpu.has_fp8 and tokens == 4096 and (gpu.uses_hopper or not each.fp8_groups))
+        each = replace(each, quantized_x=gpu.has_fp8 and tokens == 4096 and (gpu.uses_hopper or not each.fp8_groups))
         jobs.append((choose_tile(Shape(each, 6144, 32), tokens, gpu), each, gpu))
     for each in (encoding, fp8, *FLOAT_ENCODINGS):
         offered = tiles_to_try(Shape(each, 6144, 32), 64, gpu)
@@ -225,21 +225,21 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu, encoding)[::2]
     ):
         jobs.append((choose_stack_tile(Shape(stacked, 1536, 16), tokens, gpu), stacked, gpu))
-    forms = (
-        Form(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True),
-        Form(dtype, 1792, False, "gelu", False, False),
-        Form(dtype, 512, False, None, False, True, to_int8=True),
+    configs = (
+        PrologueConfig(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True),
+        PrologueConfig(dtype, 1792, False, "gelu", False, False),
+        PrologueConfig(dtype, 512, False, None, False, True, to_int8=True),
     )
-    others = [build_routing(torch.float16, gpu), *(build_prologue(form, form.norms, gpu) for form in forms)]
+    others = [build_routing(torch.float16, gpu), *(build_prologue(config, config.norms, gpu) for config in configs)]
     for bits, zero, warps in ((3, torch.uint8, 2), (4, dtype, 16)):
         others.append(column_scales.build(bits, (dtype, zero, dtype), warps, gpu))
     for quantizing in (
-        replace(each, fp8_x=True)
+        replace(each, quantized_x=True)
         for each in (Encoding(3, 32, dtype, dtype, dtype), fp8)[: gpu.has_fp8 + gpu.uses_hopper]
     ):
         jobs.append((choose_tile(Shape(quantizing, 6144, 32), 128, gpu), quantizing, gpu))
     if gpu.uses_hopper:
-        int8 = Encoding(2, 128, dtype, None, dtype, fp8_x=True, int8_x=True)
+        int8 = Encoding(2, 128, dtype, None, dtype, quantized_x=True, int8_x=True)
         jobs.append((choose_tile(Shape(int8, 6144, 32), 4096, gpu), int8, gpu))
     with ThreadPoolExecutor() as pool:
         unpacking = (defines_for(make_weight(1, 16, group=group), torch.bfloat16) for group in (1, 8))

@@ -69,4 +69,4 @@ def test_permission_is_read_and_saved(stated, is_allowed, tmp_path):
     model = load_model(changed_fixture("ct_w8a8_int8", tmp_path / "source", change))
     save_model(model, tmp_path / "saved", "compressed-tensors")
     for each in (model, load_model(tmp_path / "saved")):
-        assert each.model.layers[0].mlp.down_proj.weights()[0].scheme.int8_activations == is_allowed
+        assert each.model.layers[0].mlp.down_proj.all_weights()[0].scheme.int8_activations == is_allowed

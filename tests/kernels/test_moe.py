@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantplug import CheckpointError, QuantExperts, QuantLinear, kernels, quantize
-from quantplug.kernels.base import gated
+from quantplug.kernels.activations import gated
 from quantplug.layers.stacks import apply_stacks
 from quantplug.weight import concat_rows
 from tests.support import (
@@ -104,7 +104,7 @@ def test_odd_shapes_with_biases_and_the_clamped_gate(kernel, kind):
     biases = [4 * torch.randn(6, width, dtype=torch.bfloat16, device=DEVICE) for width in (2 * 136, 264)]
     for tokens in (1, 20, 110, 700):
         arguments = inputs(tokens, 264, 6)
-        y = apply_stacks(layer, layer.stacks, *arguments, "swigluoai", biases)
+        y = apply_stacks(layer, layer.parts, *arguments, "swigluoai", biases)
         assert relative_error(y, reference(projections, *arguments, "swigluoai", biases)) <= 8e-3
 
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
-from quantplug import CheckpointError, QuantLinear, Scheme, cli, kernels
+from quantplug import OptionError, QuantLinear, Scheme, cli, kernels
 from quantplug.kernels.cuda import CudaKernel
 from quantplug.kernels.cuda.columns import plan_columns
 from quantplug.kernels.cuda.layout import Encoding, Shape
@@ -62,7 +62,7 @@ def test_entry_that_cannot_serve_is_ignored(file, change, caplog):
 def test_unreadable_file_is_reported_and_never_overwritten(file, text, caplog):
     file.write_text(text)
     assert tuned_tiles(SHAPE, H100) == {} and str(file) in caplog.text
-    with pytest.raises(CheckpointError, match="remove it"):
+    with pytest.raises(OptionError, match="remove it"):
         save_tiles(SHAPE, H100, {4096: None})
     assert file.read_text() == text
 

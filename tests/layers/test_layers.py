@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantplug import CheckpointError, KernelError, QuantLinear, packing
+from quantplug import KernelError, OptionError, QuantLinear, packing
 from quantplug.kernels import KERNELS, reference
 from quantplug.layers.parts import prepare_parts
 from tests.support import TOLERANCE, assert_right, grouped_down_columns, make_weight, weights
@@ -20,7 +20,7 @@ def test_torch_kernel_serves_everything(weight, dtype, biased):
     layer = QuantLinear.from_weight(weight, bias, dtype)
     assert_right(layer(x), x, weight, bias)
     assert layer(x[:0]).shape == (0, 2, weight.out_features)
-    assert torch.equal(layer.weights()[0].dequantize(), weight.dequantize())
+    assert torch.equal(layer.all_weights()[0].dequantize(), weight.dequantize())
 
 
 def test_torch_kernel_unpacks_in_chunks(monkeypatch):
@@ -87,7 +87,7 @@ def test_forced_kernel_fails_with_its_reason(monkeypatch):
     with pytest.raises(KernelError, match="needs an NVIDIA GPU"):
         QuantLinear.from_weight(make_weight(8, 64))
     assert QuantLinear.from_weight(make_weight(8, 64), kernel="torch").kernels == ["torch"]
-    with pytest.raises(CheckpointError, match="cuda_hopper, cuda, cuda_unpack, bitblas, cpu, torch, dense"):
+    with pytest.raises(OptionError, match="cuda_hopper, cuda, cuda_unpack, bitblas, cpu, torch, dense"):
         QuantLinear.from_weight(make_weight(8, 64), kernel="marlin")
 
 

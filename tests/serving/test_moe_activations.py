@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.model_executor.layers import activation as vllm_forms
 
-from quantplug.kernels.base import gated
+from quantplug.kernels.activations import gated
 from quantplug.layers.stacks import apply_stacks, prepare_stacks
 from quantplug.serving.moe_activations import activation_of
 from tests.kernels.test_moe import inputs, make_experts

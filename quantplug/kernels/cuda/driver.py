@@ -10,8 +10,9 @@ from torch import Tensor
 
 from quantplug.errors import KernelError
 
-_REMEMBERED = 4096  # launch configs and tensor maps; each takes longer to make than a small GEMM runs
-_Pointers = ctypes.c_void_p * 3  # to a kernel's arguments
+# Launch configs and tensor maps are cached, because each takes longer to make than a small GEMM takes to run.
+_CACHE_SIZE = 4096
+_Pointers = ctypes.c_void_p * 3  # the addresses of a kernel's arguments, of which there are at most three
 
 
 class Bindings:
@@ -25,6 +26,7 @@ class Bindings:
             module = import_module(f"cuda.bindings.{self._name}")
         except ImportError as error:
             raise KernelError(f"it needs the package cuda-bindings ({error})") from error
+        # Once the name is stored on the instance, later lookups bypass this method.
         return vars(self).setdefault(name, getattr(module, name))
 
 
@@ -32,17 +34,19 @@ driver = Bindings("driver")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    """Return the value in a driver call's `(status, value)`, if it has one. Raise KernelError if the call failed."""
     if result[0]:
         raise KernelError(f"the CUDA driver reports {result[0].name}")
     return result[1] if len(result) > 1 else None
 
 
 class _Context:
-    """Makes a device current. Torch does not when it is not the default one, or in a new thread."""
+    """Makes a device's primary context current. Torch may not have, in a new thread or for a non-default device."""
 
     def __init__(self, device_index: int) -> None:
         _checked(driver.cuInit(0))
-        self._handle = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device_index))))
+        device = _checked(driver.cuDeviceGet(device_index))
+        self._handle = _checked(driver.cuDevicePrimaryCtxRetain(device))
 
     def is_current(self) -> bool:
         return int(driver.cuCtxGetCurrent()[1]) == int(self._handle)
@@ -58,7 +62,11 @@ _context = cache(_Context)
 
 
 class Function:
-    """One kernel, loaded on one device. With `overlap`, it may start before the previous kernel ends."""
+    """One kernel, loaded on one device.
+
+    `shared_bytes` is the most dynamic shared memory that a launch may ask for, and `cluster` is the number of blocks
+    in a cluster. With `overlap`, the kernel may start before the previous one ends (programmatic dependent launch).
+    """
 
     def __init__(
         self,
@@ -70,20 +78,23 @@ class Function:
         cluster: int = 1,
         overlap: bool = False,
     ) -> None:
-        self._device_index, self._context, self.shared_bytes = device_index, _context(device_index), shared_bytes
+        self.shared_bytes = shared_bytes
+        self._device_index = device_index
+        self._context = _context(device_index)
         with self._context:
             module = _checked(driver.cuModuleLoadData(cubin))
             self._handle = _checked(driver.cuModuleGetFunction(module, name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._handle, limit, shared_bytes))
-            if shared_bytes:  # kernels share an SM only when they split its memory alike between L1 and shared
+            if shared_bytes:  # Kernels share an SM only if they split its memory alike between L1 and shared memory.
                 carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
                 _checked(driver.cuFuncSetAttribute(self._handle, carveout, 100))
         self._attributes = _launch_attributes(cluster, overlap)
 
     def launch(self, grid: tuple[int, int], threads: int, shared_bytes: int, *arguments: int) -> None:
-        """On the device's current torch stream. Each argument is given by its host address."""
-        config = self._config(grid, threads, shared_bytes, torch._C._cuda_getCurrentRawStream(self._device_index))
+        """Launch the kernel on the device's current torch stream. Each argument is given by its host address."""
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        config = self._config(grid, threads, shared_bytes, stream)
         pointers = _Pointers(*arguments)
         call = config, self._handle, ctypes.addressof(pointers), 0
         if self._context.is_current():
@@ -92,13 +103,15 @@ class Function:
             with self._context:
                 _checked(driver.cuLaunchKernelEx(*call))
 
-    @lru_cache(_REMEMBERED)  # noqa: B019 (functions are never unloaded)
+    @lru_cache(_CACHE_SIZE)  # noqa: B019 (functions are never unloaded)
     def _config(self, grid: tuple[int, int], threads: int, shared_bytes: int, stream: int) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = shared_bytes, stream
-        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        config.sharedMemBytes = shared_bytes
+        config.hStream = stream
+        config.attrs = self._attributes
+        config.numAttrs = len(self._attributes)
         return config
 
 
@@ -119,19 +132,20 @@ def _launch_attributes(cluster: int, overlap: bool) -> list[Any]:
 
 
 def addresses(*tensors: Tensor | None) -> list[int | None]:
+    """Return the device address of each tensor. None stays None, which ctypes passes as a null pointer."""
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def structure(pointers: str, longs: str = "", ints: str = "", floats: str = "") -> type[ctypes.Structure]:
-    """A kernel's argument: a struct with these fields, by kind and in this order."""
+    """Define the struct that a kernel takes. Each argument names the fields of one C type, separated by spaces."""
     kinds = (pointers, ctypes.c_void_p), (longs, ctypes.c_int64), (ints, ctypes.c_int), (floats, ctypes.c_float)
     fields = [(name, kind) for names, kind in kinds for name in names.split()]
     return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_SIZE)
 def tensor_map(device_index: int, address: int, rows: int, columns: int, stride: int, box_rows: int) -> Any:
-    """Describes a matrix of 16-bit values to the copy engine, for boxes of 128 bytes a row, swizzled."""
+    """Return the TMA descriptor of a matrix of 16-bit values, for swizzled boxes of `box_rows` rows by 128 bytes."""
     with _context(device_index):
         return _checked(
             driver.cuTensorMapEncodeTiled(

@@ -9,99 +9,121 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import Prepared, Prologue, Rotated, Shortcut
+from quantplug.kernels.base import FastPath, Prepared
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.launcher import UNPACK_WARPS, Launcher, Tensors, gemm_function, problem_of
+from quantplug.kernels.cuda.launcher import UNPACK_WARPS, Launcher, Tensors, gemm_function, make_problem
 from quantplug.kernels.cuda.layout import TILE_ROWS, Shape
-from quantplug.kernels.cuda.prologue import Quantizing, aligned, gather, load_gather, run_prologue
+from quantplug.kernels.cuda.prologue import InputQuantization, aligned, gather, load_gather, run_prologue
 from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, Tile, choose_tile
 from quantplug.kernels.cuda.tuning import tuned_tiles
 from quantplug.kernels.cuda.unpacking import multiply_unpacked
+from quantplug.kernels.prologues import Prologue, Rotated
 from quantplug.packing import ceil_div, row_chunks
 from quantplug.scheme import FP8
 
-_FP8_SCRATCH_BYTES = 1 << 27  # the most that is unpacked at once
+_FP8_SCRATCH_BYTES = 1 << 27  # the most of a weight that is unpacked to FP8 at once
 
 
 class Gemm:
-    """Holds no weights, so all layers of one shape share one. With `shape.encoding.fp8_x`, it quantizes its input."""
+    """The compiled kernels for one layer shape. It holds no weights, so all layers of that shape share it.
+
+    If `shape.encoding.quantized_x` is set, it quantizes its input. A tile or a launcher of None stands for cuBLAS.
+    """
 
     def __init__(self, shape: Shape, gpu: Gpu, device_index: int, batches: range, limit: float | None = None) -> None:
-        """It is called with `batches` tokens only. `limit` is that of `ActivationQuant`."""
-        self.shape, self.gpu, self.device_index = shape, gpu, device_index
-        self._quantizing = Quantizing.of(shape, limit)
-        first, last = (min(bisect_left(BATCH_BOUNDS, batches[end]), len(BATCH_BOUNDS) - 1) for end in (0, -1))
-        self.bounds, tuned = BATCH_BOUNDS[first : last + 1], {} if gpu.batch_invariant else tuned_tiles(shape, gpu)
+        """Choose and compile the tiles for the batch sizes in `batches`. `limit` is `ActivationQuant.limit`."""
+        self.shape = shape
+        self.gpu = gpu
+        self.device_index = device_index
+        self._quantization = InputQuantization.of(shape, limit)
+        self.bounds = _bounds_covering(batches)
+        tuned = {} if gpu.batch_invariant else tuned_tiles(shape, gpu)
         self.tiles = [tuned[tokens] if tokens in tuned else choose_tile(shape, tokens, gpu) for tokens in self.bounds]
         self._launchers: dict[Tile | None, Launcher | None] = {}
         self.load(self.tiles)
+        # The last tile appears twice, because it also serves the batches beyond the last bound.
         self._by_bound = [self._launchers[tile] for tile in (*self.tiles, self.tiles[-1])]
         if shape.gathers:
             load_gather(gpu, device_index)
 
     def load(self, tiles: Iterable[Tile | None]) -> None:
+        """Compile and load the kernels of these tiles, in parallel."""
         distinct = list(dict.fromkeys(tiles))
         with ThreadPoolExecutor() as pool:
             self._launchers.update(zip(distinct, pool.map(self._load, distinct), strict=True))
 
     def load_rotation(self, prepared: Prepared) -> None:
-        """Compiles the prologues that rotate: some tiles put the columns in order themselves, and others do not."""
+        """Compile the rotating prologue by running it, both for tiles that gather `x` themselves and for the rest."""
         assert prepared.rotation
         x = prepared.tensors["qweight"].new_zeros(1, prepared.spec.input_width, dtype=prepared.spec.activation_dtype)
         for gathers in {bool(launcher and launcher.gathers) for launcher in self._by_bound}:
             sources = None if gathers else prepared.tensors.get("gather")
-            run_prologue(x, Rotated(prepared.rotation), sources, self._quantizing, self.gpu)
+            run_prologue(x, Rotated(prepared.rotation), sources, self._quantization, self.gpu)
 
     def __call__(self, x: Tensor, tensors: Tensors, bias: Tensor | None, prologue: Prologue | None = None) -> Tensor:
-        return self._run(self._by_bound[bisect_left(self.bounds, x.shape[0])], x, tensors, bias, prologue)
+        """Return `prologue(x) @ weight.T + bias`, on the tile for this batch size."""
+        launcher = self._by_bound[bisect_left(self.bounds, x.shape[0])]
+        return self._run(launcher, x, tensors, bias, prologue)
 
     def run(self, tile: Tile | None, x: Tensor, tensors: Tensors, bias: Tensor | None) -> Tensor:
-        """Launches `tile`, which `load` has been given."""
+        """Return `x @ weight.T + bias` on the given tile, which must have been passed to `load`."""
         return self._run(self._launchers[tile], x, tensors, bias, None)
 
-    def shortcut(self, x: Tensor, tensors: Tensors) -> Shortcut | None:
-        """See `Kernel.shortcut`. Not for FP8 activations. There is one where a call is a single launch."""
+    def fast_path(self, x: Tensor, tensors: Tensors) -> FastPath | None:
+        """Return a pre-bound launch if the call needs only one launch, or else None. `x` must need no quantizing."""
         rows = x.view(-1, x.shape[-1])
         launcher = self._by_bound[bisect_left(self.bounds, len(rows))]
         if launcher is None or "gather" in tensors or aligned(rows) is not rows:
             return None
-        return launcher.shortcut(problem_of(self.shape, rows, tensors, rows), (*x.shape[:-1], self.shape.rows))
+        template = make_problem(self.shape, rows, tensors, y=rows)  # Each call replaces the address of `y`.
+        return launcher.fast_path(template, list(tensors), out_shape=(*x.shape[:-1], self.shape.rows))
 
     def _load(self, tile: Tile | None) -> Launcher | None:
+        """Return the tile's launcher. For cuBLAS, load the unpacking kernel if it is needed, and return None."""
+        if tile is not None:
+            return Launcher(tile, self.shape, self.gpu, self.device_index)
         encoding = self.shape.encoding
-        if tile is None and not (encoding.fp8_x and encoding.is_row_major):
+        cublas_reads_codes = encoding.quantized_x and encoding.is_row_major
+        if not cublas_reads_codes:
             self._unpacker = gemm_function(None, encoding, self.gpu, self.device_index)
-        return None if tile is None else Launcher(tile, self.shape, self.gpu, self.device_index)
+        return None
 
     def _run(
         self, launcher: Launcher | None, x: Tensor, tensors: Tensors, bias: Tensor | None, prologue: Prologue | None
     ) -> Tensor:
-        shape, dtype, order, token_scales = self.shape, x.dtype, tensors.get("gather"), None
-        sources = None if launcher and launcher.gathers else order
-        if prologue or self._quantizing:
-            x, token_scales = run_prologue(x, prologue, sources, self._quantizing, self.gpu)
-        elif sources is not None:
-            x = gather(aligned(x), sources, self.gpu, launcher.function.shared_bytes if launcher else 0)
+        """Bring `x` into the form that the GEMM reads, and multiply with `launcher` or with cuBLAS."""
+        shape = self.shape
+        out_dtype = x.dtype
+        column_order = tensors.get("gather")
+        gather_first = None if launcher and launcher.gathers else column_order
+        token_scales = None
+        if prologue or self._quantization:
+            x, token_scales = run_prologue(x, prologue, gather_first, self._quantization, self.gpu)
+        elif gather_first is not None:
+            x = gather(aligned(x), gather_first, self.gpu, launcher.function.shared_bytes if launcher else 0)
         else:
             x = aligned(x)
         bias = None if bias is None else bias.contiguous()
         if launcher is None and token_scales is not None:
-            y = self._multiply_by_library_in_fp8(x, token_scales, tensors)
-            return y if bias is None else y.add_(bias)  # cuBLAS refuses a bias for some shapes, such as one long token
+            y = self._cublas_fp8_matmul(x, token_scales, tensors)
+            return y if bias is None else y.add_(bias)  # cuBLAS refuses a bias for some shapes, such as one long token.
         tokens = x.shape[0]
-        y = x.new_empty(tokens, shape.rows, dtype=dtype)
-        problem = problem_of(shape, x, tensors, y, bias=bias, sources=order, token_scales=token_scales)
+        y = x.new_empty(tokens, shape.rows, dtype=out_dtype)
+        problem = make_problem(shape, x, tensors, y, bias=bias, sources=column_order, token_scales=token_scales)
         if launcher:
             launcher(problem, tokens)
         else:
             multiply_unpacked(x, bias, y, shape.steps * STEP_COLUMNS, partial(self._unpack, problem))
         return y
 
-    def _multiply_by_library_in_fp8(self, x: Tensor, token_scales: Tensor, tensors: Tensors) -> Tensor:
-        shape, width = self.shape, self.shape.steps * STEP_COLUMNS
+    def _cublas_fp8_matmul(self, x: Tensor, token_scales: Tensor, tensors: Tensors) -> Tensor:
+        """Multiply FP8 activations with `torch._scaled_mm`. Other codes than FP8 are unpacked to FP8 in chunks."""
+        shape = self.shape
+        width = shape.steps * STEP_COLUMNS
         scales = tensors.get("row_scales", tensors["scales"]).view(torch.float32)[None]
-        scales = scales * tensors["global_scales"] if shape.encoding.has_global_scales else scales
+        if shape.encoding.has_global_scales:
+            scales = scales * tensors["global_scales"]
 
         def multiply(weight: Tensor, scales: Tensor) -> Tensor:
             dtype = shape.encoding.activation_dtype
@@ -112,16 +134,19 @@ class Gemm:
         if shape.encoding.is_row_major:
             y = multiply(tensors["qweight"].view(FP8).view(-1, width), scales)
         else:
-            problem, results = problem_of(shape, x, tensors, x), []
+            problem = make_problem(shape, x, tensors, y=x)  # `_unpack` replaces the address of `y`.
+            results = []
             for rows in row_chunks(scales.shape[1], width, multiple=256, values=_FP8_SCRATCH_BYTES):
-                self._unpack(problem, rows, scratch := x.new_empty(rows.stop - rows.start, width, dtype=FP8))
+                scratch = x.new_empty(rows.stop - rows.start, width, dtype=FP8)
+                self._unpack(problem, rows, scratch)
                 results.append(multiply(scratch, scales[:, rows]))
             y = results[0] if len(results) == 1 else torch.cat(results, 1)
         return y[:, : shape.rows].contiguous()
 
     def _unpack(self, problem: ctypes.Structure, rows: slice, scratch: Tensor) -> None:
-        """Leaves `problem` at the rows that follow."""
-        tiles, problem.y = ceil_div(rows.stop - rows.start, TILE_ROWS), scratch.data_ptr()
+        """Unpack the next chunk of rows into `scratch`, and advance the addresses in `problem` past that chunk."""
+        tiles = ceil_div(rows.stop - rows.start, TILE_ROWS)
+        problem.y = scratch.data_ptr()
         grid = tiles, ceil_div(self.shape.steps, UNPACK_WARPS)
         self._unpacker.launch(grid, 32 * UNPACK_WARPS, 0, ctypes.addressof(problem))
         encoding = self.shape.encoding
@@ -130,3 +155,10 @@ class Gemm:
         problem.row_scales += tiles * TILE_ROWS * 4
         if encoding.has_global_scales:
             problem.global_scales += tiles * TILE_ROWS * 4
+
+
+def _bounds_covering(batches: range) -> tuple[int, ...]:
+    """Return the run of `BATCH_BOUNDS` whose tiles serve these batch sizes."""
+    first = min(bisect_left(BATCH_BOUNDS, batches[0]), len(BATCH_BOUNDS) - 1)
+    last = min(bisect_left(BATCH_BOUNDS, batches[-1]), len(BATCH_BOUNDS) - 1)
+    return BATCH_BOUNDS[first : last + 1]

@@ -18,9 +18,9 @@ SOURCES = Path(__file__).parent / "csrc"
 
 
 def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> bytes:
-    """Machine code for an architecture such as `sm_90a`. The source may include the files beside it."""
+    """Return the cubin of `source` for an architecture such as `sm_90a`. The source may include the files beside it."""
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"]
-    options += ["--minimal"]  # leaves out headers that take longer to parse than a small kernel
+    options += ["--minimal"]  # This leaves out headers that take longer to parse than a small kernel.
     options += [f"-D{key}={value}" for key, value in sorted(defines.items())]
     key = source.name, options, _folder_digest(source.parent), compiler_version()
     return cached_code(source.stem, key, lambda: _compile(source, options))
@@ -28,6 +28,7 @@ def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> 
 
 @cache
 def compiler_version() -> tuple[int, int]:
+    """Return the version of NVRTC. Raise KernelError if it cannot be loaded."""
     try:
         major, minor = _checked(nvrtc.nvrtcVersion())
     except RuntimeError as error:
@@ -37,6 +38,7 @@ def compiler_version() -> tuple[int, int]:
 
 @cache
 def _sources(folder: Path) -> dict[str, bytes]:
+    """Return the content of every .cu and .cuh file in the folder, by name."""
     return {path.name: path.read_bytes() for path in sorted(folder.glob("*.cu*"))}
 
 
@@ -46,7 +48,8 @@ def _folder_digest(folder: Path) -> str:
 
 
 def _compile(source: Path, options: list[str]) -> bytes:
-    sources, file = _sources(source.parent), source.name
+    sources = _sources(source.parent)
+    file = source.name
     names = [name.encode() for name in sources]
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(sources[file], file.encode(), len(names), list(sources.values()), names)
@@ -64,6 +67,7 @@ def _compile(source: Path, options: list[str]) -> bytes:
 
 
 def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    """Read one of a program's outputs, through NVRTC's pair of functions for its size and its content."""
     (size,) = _checked(get_size(program))
     buffer = bytearray(size)
     _checked(get_bytes(program, buffer))
@@ -71,6 +75,7 @@ def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the values that follow the status in an NVRTC call's result. Raise KernelError if the call failed."""
     if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise KernelError(f"NVRTC failed: {result[0].name}")
     return result[1:]

@@ -1,12 +1,12 @@
-"""Launches one compiled GEMM kernel. An uncompiled model is bound by this code, so all that can be is done ahead."""
+"""Launches one compiled GEMM kernel. This code limits an uncompiled model's speed, so it does all that it can ahead."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 
 from torch import Tensor
 
-from quantplug.kernels.base import Shortcut
+from quantplug.kernels.base import FastPath
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.device import Gpu
@@ -15,75 +15,117 @@ from quantplug.kernels.cuda.tiles import MmaTile, Tile, WgmmaTile
 
 UNPACK_WARPS = 4
 
-# Mirrors `Problem` in csrc/layout.cuh.
+# This mirrors `Problem` in csrc/layout.cuh.
 _Problem = driver.structure(
-    "codes groups x bias y sources blocks row_scales token_scales global_scales",
-    "x_stride",
-    "tokens rows columns steps row_tiles stored_tiles group_stride",
+    pointers="codes groups x bias y sources blocks row_scales token_scales global_scales",
+    longs="x_stride",
+    ints="tokens rows columns steps row_tiles stored_tiles group_stride",
 )
 
-Tensors = Mapping[str, Tensor]  # of a `Prepared`
+Tensors = Mapping[str, Tensor]  # the type of `Prepared.tensors`
 
 
 class Launcher:
-    def __init__(self, tile: Tile, shape: Shape, gpu: Gpu, device_index: int) -> None:
-        self.tile, self._device_index = tile, device_index
-        self.function = gemm_function(tile, shape.encoding, gpu, device_index)
-        self.gathers = isinstance(tile, MmaTile) and tile.gathered_steps > 0
-        self._grid = lru_cache(1024)(lambda tokens: tile.grid(tokens, shape.row_tiles, gpu))
-        self._threads, self._maps_codes = tile.threads, shape.encoding.is_row_major and tile.bulk
-        self._box_tokens = tile.tokens if isinstance(tile, WgmmaTile) else 0
+    """The loaded kernel of one tile, for one layer shape."""
 
-    def __call__(self, p: ctypes.Structure, tokens: int) -> None:
-        """The grid covers `tokens`."""
-        device, maps = self._device_index, []
-        if self._box_tokens:  # only FP8 weights read the second
-            maps = [
-                driver.tensor_map(device, p.x, p.tokens, p.columns, p.x_stride, min(self._box_tokens, p.tokens))
-            ] * 2
+    def __init__(self, tile: Tile, shape: Shape, gpu: Gpu, device_index: int) -> None:
+        self.tile = tile
+        self.function = gemm_function(tile, shape.encoding, gpu, device_index)
+        self.gathers = isinstance(tile, MmaTile) and tile.gathered_steps > 0  # whether the kernel reorders `x` itself
+        self._device_index = device_index
+        self._grid = lru_cache(1024)(lambda tokens: tile.grid(tokens, shape.row_tiles, gpu))
+        self._threads = tile.threads
+        # These two say whether the kernel reads `x` and the codes through TMA tensor maps.
+        self._x_box_tokens = tile.tokens if isinstance(tile, WgmmaTile) else 0
+        self._maps_codes = shape.encoding.is_row_major and tile.bulk
+
+    def __call__(self, problem: ctypes.Structure, tokens: int) -> None:
+        """Launch the kernel on `problem`, with a grid that covers `tokens`."""
+        device = self._device_index
+        maps = []
+        if self._x_box_tokens:
+            box_tokens = min(self._x_box_tokens, problem.tokens)
+            x_map = driver.tensor_map(device, problem.x, problem.tokens, problem.columns, problem.x_stride, box_tokens)
+            maps = [x_map, x_map]  # The second argument is a placeholder, unless the codes are FP8.
         if self._maps_codes:
-            rows, pairs = p.stored_tiles * TILE_ROWS, p.steps * STEP_COLUMNS // 2
-            maps[1:] = [driver.tensor_map(device, p.codes, rows, pairs, pairs, self.tile.block_tiles * TILE_ROWS)]
-        addresses = [each.getPtr() for each in maps]
+            rows = problem.stored_tiles * TILE_ROWS
+            pairs = problem.steps * STEP_COLUMNS // 2  # A map counts 16-bit values, and each is a pair of codes.
+            codes_map = driver.tensor_map(device, problem.codes, rows, pairs, pairs, self.tile.block_tiles * TILE_ROWS)
+            maps = [maps[0], codes_map] if maps else [codes_map]
+        addresses = [tensor_map.getPtr() for tensor_map in maps]
         self.function.launch(
-            self._grid(tokens), self._threads, self.function.shared_bytes, ctypes.addressof(p), *addresses
+            self._grid(tokens), self._threads, self.function.shared_bytes, ctypes.addressof(problem), *addresses
         )
 
-    def shortcut(self, sample: ctypes.Structure, out_shape: tuple[int, ...]) -> Shortcut:
-        """For problems that differ from `sample` in their addresses alone, with no gather and no FP8 activations."""
-        has_global_scales = bool(sample.global_scales)
+    def fast_path(
+        self, template: ctypes.Structure, tensor_names: Sequence[str], out_shape: tuple[int, ...]
+    ) -> FastPath:
+        """Return a launch for problems that differ from `template` only in their addresses.
+
+        It is given the prepared tensors in the order of `tensor_names`. It neither gathers nor quantizes `x`.
+        """
+        codes_index = tensor_names.index("qweight")
+        scales_index = tensor_names.index("scales")
+        global_scales_index = tensor_names.index("global_scales") if "global_scales" in tensor_names else None
 
         def run(x: Tensor, tensors: list[Tensor], bias: Tensor | None) -> Tensor:
-            y, p = x.new_empty(out_shape), _Problem.from_buffer_copy(sample)
-            p.codes, p.x, p.y = tensors[0].data_ptr(), x.data_ptr(), y.data_ptr()
-            p.groups = p.row_scales = tensors[1].data_ptr()
-            if has_global_scales:
-                p.global_scales = tensors[3].data_ptr()
+            y = x.new_empty(out_shape)
+            problem = _Problem.from_buffer_copy(template)
+            problem.codes = tensors[codes_index].data_ptr()
+            problem.x = x.data_ptr()
+            problem.y = y.data_ptr()
+            # With 16-bit activations, only FP8 weights read `row_scales`, and they store them as `scales`.
+            problem.groups = problem.row_scales = tensors[scales_index].data_ptr()
+            if global_scales_index is not None:
+                problem.global_scales = tensors[global_scales_index].data_ptr()
             if bias is not None:
-                p.bias = bias.data_ptr()
-            self(p, p.tokens)
+                problem.bias = bias.data_ptr()
+            self(problem, problem.tokens)
             return y
 
         return run
 
 
-def problem_of(shape: Shape, x: Tensor, tensors: Tensors, y: Tensor, **optional: Tensor | None) -> ctypes.Structure:
-    """`optional` may hold `bias`, `sources`, `blocks` and `token_scales`."""
-    codes, groups, (tokens, columns) = tensors["qweight"], tensors["scales"], x.shape
+def make_problem(shape: Shape, x: Tensor, tensors: Tensors, y: Tensor, **optional: Tensor | None) -> ctypes.Structure:
+    """Return the argument struct of a GEMM kernel. `optional` may hold `bias`, `sources`, `blocks`, `token_scales`."""
+    codes = tensors["qweight"]
+    groups = tensors["scales"]
+    tokens, columns = x.shape
     stored_tiles = codes.numel() // (shape.steps * shape.encoding.code_tile_bytes)
-    group_stride = 0 if groups.numel() == stored_tiles * shape.encoding.group_tile_bytes else stored_tiles
+    steps_share_scales = groups.numel() == stored_tiles * shape.encoding.group_tile_bytes
+    # The fields are given by position, which ctypes fills faster than keywords.
     problem = _Problem(
-        *(codes.data_ptr(), groups.data_ptr(), x.data_ptr(), 0, y.data_ptr(), 0, 0, 0, 0, 0, x.stride(0)),
-        *(tokens, shape.rows, columns, shape.steps, shape.row_tiles, stored_tiles, group_stride),
+        codes.data_ptr(),
+        groups.data_ptr(),
+        x.data_ptr(),
+        0,  # bias
+        y.data_ptr(),
+        0,  # sources
+        0,  # blocks
+        0,  # row_scales
+        0,  # token_scales
+        0,  # global_scales
+        x.stride(0),
+        tokens,
+        shape.rows,
+        columns,
+        shape.steps,
+        shape.row_tiles,
+        stored_tiles,
+        0 if steps_share_scales else stored_tiles,  # group_stride
     )
-    problem.row_scales = tensors["row_scales"].data_ptr() if "row_scales" in tensors else problem.groups  # FP8's own
-    for name, tensor in (optional | {"global_scales": tensors.get("global_scales")}).items():
+    # FP8 weights with one scale a row store those scales as `scales`.
+    problem.row_scales = tensors["row_scales"].data_ptr() if "row_scales" in tensors else problem.groups
+    if "global_scales" in tensors:
+        problem.global_scales = tensors["global_scales"].data_ptr()
+    for name, tensor in optional.items():
         if tensor is not None:
             setattr(problem, name, tensor.data_ptr())
     return problem
 
 
 def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
+    """Compile the tile's kernel, or for None the kernel that unpacks weights for cuBLAS, and return the cubin."""
     if tile is None:
         return jit.build(jit.SOURCES / "unpack.cu", encoding.defines() | {"WARPS": UNPACK_WARPS}, gpu.architecture)
     return jit.build(jit.SOURCES / f"{tile.source}.cu", tile.defines(encoding), gpu.architecture)
@@ -91,6 +133,7 @@ def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
 
 @cache
 def gemm_function(tile: Tile | None, encoding: Encoding, gpu: Gpu, device_index: int) -> driver.Function:
+    """Return the kernel that `build_gemm` compiles, loaded on the device."""
     cubin = build_gemm(tile, encoding, gpu)
     if tile is None:
         return driver.Function(cubin, "unpack", device_index)

@@ -52,21 +52,35 @@ from quantplug.weight import QuantWeight, as_movable, concat_rows, unless_consec
 
 TILE_ROWS = 16
 
-# Where bit `16 * parity + 4 * register + bit` of a word goes.
+# An E2M1 code's three magnitude bits and its sign go to these bits of a half word, for each of the four registers.
+_E2M1_MAGNITUDE_BITS = (6, 3, 0, 9)
+_E2M1_SIGN_BITS = (15, 12, 14, 13)
+
+# Entry `16 * parity + 4 * register + bit` of an order is the position that this bit of a packed word moves to.
 _BITS_OF_WORD = list(product(range(2), range(4), range(4)))
 _WORD_ORDERS = {
-    Code.E2M1: [16 * p + ((15, 12, 14, 13)[r] if b == 3 else (6, 3, 0, 9)[r] + b) for p, r, b in _BITS_OF_WORD],
-    Code.NF4: [8 * r + 4 * p + b for p, r, b in _BITS_OF_WORD],
+    Code.E2M1: [
+        16 * parity + (_E2M1_SIGN_BITS[register] if bit == 3 else _E2M1_MAGNITUDE_BITS[register] + bit)
+        for parity, register, bit in _BITS_OF_WORD
+    ],
+    Code.NF4: [8 * register + 4 * parity + bit for parity, register, bit in _BITS_OF_WORD],
 }
 
-CUDA_TYPES = {torch.float16: "Half", torch.bfloat16: "Bfloat", torch.float32: "float", torch.uint8: "u8"}
-CUDA_TYPES |= {FP8: "E4M3", E8M0: "E8M0"}
+# The names of torch's dtypes in our CUDA sources, and in PTX instructions.
+CUDA_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "Bfloat",
+    torch.float32: "float",
+    torch.uint8: "u8",
+    FP8: "E4M3",
+    E8M0: "E8M0",
+}
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """What a kernel is compiled for: all that describes a packed weight but its size."""
+    """What a GEMM kernel is compiled for: everything about a packed weight and its input, except their sizes."""
 
     bits: int
     granule: int
@@ -74,132 +88,171 @@ class Encoding:
     zero_dtype: torch.dtype | None
     activation_dtype: torch.dtype
     code: Code = Code.INTEGER
-    stacked: bool = False
-    fp8_x: bool = False  # the activations are quantized, and the FP8 tensor cores multiply
-    fp8_groups: bool = False  # FP8 codes have scales by group, and not by row
-    int8_x: bool = False  # with `fp8_x`: to int8 instead, for the integer tensor cores
+    stacked: bool = False  # whether the weight is a stack of experts
+    quantized_x: bool = False  # whether `x` is quantized for the 8-bit tensor cores; the sources call it FP8_X
+    fp8_groups: bool = False  # whether FP8 codes have scales by group, and not by row
+    int8_x: bool = False  # whether a quantized `x` is int8, and not FP8
 
     @property
     def is_row_major(self) -> bool:
+        """Return whether the codes stay in rows, as FP8 codes do so that cuBLAS can read them."""
         return self.code is Code.E4M3
 
     @property
     def is_fp8_by_row(self) -> bool:
+        """Return whether the codes are FP8, with one scale a row."""
         return self.code is Code.E4M3 and not self.fp8_groups
 
     @property
     def has_global_scales(self) -> bool:
+        """Return whether each row has a float32 scale on top of its groups' FP8 scales, as in NVFP4."""
         return self.scale_dtype == FP8
 
     @property
     def step_granules(self) -> int:
+        """Return the number of granules in one step."""
         return len(GRANULE_WIDTHS[self.granule])
 
     @cached_property
     def code_tile_bytes(self) -> int:
+        """Return the size of one tile's codes."""
         return TILE_ROWS * STEP_COLUMNS * self.bits // 8
 
     @cached_property
     def group_tile_bytes(self) -> int:
+        """Return the size of one tile's scales and zero-points."""
         row_bytes = self.scale_dtype.itemsize + (self.zero_dtype.itemsize if self.zero_dtype else 0)
         return self.step_granules * TILE_ROWS * row_bytes
 
     @property
     def tile_bytes(self) -> int:
+        """Return the size of one tile's codes, scales and zero-points together."""
         return self.code_tile_bytes + self.group_tile_bytes
 
     def defines(self) -> dict[str, int | str]:
-        return {
+        """Return the macros that describe this encoding to the CUDA sources."""
+        defines: dict[str, int | str] = {
             "BITS": self.bits,
             "INTEGERS": int(self.code is Code.INTEGER),
             "FP8": int(self.code is Code.E4M3),
             "E2M1": int(self.code is Code.E2M1),
-            **({"VALUE_BYTES": self._value_bytes()} if self.code is Code.NF4 else {}),
             "FP8_BY_ROW": int(self.is_fp8_by_row),
             "GLOBAL_SCALES": int(self.has_global_scales),
-            "FP8_X": int(self.fp8_x),
+            "FP8_X": int(self.quantized_x),
             "INT8_X": int(self.int8_x),
             "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
-            "GROUP_STARTS": sum(1 << start // 8 for start in granule_starts(self.granule)),
+            "GROUP_STARTS": sum(1 << (start // 8) for start in granule_starts(self.granule)),  # a bit for 8 columns
             "ZERO_POINT": ZeroPoint.stored_as(self.zero_dtype).name,
             "SCALE_TYPE": CUDA_TYPES[self.scale_dtype],
             "ZERO_TYPE": CUDA_TYPES[self.zero_dtype or torch.uint8],
             "ACTIVATION_TYPE": CUDA_TYPES[self.activation_dtype],
             "ACTIVATION_PTX": f'"{PTX_TYPES[self.activation_dtype]}"',
         }
+        if self.code is Code.NF4:
+            defines["VALUE_BYTES"] = self._value_bytes()
+        return defines
 
     def _value_bytes(self) -> str:
-        dtype = torch.float16 if self.fp8_x else self.activation_dtype
+        """Return NF4's lookup table as C literals: the low bytes of the 16 values, and then their high bytes."""
+        dtype = torch.float16 if self.quantized_x else self.activation_dtype
         planes = as_bytes(self.code.values(torch.arange(16, device="cpu"), dtype)[:, None]).T
         return ",".join(f"{word}u" for word in as_words(planes, torch.uint32).flatten().tolist())
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A layer as the kernels see it."""
+    """A layer as the kernels see it: its encoding and its size. For a stack, the size is that of one expert."""
 
     encoding: Encoding
     rows: int
-    steps: int
-    gathers: bool = False
+    steps: int  # the stored width, in steps of 128 columns
+    gathers: bool = False  # whether the columns are reordered, so that `x` must be too
 
     @cached_property
     def row_tiles(self) -> int:
+        """Return the height in tiles of 16 rows."""
         return ceil_div(self.rows, TILE_ROWS)
 
 
 def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int]:
-    """The tensors, and the granule: the columns that share a stored scale.
+    """Pack one weight, or a stack of experts, and return the tensors and the granule that was chosen.
 
     `qweight` holds the codes, and `scales` the zero-points too; the kernels call them `codes` and `groups`. `gather`,
-    their `sources`, and `granule_group` have one row for each weight.
+    which the kernels call `sources`, and `granule_group` have one row for each weight.
     """
     weights = [weight.with_scales_by_row() for weight in weights]
-    first, plan = weights[0], plan_columns(weights[0])
+    first = weights[0]
+    plan = plan_columns(first)
     if all(first.is_like(weight) for weight in weights[1:]) and first.out_features % TILE_ROWS == 0:
-        plans, pieces = [plan] * len(weights), [(concat_rows(weights), plan)]
-    else:
+        plans = [plan] * len(weights)
+        pieces = [(concat_rows(weights), plan)]
+    else:  # Each expert is packed alone, in its own order of columns, and padded to the widest.
         plans = [plan, *(plan_columns(weight, plan.granule) for weight in weights[1:])]
-        positions, groups = max(len(each.sources) for each in plans), max(w.scales.shape[1] for w in weights)
+        positions = max(len(each.sources) for each in plans)
         plans = [each.padded_to(positions) for each in plans]
-        pieces = list(zip([w.with_column_groups(groups) if groups > 1 else w for w in weights], plans, strict=True))
+        groups = max(weight.scales.shape[1] for weight in weights)
+        padded = [weight.with_column_groups(groups) for weight in weights] if groups > 1 else weights
+        pieces = list(zip(padded, plans, strict=True))
     tensors = {
-        "qweight": _side_by_side([_pack_codes(*piece) for piece in pieces]),
-        "scales": _side_by_side([_pack_groups(*piece) for piece in pieces]),
+        "qweight": _concat_row_tiles([_pack_codes(*piece) for piece in pieces]),
+        "scales": _concat_row_tiles([_pack_groups(*piece) for piece in pieces]),
         "granule_group": torch.stack([each.granule_group for each in plans]).to(first.device, torch.int32),
     }
-    if row_scales := [weight.row_scale for weight in weights if weight.row_scale is not None]:
-        tensors["global_scales"] = torch.cat([pad(each, (0, -len(each) % TILE_ROWS)) for each in row_scales])
+    global_scales = [weight.row_scale for weight in weights if weight.row_scale is not None]
+    if global_scales:
+        tensors["global_scales"] = torch.cat([pad(each, (0, -len(each) % TILE_ROWS)) for each in global_scales])
     if any(each.needs_gather for _, each in pieces):
         sources = torch.stack([each.sources for each in plans])
+        # Padding reads the zeros that the kernels keep just past `x`. They take these indices as unsigned.
         past_x = round_up(first.in_features, 8)
-        tensors["gather"] = sources.masked_fill(sources == PADDING, past_x).to(torch.int16).to(first.device)  # unsigned
+        tensors["gather"] = sources.masked_fill(sources == PADDING, past_x).to(torch.int16).to(first.device)
     return tensors, plan.granule
 
 
 def fp8_row_scales(weights: Sequence[QuantWeight]) -> Tensor:
-    """Those under which other weights fill the range of E4M3. Of integers or FP4, a row's largest group stays exact."""
-    if weights[0].scheme.fp8:  # in blocks; the kernel's sums start from this scale
-        return torch.ones(
-            len(weights) * round_up(weights[0].out_features, TILE_ROWS), device=weights[0].device, dtype=torch.float32
-        )
-    if weights[0].scheme.int8_activations:  # the codes themselves are multiplied
+    """Return the scale of each stored row, for a GEMM with 8-bit activations. FP8 weights by row need none.
+
+    Integer and 4-bit float weights are rounded to E4M3 under this scale, so it maps each row onto E4M3's range. It is
+    a power of two apart from the row's largest group scale, which keeps that group exact for integers and FP4.
+    """
+    first = weights[0]
+    if first.scheme.fp8:  # The scales are by block, and the kernel's sums start from this scale.
+        stored_rows = len(weights) * round_up(first.out_features, TILE_ROWS)
+        return torch.ones(stored_rows, device=first.device, dtype=torch.float32)
+    if first.scheme.int8_activations:  # The codes are multiplied as they are, so the weight's scales apply.
         by_row = (weight.with_scales_by_row().scales.float()[:, 0] for weight in weights)
         return torch.cat([pad(each, (0, -len(each) % TILE_ROWS), value=1) for each in by_row])
-    scales = []
-    for weight in (weight.with_scales_by_row() for weight in weights):
-        steps = weight.scales.float().abs()
-        largest = steps.amax(1).clamp(min=1e-30)
-        room = FP8_MAX / (reach_of_codes(weight) * steps / largest[:, None]).amax(1).clamp(min=1)
-        if weight.scheme.code is Code.E2M1:  # its unpacking takes the rest of float16's range
-            room = room.clamp(max=2)
-        scales.append(pad(largest / room.log2().floor().exp2(), (0, -weight.out_features % TILE_ROWS), value=1))
-    return torch.cat(scales)
+    row_scales = []
+    for weight in weights:
+        weight = weight.with_scales_by_row()
+        group_scales = weight.scales.float().abs()
+        largest = group_scales.amax(1).clamp(min=1e-30)
+        peaks = (largest_code_offset(weight) * group_scales / largest[:, None]).amax(1).clamp(min=1)
+        headroom = FP8_MAX / peaks
+        if weight.scheme.code is Code.E2M1:  # Unpacking E2M1 takes up the rest of float16's range.
+            headroom = headroom.clamp(max=2)
+        power_of_two = headroom.log2().floor().exp2()
+        row_scales.append(pad(largest / power_of_two, (0, -weight.out_features % TILE_ROWS), value=1))
+    return torch.cat(row_scales)
 
 
-def reach_of_codes(weight: QuantWeight) -> Tensor:
-    """The farthest that a code's value can be from its zero-point, by group."""
+def rejects_dtypes_or_range(weight: QuantWeight, dtype: torch.dtype) -> str | None:
+    """Return why no CUDA kernel can serve, or None: a dtype that they lack, or weights that may overflow `dtype`."""
+    if dtype not in PTX_TYPES:
+        return f"it takes float16 or bfloat16 activations, not {dtype}"
+    for table in (weight.scales, weight.zeros):
+        if table is not None and table.dtype not in CUDA_TYPES:
+            return f"it cannot read scales or zero-points of {table.dtype}"
+    global_scale = 1 if weight.row_scale is None else weight.row_scale.abs().max()
+    largest_weight = (largest_code_offset(weight) * weight.scales.float().abs()).max() * global_scale
+    if largest_weight > torch.finfo(dtype).max:
+        return f"its weights may be too large for {dtype}"
+    return None
+
+
+def largest_code_offset(weight: QuantWeight) -> Tensor:
+    """Return the largest possible `abs(value(code) - zero)`: by group if there are zero-points, else as a scalar."""
     if weight.scheme.code is not Code.INTEGER:
         return torch.tensor(weight.scheme.code.largest, device=weight.device)
     zeros = torch.tensor(weight.scheme.middle_code) if weight.zeros is None else weight.zeros.float()
@@ -207,16 +260,21 @@ def reach_of_codes(weight: QuantWeight) -> Tensor:
 
 
 def unpack_weight(prepared: Prepared, expert: int = 0) -> QuantWeight:
-    spec, plan = prepared.spec, _stored_plan(prepared, expert)
+    """Return one of the weights that `pack_weights` was given."""
+    spec = prepared.spec
+    plan = _stored_plan(prepared, expert)
     shape = shape_of(spec, prepared.tensors["qweight"].numel())
-    encoding, tiles = shape.encoding, (spec.experts or 1, shape.row_tiles)
-    codes = prepared.tensors["qweight"].view(1 if encoding.is_row_major else shape.steps, *tiles, -1)[:, expert]
-    groups = prepared.tensors["scales"].view(-1, *tiles, encoding.group_tile_bytes)[:, expert]
+    encoding = shape.encoding
+    experts = spec.experts or 1
+    code_steps = 1 if encoding.is_row_major else shape.steps
+    codes = prepared.tensors["qweight"].view(code_steps, experts, shape.row_tiles, -1)[:, expert]
+    groups = prepared.tensors["scales"].view(-1, experts, shape.row_tiles, encoding.group_tile_bytes)[:, expert]
     scales, zeros = _unpack_groups(groups, encoding, shape.rows)
 
+    # Every granule of a group has a copy of the group's scale. The first one is kept.
     column_granule = plan.position_granule()[_positions_of_columns(plan.sources)]
-    used, column_group = plan.granule_group[column_granule].unique(return_inverse=True)
-    first_granule = (plan.granule_group == used[:, None]).byte().argmax(1)
+    used_groups, column_group = plan.granule_group[column_granule].unique(return_inverse=True)
+    first_granule = (plan.granule_group == used_groups[:, None]).byte().argmax(1)
     global_scales = prepared.tensors.get("global_scales")
     return QuantWeight(
         spec.scheme,
@@ -225,31 +283,45 @@ def unpack_weight(prepared: Prepared, expert: int = 0) -> QuantWeight:
         scales[:, first_granule].view(spec.scale_dtype),
         None if zeros is None else zeros[:, first_granule],
         column_group=unless_consecutive(column_group, spec.scheme),
-        row_scale=None if global_scales is None else global_scales.view(tiles[0], -1)[expert, : shape.rows],
+        row_scale=None if global_scales is None else global_scales.view(experts, -1)[expert, : shape.rows],
     )
 
 
-def shape_of(spec: Spec, code_bytes: int, fp8_x: bool = False) -> Shape:
+def shape_of(spec: Spec, code_bytes: int, quantized_x: bool = False) -> Shape:
+    """Return the `Shape` of a prepared weight. Its padded width follows from `code_bytes`, the size of `qweight`."""
     assert spec.granule is not None
-    dtypes = spec.scale_dtype, spec.zero_dtype, spec.activation_dtype
-    scheme, fp8_groups = spec.scheme, spec.scheme.fp8 and not is_fp8_by_row(spec.scheme)
-    flags = spec.experts is not None, fp8_x, fp8_groups, fp8_x and scheme.int8_activations
-    encoding = Encoding(scheme.bits, spec.granule, *dtypes, scheme.code, *flags)
+    scheme = spec.scheme
+    encoding = Encoding(
+        bits=scheme.bits,
+        granule=spec.granule,
+        scale_dtype=spec.scale_dtype,
+        zero_dtype=spec.zero_dtype,
+        activation_dtype=spec.activation_dtype,
+        code=scheme.code,
+        stacked=spec.experts is not None,
+        quantized_x=quantized_x,
+        fp8_groups=scheme.fp8 and not is_fp8_by_row(scheme),
+        int8_x=quantized_x and scheme.int8_activations,
+    )
     stored_tiles = (spec.experts or 1) * ceil_div(spec.out_features, TILE_ROWS)
     steps = code_bytes // encoding.code_tile_bytes // stored_tiles
     return Shape(encoding, spec.out_features, steps, "gather" in spec.tensor_names)
 
 
 def is_fp8_by_row(scheme: Scheme) -> bool:
+    """Return whether the codes are FP8, with one scale a row."""
     return scheme.fp8 and scheme.group_size is None
 
 
-def _side_by_side(packed: list[Tensor]) -> Tensor:
+def _concat_row_tiles(packed: list[Tensor]) -> Tensor:
+    """Join tensors of `[steps, row tiles, bytes]` along the row tiles, and flatten the result."""
     return (packed[0] if len(packed) == 1 else torch.cat(packed, 1)).view(-1)
 
 
 def _stored_plan(prepared: Prepared, expert: int) -> ColumnPlan:
-    spec, tensors = prepared.spec, prepared.tensors
+    """Rebuild the column plan that one expert, or the only weight, was packed with."""
+    spec = prepared.spec
+    tensors = prepared.tensors
     assert spec.granule is not None
     granule_group = tensors["granule_group"].view(spec.experts or 1, -1)[expert]
     if "gather" in tensors:
@@ -261,13 +333,15 @@ def _stored_plan(prepared: Prepared, expert: int) -> ColumnPlan:
 
 
 def _vector_words(bits: int) -> int:
+    """Return how many 32-bit words a lane reads in one load. It must divide the lane's `2 * bits` words."""
     return 2 if bits % 2 else 4
 
 
 def _pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
-    """uint8 `[steps, row tiles, 256 * bits]`, or for FP8 `[1, row tiles, bytes]`."""
-    bits, steps = weight.scheme.bits, len(plan.sources) // STEP_COLUMNS
-    sources = plan.sources.clamp(min=0).to(weight.device)  # x is 0 at the padding, so any code will do
+    """Return the codes as uint8 `[steps, row tiles, 256 * bits]`, or for FP8 as `[1, row tiles, bytes]`."""
+    bits = weight.scheme.bits
+    steps = len(plan.sources) // STEP_COLUMNS
+    sources = plan.sources.clamp(min=0).to(weight.device)  # `x` is 0 at the padding, so any code will do there.
     if weight.scheme.fp8:
         codes = weight.codes.index_select(1, sources.view(-1, 2, 4, 2).transpose(1, 2).flatten())
         return pad(codes, (0, 0, 0, -len(codes) % TILE_ROWS)).view(1, -1, TILE_ROWS * len(sources))
@@ -275,9 +349,9 @@ def _pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     for rows in row_chunks(weight.out_features, len(sources), multiple=TILE_ROWS):
         codes = weight.unpack_codes(rows).index_select(1, sources)
         codes = pad(codes, (0, 0, 0, -len(codes) % TILE_ROWS))
-        # tile, row half, g, step, 8-column block, t, column parity
+        # The view's axes are tile, row half, g, step, 8-column block, t and column parity.
         strings = codes.view(-1, 2, 8, steps, 16, 4, 2).permute(3, 0, 2, 5, 6, 4, 1).reshape(steps, -1, 32, 2, 32)
-        # step, tile, lane, column parity, vector, word, byte
+        # The result's axes are step, tile, lane, column parity, vector, word and byte.
         halves = pack(strings, bits).unflatten(-1, (-1, _vector_words(bits), 2))
         tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
         packed[:, tiles] = _move_bits(halves.permute(0, 1, 4, 2, 5, 3, 6).flatten(2), weight.scheme.code)
@@ -285,8 +359,9 @@ def _pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
 
 
 def _unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor) -> Tensor:
-    """The inverse of `_pack_codes`: the `codes` of a `QuantWeight`."""
-    bits, positions = encoding.bits, _positions_of_columns(sources).to(packed.device)
+    """Undo `_pack_codes`, and return the `codes` of a `QuantWeight`."""
+    bits = encoding.bits
+    positions = _positions_of_columns(sources).to(packed.device)
     if encoding.is_row_major:
         return packed.reshape(-1, 4, 2, 2).transpose(1, 2).reshape(-1, len(sources))[:rows].index_select(1, positions)
     chunks = []
@@ -300,10 +375,13 @@ def _unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor
 
 
 def _move_bits(packed: Tensor, code: Code, back: bool = False) -> Tensor:
+    """Rearrange the bits of each 32-bit word as `_WORD_ORDERS` says, or with `back` undo that."""
     if code not in _WORD_ORDERS:
         return packed
-    masks: defaultdict[int, int] = defaultdict(int)  # of the bits that move by each distance
-    for source, target in ((end, start) if back else (start, end) for start, end in enumerate(_WORD_ORDERS[code])):
+    masks: defaultdict[int, int] = defaultdict(int)  # for each distance, the bits that move left by that much
+    for plain, stored in enumerate(_WORD_ORDERS[code]):
+        source = stored if back else plain
+        target = plain if back else stored
         masks[target - source] |= 1 << source
     words = as_words(packed, torch.int32).long()
     moved = (
@@ -313,12 +391,13 @@ def _move_bits(packed: Tensor, code: Code, back: bool = False) -> Tensor:
 
 
 def _positions_of_columns(sources: Tensor) -> Tensor:
-    """The inverse of a plan's `sources`."""
-    return sources.argsort()[int((sources == PADDING).sum()) :]
+    """Return the stored position of each column, which is the inverse of a plan's `sources`."""
+    padding = int((sources == PADDING).sum())  # The padding sorts first.
+    return sources.argsort()[padding:]
 
 
 def _pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
-    """uint8 `[steps, row tiles, bytes]`. With one scale a row, a single step serves them all."""
+    """Return the scales and zero-points as uint8 `[steps, row tiles, bytes]`. One scale a row needs only one step."""
     if is_fp8_by_row(weight.scheme):
         return as_bytes(pad(weight.scales, (0, 0, 0, -weight.out_features % TILE_ROWS)).reshape(1, -1, TILE_ROWS))
     per_step = len(GRANULE_WIDTHS[plan.granule])
@@ -327,27 +406,23 @@ def _pack_groups(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
     for table in (as_movable(weight.scales), weight.zeros):
         if table is not None:
             values = pad(table[:, groups.to(table.device)], (0, 0, 0, -len(table) % TILE_ROWS))
-            # tile, row half, g, step, granule
+            # The axes are tile, row half, g, step and granule.
             values = values.reshape(-1, 2, 8, len(groups) // per_step, per_step)
             records.append(as_bytes(values.permute(3, 0, 4, 2, 1).flatten(3)))
     return torch.cat(records, -1).flatten(2)
 
 
 def _unpack_groups(packed: Tensor, encoding: Encoding, rows: int) -> tuple[Tensor, Tensor | None]:
-    """The inverse of `_pack_groups`: scales and zero-points, as `[rows, granules]`. Scales of 8 bits stay bytes."""
+    """Undo `_pack_groups`, and return scales and zero-points as `[rows, granules]`. Scales of 8 bits stay bytes."""
     if encoding.is_fp8_by_row:
         return as_words(packed, torch.float32).view(-1, 1)[:rows], None
     records = packed.unflatten(-1, (encoding.step_granules, -1))
     scale_bytes = TILE_ROWS * encoding.scale_dtype.itemsize
 
     def table(stored: Tensor, dtype: torch.dtype) -> Tensor:
-        return (
-            as_movable(as_words(stored, dtype))
-            .unflatten(-1, (8, 2))
-            .permute(1, 4, 3, 0, 2)
-            .flatten(3)
-            .flatten(0, 2)[:rows]
-        )
+        # The axes are step, tile, granule, g and row half.
+        values = as_movable(as_words(stored, dtype)).unflatten(-1, (8, 2))
+        return values.permute(1, 4, 3, 0, 2).flatten(3).flatten(0, 2)[:rows]
 
     zeros = table(records[..., scale_bytes:], encoding.zero_dtype) if encoding.zero_dtype else None
     return table(records[..., :scale_bytes], encoding.scale_dtype), zeros

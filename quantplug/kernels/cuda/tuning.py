@@ -15,7 +15,7 @@ from typing import Any
 
 from quantplug import settings
 from quantplug.atomic import write_atomically
-from quantplug.errors import CheckpointError
+from quantplug.errors import OptionError
 from quantplug.kernels.cuda.device import Gpu
 from quantplug.kernels.cuda.layout import Shape
 from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, Tile, valid_tiles
@@ -27,20 +27,26 @@ VERSION = 1
 
 
 def tuned_tiles(shape: Shape, gpu: Gpu) -> dict[int, Tile | None]:
-    """By batch bound. A bad file costs speed at worst, so it gets a warning rather than an error."""
-    path, tuned = settings.tuning_file(), {}
+    """Return the tuning file's tiles for this shape and GPU, by batch bound.
+
+    A bad file costs speed at worst, so it gets a warning rather than an error.
+    """
+    path = settings.tuning_file()
     try:
         entries = read_entries(path)
-    except CheckpointError as error:
+    except OptionError as error:
         logger.warning("Using the built-in tiles: %s", error)
         return {}
+    layer = _layer_key(shape, gpu)
+    tuned = {}
     for entry in entries:
-        if entry.get("layer") != _layer_key(shape, gpu):
+        if entry.get("layer") != layer:
             continue
         # An entry only ever picks from tiles known to be valid; nothing in it reaches the compiler.
         tokens = next((bound for bound in BATCH_BOUNDS if bound == entry.get("tokens")), 0)
         valid = valid_tiles(shape, tokens, gpu) if tokens else []
-        if matches := [tile for tile in valid if _tile_fields(tile) == entry.get("tile")]:
+        matches = [tile for tile in valid if _tile_fields(tile) == entry.get("tile")]
+        if matches:
             tuned[tokens] = matches[0]
         else:
             logger.warning("%s names a tile that cannot serve its layer; ignoring %.300s", path, entry)
@@ -50,8 +56,9 @@ def tuned_tiles(shape: Shape, gpu: Gpu) -> dict[int, Tile | None]:
 
 
 def save_tiles(shape: Shape, gpu: Gpu, tiles: Mapping[int, Tile | None]) -> None:
-    """Entries for other layers, batch sizes and GPUs stay."""
-    path, layer = settings.tuning_file(), _layer_key(shape, gpu)
+    """Write these tiles, by batch bound, to the tuning file. Entries for other layers, batch sizes and GPUs stay."""
+    path = settings.tuning_file()
+    layer = _layer_key(shape, gpu)
     entries = [
         entry for entry in read_entries(path) if entry.get("layer") != layer or entry.get("tokens") not in list(tiles)
     ]
@@ -61,21 +68,24 @@ def save_tiles(shape: Shape, gpu: Gpu, tiles: Mapping[int, Tile | None]) -> None
 
 
 def read_entries(path: Path) -> list[dict[str, Any]]:
+    """Return a tuning file's entries, or none if there is no such file. Raise OptionError if it is unusable."""
     try:
         content = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"cannot read the tuning file {path} ({error}); repair or remove it") from error
-    version, entries = (content.get(key) if isinstance(content, dict) else None for key in ("version", "entries"))
-    if version != VERSION or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise CheckpointError(f"{path} is not a tuning file of version {VERSION}; upgrade quantplug, or remove it")
+        raise OptionError(f"cannot read the tuning file {path} ({error}); repair or remove it") from error
+    has_our_version = isinstance(content, dict) and content.get("version") == VERSION
+    entries = content.get("entries") if has_our_version else None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise OptionError(f"{path} is not a tuning file of version {VERSION}; upgrade quantplug, or remove it")
     return entries
 
 
 def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
+    """Return the `layer` field of the entries that apply to this shape and GPU."""
     encoding = shape.encoding
-    return {
+    key: dict[str, Any] = {
         "gpu": gpu.name,
         "multiprocessors": gpu.multiprocessors,
         "architecture": gpu.architecture,
@@ -86,13 +96,21 @@ def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
         "granule": encoding.granule,
         "scale_bytes": encoding.scale_dtype.itemsize,
         "zero_bytes": encoding.zero_dtype.itemsize if encoding.zero_dtype else 0,
-        **({"fp8_activations": True} if encoding.fp8_x else {}),
-        **({"int8_activations": True} if encoding.int8_x else {}),
-        **({"fp8": True} if encoding.code is Code.E4M3 else {}),
-        **({"fp8_groups": True} if encoding.fp8_groups else {}),
-        **({"code": encoding.code.value} if encoding.code in (Code.E2M1, Code.NF4) else {}),
     }
+    # The other fields are written only where they apply, so that stored keys without them still match.
+    if encoding.quantized_x:
+        key["fp8_activations"] = True
+    if encoding.int8_x:
+        key["int8_activations"] = True
+    if encoding.code is Code.E4M3:
+        key["fp8"] = True
+    if encoding.fp8_groups:
+        key["fp8_groups"] = True
+    if encoding.code in (Code.E2M1, Code.NF4):
+        key["code"] = encoding.code.value
+    return key
 
 
 def _tile_fields(tile: Tile | None) -> dict[str, Any]:
+    """Return the `tile` field of an entry. None, which stands for cuBLAS, is stored as the kernel `unpack`."""
     return {"kernel": "unpack"} if tile is None else {"kernel": tile.source, **asdict(tile)}
