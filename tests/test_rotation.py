@@ -92,7 +92,7 @@ def test_odd_shapes_alone_and_after_a_norm_or_a_gate(kernel, dtype, order, colum
     weight = rotated(whole, order).slice_columns(*columns)
     layer, dense = QuantLinear.from_weight(weight, dtype=dtype, kernel=kernel), weight.dequantize(torch.float32)
     arguments = layer.parts[0].tensors(layer), None, layer.parts[0].spec
-    assert torch.equal(layer.weights()[0].dequantize(torch.float32), dense)
+    assert torch.equal(layer.all_weights()[0].dequantize(torch.float32), dense)
     assert_close(layer.dequantize(), dense)
     for tokens in (1, 40, 300):
         x, up = torch.randn(2, tokens, dense.shape[1], dtype=dtype, device=DEVICE)

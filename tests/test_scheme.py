@@ -58,7 +58,7 @@ def test_any_combination_is_served_sliced_and_stored(code, group_size, activatio
     layer, other = (QuantLinear.from_weight(w, dtype=x.dtype) for w in (weight, quantize(torch.ones(8, 36), "int8")))
     other.load_state_dict(layer.state_dict())
     for each in (layer, other, pickle.loads(pickle.dumps(layer))):
-        assert each.weights()[0].scheme == whole.scheme
+        assert each.all_weights()[0].scheme == whole.scheme
         assert_right(each(x), x, weight)
 
 

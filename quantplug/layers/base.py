@@ -1,5 +1,7 @@
-"""What all quantized modules share. A kernel's layout never leaves a module: whatever moves or stores one
-goes through its canonical weights."""
+"""The base class of all quantized modules.
+
+A kernel's layout never leaves a module: whatever moves or stores a module goes through its canonical weights.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -17,45 +19,52 @@ from quantplug.layers.state import read_weight, state_of
 
 
 class PackedModule(nn.Module, ABC):
-    """The packed tensors are buffers, so that optimizers and a model's `dtype` pass them by."""
+    """A module whose weights stay in a kernel's packed layout.
 
-    dtype: torch.dtype  # of the activations
-    takes_float32 = False  # and then gives it. Tools for training widen a model's parameters, and pass us by
+    The packed tensors are buffers, so that optimizers and a model's `dtype` ignore them.
+    """
+
+    dtype: torch.dtype  # the dtype of the activations
+    # Whether to accept and return float32 too. Training tools such as PEFT upcast other parameters, but not ours.
+    takes_float32 = False
 
     def __init__(self, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None) -> None:
-        nn.Module.__init__(self)  # not nn.Linear's, which would allocate a dense weight
+        nn.Module.__init__(self)  # nn.Linear's constructor is skipped, because it would allocate a dense weight.
         self.requested_kernel = kernel
         self.parts: tuple[Part, ...] = ()
         self._set_weights(weights, dtype)
 
     @abstractmethod
     def all_weights(self) -> list[Weight]:
-        """In canonical form."""
+        """Return every weight in canonical form, whatever layout its kernel holds it in."""
 
     @abstractmethod
     def _weight_shapes(self) -> dict[str, tuple[int, int]]:
-        """In the order of `all_weights`, by their prefixes in a state dict."""
+        """Return the shape of each weight by its prefix in a state dict, in the order of `all_weights`."""
 
     @abstractmethod
     def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
     ) -> tuple[Part, ...]:
-        """Prepares the weights, with their tensors on `host`."""
+        """Prepare the weights for their kernels, register the tensors on `host`, and return the parts."""
 
     @property
     def device(self) -> torch.device:
+        """Return the device of the packed weights."""
         return self.parts[0].tensors(self)[0].device
 
     @property
     def kernels(self) -> list[str]:
-        """The name of the kernel that serves each quantized part."""
+        """Return the name of the kernel that serves each quantized part."""
         return [kernels.Spec.parse(part.spec).kernel for part in self.parts if part.spec]
 
-    def _served(self) -> str:
+    def _kernels_repr(self) -> str:
+        """Return the end of the module's repr, which gives the scheme and the kernel of each quantized part."""
         described = (part.description for part in self.parts if part.spec)
         return "".join(f", {scheme} on {kernel}" for scheme, kernel in zip(described, self.kernels, strict=True))
 
     def _autocast(self, x: Tensor) -> Tensor:
+        """Return `x` in the layer's dtype. Raise TypeError unless autocast or `takes_float32` allows the cast."""
         if x.dtype == self.dtype or x.is_meta:
             return x
         if torch.is_autocast_enabled(x.device.type) or (self.takes_float32 and x.dtype == torch.float32):
@@ -66,48 +75,59 @@ class PackedModule(nn.Module, ABC):
         )
 
     def _like_input(self, y: Tensor, x: Tensor) -> Tensor:
+        """Return the result `y` in the dtype of the input `x`. Under autocast, it keeps the layer's dtype."""
         return y if y.dtype == x.dtype or torch.is_autocast_enabled(x.device.type) else y.to(x.dtype)
 
     def _packed_names(self) -> list[str]:
+        """Return the names of the buffers that hold the parts' tensors."""
         return [name for part in self.parts for name in part.attributes]
 
     def _set_weights(self, weights: Sequence[Weight], dtype: torch.dtype) -> None:
-        """On an error, the module is left as it was."""
+        """Prepare the weights, and put them in place of the present ones. On an error, the module stays as it was."""
         staged = nn.Module()
         parts = self._prepare(staged, weights, dtype, self._kernel_for(weights[0].device))
-        names = {name: "dense_weight" if name == "weight" else name for name, _ in staged.named_parameters()}
-        tensors = {names[name]: tensor.detach() for name, tensor in staged.named_parameters()}
-        parts = tuple(replace(part, attributes=tuple(map(names.__getitem__, part.attributes))) for part in parts)
-        if parts == self.parts and all(_kind(t) == _kind(getattr(self, name)) for name, t in tensors.items()):
+        tensors = {_buffer_name(name): tensor.detach() for name, tensor in staged.named_parameters()}
+        parts = tuple(replace(part, attributes=tuple(map(_buffer_name, part.attributes))) for part in parts)
+        if parts == self.parts and all(_are_alike(tensor, getattr(self, name)) for name, tensor in tensors.items()):
             self._overwrite(tensors)
             return
         for name in self._packed_names():
             delattr(self, name)
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
-        self.parts, self.dtype = parts, dtype
+        self.parts = parts
+        self.dtype = dtype
 
     @torch.inference_mode()
     def _overwrite(self, tensors: dict[str, Tensor]) -> None:
-        """A captured CUDA graph knows the old addresses."""
+        """Copy the tensors into the present buffers, because a captured CUDA graph holds their addresses."""
         for name, tensor in tensors.items():
             getattr(self, name).copy_(tensor)
         self._synchronize()
 
     def _synchronize(self) -> None:
+        """Wait until the packed tensors are written. The kernels read weights before they wait for earlier work."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # the kernels read weights before they wait for earlier work
+            torch.cuda.synchronize(self.device)
 
     def _kernel_for(self, device: torch.device) -> str | None:
-        """A request binds where the module is made, and later wherever that kernel can run at all."""
+        """Return the requested kernel, unless the module is moving to a type of device that the kernel cannot run on.
+
+        A new module always gets the requested kernel, or an error. On the meta device, the torch kernel stands in.
+        """
         if device.type == "meta":
             return "torch"
         requested = kernels.KERNELS.get(self.requested_kernel or "")
-        has_left = bool(self.parts) and requested is not None and requested.device_type not in (None, device.type)
-        return None if has_left else self.requested_kernel
+        is_new = not self.parts
+        if is_new or requested is None or requested.device_type in (None, device.type):
+            return self.requested_kernel
+        return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `cuda`, `half`, `to_empty` and the like. Only the activations change dtype, never the scales."""
+        """Implement `to`, `cuda`, `half`, `to_empty` and the like, by preparing the weights again for the target.
+
+        Only the activations change dtype, never the scales. `fn` itself never sees the packed tensors.
+        """
         target = fn(torch.zeros(1, dtype=self.dtype, device=self.device))
         if (target.dtype, target.device) != (self.dtype, self.device):
             self._set_weights([_moved(weight, target.device) for weight in self.all_weights()], target.dtype)
@@ -132,8 +152,9 @@ class PackedModule(nn.Module, ABC):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """The weights may have another scheme than the present ones."""
-        shapes, assigns = self._weight_shapes(), local_metadata.get("assign_to_params_buffers", False)
+        """Load the weights, which may have another scheme than the present ones, and leave the rest to torch."""
+        shapes = self._weight_shapes()
+        assigns = local_metadata.get("assign_to_params_buffers", False)
         try:
             found = {name: read_weight(state_dict, prefix + name, shape) for name, shape in shapes.items()}
             weights = [weight for weight in found.values() if weight is not None]
@@ -151,13 +172,15 @@ class PackedModule(nn.Module, ABC):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Within one process, the kernel's layout may be copied as it is."""
-        copied = memo[id(self)] = type(self).__new__(type(self))
+        """Copy the packed tensors as they are. Unlike a pickle, a copy stays in this process and keeps its kernel."""
+        copied = type(self).__new__(type(self))
+        memo[id(self)] = copied
         copied.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
         copied._synchronize()
         return copied
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return the state for a pickle, with the canonical weights in place of the packed tensors."""
         packed = self._packed_names()
         buffers = {name: buffer for name, buffer in self._buffers.items() if name not in packed}
         parts = tuple(replace(part, attributes=(), spec=None) for part in self.parts)
@@ -169,14 +192,19 @@ class PackedModule(nn.Module, ABC):
         self._set_weights(weights, self.dtype)
 
 
-def _kind(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+def _buffer_name(name: str) -> str:
+    """Return the buffer's name for a part's tensor. The name `weight` is taken by the modules' own property."""
+    return "dense_weight" if name == "weight" else name
+
+
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
 
 
 def _moved(weight: Weight, device: torch.device) -> Weight:
+    """Return the weight on `device`. A meta weight is filled with zeros, because kernels index by its values."""
     if weight.device.type != "meta":
         return weight.to(device)
-    # Not left empty: kernels index by these values.
     if isinstance(weight, Tensor):
         return torch.zeros_like(weight, device=device)
     blank: dict[str, Any] = {name: torch.zeros_like(tensor, device=device) for name, tensor in weight.tensors().items()}

@@ -1,7 +1,6 @@
 """A mixture-of-experts layer as a module."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Self
 
 import torch
@@ -18,7 +17,7 @@ from quantplug.weight import QuantWeight, by_projection, split_gate_up
 class QuantExperts(PackedModule):
     """Gated feed-forward experts that stay packed. It is called as transformers' own expert modules are.
 
-    Experts may differ in scheme, or be dense matrices. Each kind then takes launches of its own.
+    Experts may differ in scheme, or be dense matrices. Each kind then needs separate launches.
     """
 
     parts: tuple[Stack, ...]
@@ -36,11 +35,9 @@ class QuantExperts(PackedModule):
             raise CheckpointError(f"unknown activation {activation!r}; the activations are {', '.join(GATES)}")
         check_experts(gate, up, down)
         super().__init__([*gate, *up, *down], dtype, kernel)
-        self.activation, self.num_experts, self._gate_shape = (
-            activation,
-            len(down),
-            (gate[0].shape[0], gate[0].shape[1]),
-        )
+        self.activation = activation
+        self.num_experts = len(down)
+        self._gate_shape = (gate[0].shape[0], gate[0].shape[1])
 
     @classmethod
     def from_weights(
@@ -54,7 +51,11 @@ class QuantExperts(PackedModule):
         *,
         activations: str | None = None,
     ) -> Self:
-        """From what `decode_experts` gives: each expert's gate above its up projection, and its down projection."""
+        """Build the layer from what `decode_experts` returns, where each expert's gate lies above its up projection.
+
+        `activation` names the gate's function, such as "silu". `activations="fp8"` is a different thing: it lets
+        batches be quantized to FP8. That and the other arguments are as in `QuantLinear.from_weight`.
+        """
         pairs = [
             split_gate_up(weight.with_activations(activations).to(device or weight.device)) for weight in gate_up_proj
         ]
@@ -63,26 +64,25 @@ class QuantExperts(PackedModule):
         return cls([gate for gate, _ in pairs], [up for _, up in pairs], down, dtype, kernel, activation)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor | None = None) -> Tensor:
-        """The weighted sum of the experts that each token names. An id that names none, such as -1, adds nothing."""
+        """Return the weighted sum of each token's experts. An id that names no expert, such as -1, adds nothing."""
         return apply_stacks(self, self.parts, self._autocast(x), expert_ids, weights, self.activation, self._biases())
 
-    @property
-    def stacks(self) -> tuple[Stack, ...]:
-        return self.parts
-
     def weights(self, expert: int) -> tuple[Weight, ...]:
-        """One expert's gate, up and down projections, in canonical form."""
-        return restore_expert(self, self.parts, range(self.num_experts)[expert])
+        """Return one expert's gate, up and down projections, in canonical form."""
+        expert = range(self.num_experts)[expert]  # As in a list, -1 is the last, and too large a number an IndexError.
+        return restore_expert(self, self.parts, expert)
 
     def all_weights(self) -> list[Weight]:
-        """Every gate, then every up, then every down projection."""
-        return list(chain.from_iterable(zip(*map(self.weights, range(self.num_experts)), strict=True)))
+        """Return every gate, then every up, then every down projection, in canonical form."""
+        by_expert = [self.weights(expert) for expert in range(self.num_experts)]
+        gate, up, down = zip(*by_expert, strict=True)
+        return [*gate, *up, *down]
 
     def extra_repr(self) -> str:
-        return f"{self.num_experts} experts, {self.activation}{self._served()}"
+        return f"{self.num_experts} experts, {self.activation}{self._kernels_repr()}"
 
     def _biases(self) -> Sequence[Tensor]:
-        """As `kernels.experts` takes them."""
+        """Return the biases as `kernels.experts` takes them. Only a subclass has any."""
         return ()
 
     def _weight_shapes(self) -> dict[str, tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""What a quantized module gives as its `weight`."""
+"""The read-only tensor that a quantized module returns as its `weight`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,16 +10,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class LazyWeight(Tensor):
-    """Has a shape, a dtype and a device, but no values until an operation reads them.
+    """A tensor with a shape, a dtype and a device, whose values are unpacked only when an operation reads them.
 
-    A write would reach only a passing copy, so it is refused. Views stay lazy, so that they refuse it too.
+    A write would reach only a temporary copy, so it is refused. Views stay lazy, so that they refuse it too.
     """
 
     unpack: Callable[[], Tensor]
 
-    def __new__(cls, outline: Tensor, device: torch.device, unpack: Callable[[], Tensor]) -> "LazyWeight":
+    def __new__(cls, meta: Tensor, device: torch.device, unpack: Callable[[], Tensor]) -> "LazyWeight":
+        """Create a tensor on `device` with the shape, strides and dtype of `meta`. `unpack` returns its values."""
         lazy: Any = Tensor._make_wrapper_subclass(
-            cls, outline.shape, outline.stride(), outline.storage_offset(), dtype=outline.dtype, device=device
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
         lazy.unpack = unpack
         return lazy
@@ -28,9 +29,10 @@ class LazyWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Refuse an operation that writes to a lazy weight, defer a view, and run any other on unpacked values."""
         kwargs = kwargs or {}
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in func._schema.arguments if each.is_write]
+        written = [given.get(argument.name) for argument in func._schema.arguments if argument.is_write]
         if any(isinstance(leaf, cls) for leaf in tree_leaves(written)):
             _refuse_write()
 
@@ -38,18 +40,24 @@ class LazyWeight(Tensor):
             unpacked_args, unpacked_kwargs = tree_map_only(cls, lambda lazy: lazy.unpack(), (args, kwargs))
             return func(*unpacked_args, **unpacked_kwargs)
 
-        if not func.is_view or func._schema.name in ("aten::to", "aten::contiguous"):  # these two may copy
+        def run_and_select(index: int) -> Tensor:
+            return run()[index]
+
+        may_copy = func._schema.name in ("aten::to", "aten::contiguous")
+        if not func.is_view or may_copy:
             return run()
+        # Taking the view of a meta tensor gives its shape and strides, with nothing unpacked.
         source = args[0]
-        outline = torch.empty(0, dtype=source.dtype, device="meta")
-        outline.set_(outline.untyped_storage(), source.storage_offset(), source.shape, source.stride())
-        views = func(outline, *args[1:], **kwargs)
+        meta = torch.empty(0, dtype=source.dtype, device="meta")
+        meta.set_(meta.untyped_storage(), source.storage_offset(), source.shape, source.stride())
+        views = func(meta, *args[1:], **kwargs)
         if isinstance(views, Tensor):
             return cls(views, source.device, run)
-        return [cls(view, source.device, partial(lambda i: run()[i], i)) for i, view in enumerate(views)]
+        return [cls(view, source.device, partial(run_and_select, index)) for index, view in enumerate(views)]
 
     @property
     def data(self) -> Tensor:
+        """Return the lazy tensor itself, so that a write through `.data` is refused too."""
         return self
 
     @data.setter

@@ -13,36 +13,37 @@ from quantplug.weight import QuantWeight
 
 
 class _Matrix(PackedModule):
-    """One or more parts, stacked by rows."""
+    """A module whose weight is one matrix, made of one or more parts that are stacked by rows."""
 
     def __init__(self, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None) -> None:
         super().__init__(weights, dtype, kernel)
         self._shape = sum(part.out_features for part in self.parts), weights[0].shape[1]
 
     def all_weights(self) -> list[Weight]:
+        """Return the parts from top to bottom, in canonical form."""
         return [part.restore(self) for part in self.parts]
 
-    def weights(self) -> list[Weight]:
-        """The parts in canonical form, whatever layout their kernels hold them in."""
-        return self.all_weights()
-
     def dequantize(self) -> Tensor:
-        """The dense matrix, in the dtype of the activations."""
+        """Return the dense matrix, in the dtype of the activations."""
         return torch.cat([part.dequantize(self) for part in self.parts])
 
     @property
     def weight(self) -> Tensor:
-        """Read-only. Asking for its shape, dtype or device unpacks nothing."""
+        """Return the dense matrix as a read-only tensor. Asking for its shape, dtype or device unpacks nothing."""
         if torch.compiler.is_compiling():
-            return self.dequantize()  # dropped from the graph unless its values are used
+            return self.dequantize()  # The compiler drops this from the graph unless the values are used.
         return LazyWeight(torch.empty(self._shape, dtype=self.dtype, device="meta"), self.device, self.dequantize)
 
     def _weight_shapes(self) -> dict[str, tuple[int, int]]:
-        return {f"{i}." if i else "": (part.out_features, self._shape[1]) for i, part in enumerate(self.parts)}
+        shapes = {}
+        for index, part in enumerate(self.parts):
+            prefix = f"{index}." if index else ""
+            shapes[prefix] = (part.out_features, self._shape[1])
+        return shapes
 
 
 class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
-    """`x @ weight.T + bias`, where the weight is one or more parts, stacked by rows, that stay packed."""
+    """A linear layer whose weight stays packed. The weight is one or more parts, stacked by rows."""
 
     def __init__(
         self, weights: Sequence[Weight], bias: Tensor | None, dtype: torch.dtype, kernel: str | None = None
@@ -51,8 +52,10 @@ class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
         self.out_features, self.in_features = self._shape
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"the bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
-        own_bias = None if bias is None else bias.detach().to(self.device, dtype, copy=True)
-        self.register_parameter("bias", None if own_bias is None else nn.Parameter(own_bias, requires_grad=False))
+        parameter = None
+        if bias is not None:
+            parameter = nn.Parameter(bias.detach().to(self.device, dtype, copy=True), requires_grad=False)
+        self.register_parameter("bias", parameter)
 
     @classmethod
     def from_weight(
@@ -65,20 +68,22 @@ class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
         *,
         activations: str | None = None,
     ) -> Self:
-        """`dtype` is that of the activations. By default it is the scales', and the device is the weight's.
+        """Build the layer from one quantized weight.
 
+        `dtype` is the dtype of the activations, and defaults to `weight.dtype`. `device` defaults to the weight's.
         With `activations="fp8"`, batches are quantized to FP8 where that is faster.
         """
         weight = weight.with_activations(activations)
         return cls([weight.to(device or weight.device)], bias, dtype or weight.dtype, kernel)
 
     def forward(self, x: Tensor) -> Tensor:
-        # The bias is a parameter, and tools for training may have widened it.
+        """Return `x @ weight.T + bias`."""
+        # The bias is a parameter, so a training tool may have upcast it.
         bias = None if self.bias is None else self.bias.to(self.dtype)
         return self._like_input(apply_parts(self, self.parts, self._autocast(x), bias), x)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features} -> {self.out_features}, bias={self.bias is not None}{self._served()}"
+        return f"{self.in_features} -> {self.out_features}, bias={self.bias is not None}{self._kernels_repr()}"
 
     def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
@@ -87,15 +92,19 @@ class QuantLinear(_Matrix, nn.Linear):  # type: ignore[override]
 
 
 class QuantEmbedding(_Matrix, nn.Embedding):  # type: ignore[override]
-    """Unpacks only the rows that it is asked for."""
+    """An embedding whose table stays packed. A lookup unpacks only the rows that it needs."""
 
     def __init__(
         self, weight: QuantWeight, dtype: torch.dtype, kernel: str | None = None, padding_idx: int | None = None
     ) -> None:
         super().__init__([weight], dtype, kernel)
         self.num_embeddings, self.embedding_dim = self._shape
-        self.padding_idx, self.max_norm, self.norm_type = padding_idx, None, 2.0
-        self.scale_grad_by_freq = self.sparse = False
+        self.padding_idx = padding_idx
+        # nn.Embedding's constructor is skipped, so its other attributes get their defaults here.
+        self.max_norm = None
+        self.norm_type = 2.0
+        self.scale_grad_by_freq = False
+        self.sparse = False
 
     @classmethod
     def from_weight(
@@ -105,14 +114,15 @@ class QuantEmbedding(_Matrix, nn.Embedding):  # type: ignore[override]
         device: torch.device | str | None = None,
         kernel: str | None = None,
     ) -> Self:
-        """`weight` is `[vocabulary, hidden]`. The defaults are those of `QuantLinear.from_weight`."""
+        """Build the table from a `[vocabulary, hidden]` weight. The defaults are as in `QuantLinear.from_weight`."""
         return cls(weight.to(device or weight.device), dtype or weight.dtype, kernel)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Return the dequantized row for each id."""
         return self.parts[0].lookup(self, ids)
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}{self._served()}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{self._kernels_repr()}"
 
     def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None

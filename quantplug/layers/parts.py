@@ -13,37 +13,44 @@ from quantplug import kernels
 from quantplug.weight import QuantWeight, concat_rows
 
 Weight = QuantWeight | Tensor
-Join = Callable[[Tensor], Tensor]  # puts the columns of all ranks side by side, where `x` has only this rank's
+Join = Callable[[Tensor], Tensor]  # an all-gather along the last dimension, for a layer whose input is sharded
 
 
 @dataclass(frozen=True)
 class Part:
+    """A run of a layer's rows that one kernel call serves. It holds no tensors, only their names on the host."""
+
     out_features: int
-    attributes: tuple[str, ...]  # of the host
-    spec: str | None  # None for a dense part
+    attributes: tuple[str, ...]  # the names of its tensors on the host
+    spec: str | None  # a serialized `Spec`, or None for a dense part
     description: str = "dense"
-    int8_input: bool = field(default=False, kw_only=True)  # as in `Scheme`
+    int8_input: bool = field(default=False, kw_only=True)  # whether the input is always rounded to int8, as in BitNet
 
     def tensors(self, host: nn.Module) -> list[Tensor]:
-        # Looked up on every call: offloading and compiling both swap a module's tensors.
+        """Return the part's tensors. They are looked up on every call, because offloading and compiling swap them."""
         return [getattr(host, name) for name in self.attributes]
 
     def apply(self, host: nn.Module, x: Tensor, bias: Tensor | None, join: Join | None = None) -> Tensor:
+        """Return `x @ weight.T + bias` for this part's rows. Only `int8_input` needs `join`."""
         if self.spec is None:
             return nn.functional.linear(x, self.tensors(host)[0], bias)
-        return kernels.linear(rounded_to_int8(x, join) if self.int8_input else x, self.tensors(host), bias, self.spec)
+        if self.int8_input:
+            x = rounded_to_int8(x, join)
+        return kernels.linear(x, self.tensors(host), bias, self.spec)
 
     def lookup(self, host: nn.Module, ids: Tensor) -> Tensor:
-        """`ids` has any shape."""
+        """Return the dequantized row for each id. `ids` may have any shape."""
         if self.spec is None:
             return nn.functional.embedding(ids, self.tensors(host)[0])
         rows = kernels.lookup(ids.reshape(-1), self.tensors(host), self.spec)
         return rows.view(*ids.shape, rows.shape[1])
 
     def dequantize(self, host: nn.Module) -> Tensor:
+        """Return the part as a dense matrix, in the dtype of the activations."""
         return self.tensors(host)[0] if self.spec is None else kernels.dequantize(self.tensors(host), self.spec)
 
     def restore(self, host: nn.Module) -> Weight:
+        """Return the part's weight in canonical form."""
         if self.spec is None:
             return self.tensors(host)[0]
         return kernels.restore(kernels.reassemble(self.tensors(host), self.spec))
@@ -57,21 +64,26 @@ def prepare_parts(
     *,
     for_lookups: bool = False,
 ) -> tuple[Part, ...]:
-    """Prepares weights that stack by rows, and registers the results as frozen parameters of `host`."""
+    """Prepare weights that stack by rows, register the tensors as frozen parameters of `host`, and return the parts."""
     parts = []
     for index, weight in enumerate(_merge_like_neighbours(weights)):
         if isinstance(weight, QuantWeight):
             prepared = kernels.prepare(weight, dtype, kernel, for_lookups=for_lookups)
-            tensors, spec = prepared.tensors, prepared.spec.serialize()
-            description = weight.description + (", reordered" if "gather" in tensors else "")
+            tensors = prepared.tensors
+            spec = prepared.spec.serialize()
+            description = f"{weight.description}, reordered" if "gather" in tensors else weight.description
         else:
-            tensors, spec, description = {"weight": weight.to(dtype)}, None, "dense"
-        names = register_tensors(host, {f"{name}_{index}" if index else name: t for name, t in tensors.items()})
+            tensors = {"weight": weight.to(dtype)}
+            spec = None
+            description = "dense"
+        suffix = f"_{index}" if index else ""
+        names = register_tensors(host, {name + suffix: tensor for name, tensor in tensors.items()})
         parts.append(Part(weight.shape[0], names, spec, description, int8_input=has_int8_input(weight)))
     return tuple(parts)
 
 
 def register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
+    """Register the tensors as frozen parameters of `host`, and return their names."""
     for name, tensor in tensors.items():
         host.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
     return tuple(tensors)
@@ -80,26 +92,34 @@ def register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[st
 def apply_parts(
     host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None, join: Join | None = None
 ) -> Tensor:
-    """`x` has any leading dimensions and strides."""
+    """Return `x @ weight.T + bias` for a whole layer. `x` may have any leading dimensions and strides."""
     if len(parts) == 1:
         return parts[0].apply(host, x, bias, join)
     biases = [None] * len(parts) if bias is None else bias.split([part.out_features for part in parts])
-    return torch.cat([part.apply(host, x, own, join) for part, own in zip(parts, biases, strict=True)], dim=-1)
+    results = [part.apply(host, x, part_bias, join) for part, part_bias in zip(parts, biases, strict=True)]
+    return torch.cat(results, dim=-1)
 
 
 def has_int8_input(weight: Weight) -> bool:
+    """Return whether the weight was trained with each token rounded to int8."""
     return isinstance(weight, QuantWeight) and weight.scheme.int8_input
 
 
 def rounded_to_int8(x: Tensor, join: Join | None = None) -> Tensor:
-    """Each token, as BitNet's training did it. Gradients pass straight through."""
+    """Round each token to int8 steps, as BitNet's training did, and keep its dtype. Gradients pass straight through.
+
+    With `join`, a token's scale comes from its columns on all ranks.
+    """
     wide = x.detach().float()
     peaks = wide.abs().amax(-1, keepdim=True)
-    factors = 127 / (join(peaks).amax(-1, keepdim=True) if join else peaks).clamp(min=1e-5)
+    if join:
+        peaks = join(peaks).amax(-1, keepdim=True)
+    factors = 127 / peaks.clamp(min=1e-5)
     return ((wide * factors).round() / factors).to(x.dtype) + (x - x.detach())
 
 
 def _merge_like_neighbours(weights: Sequence[Weight]) -> Iterator[Weight]:
+    """Concatenate each run of weights that one kernel call can serve, such as q, k and v of the same scheme."""
     if len({weight.shape[1] for weight in weights}) != 1:
         raise ValueError(f"a layer's parts need one input width, not shapes {[tuple(w.shape) for w in weights]}")
     runs: list[list[Weight]] = []

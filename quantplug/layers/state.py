@@ -8,25 +8,29 @@ from quantplug.errors import CheckpointError
 from quantplug.layers.parts import Weight
 from quantplug.serialization import TABLES, header_of, weight_from
 
-_LEAVES = ("scheme", "codes", *TABLES)
+_KEYS = ("scheme", "codes", *TABLES)
+_REQUIRED_KEYS = ("scheme", "codes", "scales")
 
 
 def state_of(weight: Weight) -> dict[str, Tensor]:
+    """Return the state dict entries of one weight, with no prefix."""
     if isinstance(weight, Tensor):
         return {"weight": weight}
     return {"scheme": header_of(weight)} | {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
 
 
 def read_weight(state: MutableMapping[str, Tensor], prefix: str, shape: tuple[int, int]) -> Weight | None:
-    """Removes the weight's entries. None if it has none.
+    """Remove one weight's entries from `state` and return the weight, or return None if there are none.
 
-    A trainer that resumes passes a checkpoint's tensors. Its `scales`, or its unscaled FP8 `weight`, are no state.
+    A trainer that resumes passes a checkpoint's tensors, and not a state dict. Those must not be taken for a weight,
+    so `scales` alone is ignored, and so is a `weight` of one byte a value, such as unscaled FP8.
     """
     weight: Weight | None = None
     if prefix + "scheme" in state or prefix + "codes" in state:
-        tensors = {leaf: state.pop(prefix + leaf) for leaf in _LEAVES if prefix + leaf in state}
-        if absent := [leaf for leaf in _LEAVES[:3] if leaf not in tensors]:
-            raise CheckpointError(f"{prefix}{absent[0]} is missing")
+        tensors = {key: state.pop(prefix + key) for key in _KEYS if prefix + key in state}
+        for key in _REQUIRED_KEYS:
+            if key not in tensors:
+                raise CheckpointError(f"{prefix}{key} is missing")
         weight = weight_from(tensors.pop("scheme"), tensors.pop("codes"), tensors, f"{prefix}*")
     elif prefix + "weight" in state and state[prefix + "weight"].element_size() > 1:
         weight = state.pop(prefix + "weight")

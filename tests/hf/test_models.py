@@ -115,7 +115,7 @@ def test_auto_gives_a_harder_layer_more_bits():
     model = tiny_llama()
     model.model.layers[0].mlp.up_proj.weight.data **= 5
     mlp = quantize_model(model, "auto-19db-sym").model.layers[0].mlp
-    assert mlp.up_proj.weights()[0].scheme.bits > mlp.gate_proj.weights()[0].scheme.bits
+    assert mlp.up_proj.all_weights()[0].scheme.bits > mlp.gate_proj.all_weights()[0].scheme.bits
 
 
 def test_model_moves_and_copies_whole():

@@ -240,7 +240,7 @@ def test_embedding_gives_the_rows(weight):
 def test_dense_kernel_serves_everything(weight):
     x, layer = torch.randn(3, weight.in_features), QuantLinear.from_weight(weight, None, torch.float32, kernel="dense")
     assert_right(layer(x), x, weight)
-    assert torch.equal(layer.weights()[0].codes, weight.codes)
+    assert torch.equal(layer.all_weights()[0].codes, weight.codes)
 
 
 def test_dense_kernel_refuses_what_would_overflow():
@@ -262,7 +262,7 @@ def test_cpu_kernel(scheme, shape, tokens, scale_dtype):
     layer, x = QuantLinear.from_weight(weight, bias, BF16), torch.randn(tokens, shape[1] + 1, dtype=BF16)[:, 1:]
     assert layer.kernels == ["cpu"]
     assert_right(layer(x), x, weight, bias)
-    assert_same_state(layer.weights()[0].tensors(), weight.tensors())
+    assert_same_state(layer.all_weights()[0].tensors(), weight.tensors())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
