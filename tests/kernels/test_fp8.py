@@ -13,6 +13,11 @@ from tests.support import DEVICE, MAIN_KERNELS, TOLERANCE, assert_right, read_fi
 
 FP8 = torch.float8_e4m3fn
 HALVES = [torch.float16, torch.bfloat16]
+# `check` rounds its reference's input to FP8 too, so this bounds only the error of the sums and of the 16-bit result.
+# FP8 tensor cores keep fewer bits in their sums than float32 has, and that error grows with the columns, of which these
+# tests have up to 17,000. NVIDIA does not specify how many bits they keep, so the bound is empirical. It is well below
+# the 2.6e-2 that quantizing the input costs, so a kernel that quantizes wrongly, or not at all, still fails.
+FP8_SUMS_TOLERANCE = 7e-3
 BATCHES = (1, 5, 16, 17, 40, 128, 129, 700)
 kernels = pytest.mark.parametrize("kernel", MAIN_KERNELS)
 
@@ -27,21 +32,26 @@ E4M3 = [2.0 ** (exponent - 7) * (1 + m / 8) if exponent else m / 2**9 for expone
 
 
 def on_the_fp8_grid(x, limit, nudge=1.0):
-    """The grid ends at the token's peak, or at the limit. Each value goes to its nearest point."""
-    x, points = x.double(), torch.tensor(E4M3, dtype=torch.float64, device=x.device)
+    """Round each value to the nearest point of an E4M3 grid that ends at the token's peak, or at the limit."""
+    x = x.double()
+    points = torch.tensor(E4M3, dtype=torch.float64, device=x.device)
     step = x.abs().amax(1, keepdim=True).clamp(max=limit or torch.inf) / E4M3[-1]
     nearest = torch.bucketize((x.abs() / step * nudge).nan_to_num().contiguous(), (points[1:] + points[:-1]) / 2)
     return points[nearest] * step * x.sign()
 
 
 def check(layer, x, weight, bias=None):
-    quantizes, limit = Spec.parse(layer.parts[0].spec).quantizes(len(x)), weight.scheme.activation_limit
+    quantizes = Spec.parse(layer.parts[0].spec).quantizes(len(x))
+    limit = weight.scheme.activation_limit
     if quantizes:  # a value midway between two points may go to either
         x.masked_fill_(on_the_fp8_grid(x, limit, 1 - 1e-6) != on_the_fp8_grid(x, limit, 1 + 1e-6), 0)
     seen = on_the_fp8_grid(x, limit) if quantizes else x.double()
-    expected, y = seen @ weight.dequantize(torch.float32).double().T + (0 if bias is None else bias), layer(x)
-    # FP8 tensor cores keep fewer bits in their sums than float32 has, and the error grows with the columns.
-    assert y.dtype == x.dtype and relative_error(y, expected) <= (7e-3 if quantizes else TOLERANCE[x.dtype]), len(x)
+    expected = seen @ weight.dequantize(torch.float32).double().T + (0 if bias is None else bias)
+    y = layer(x)
+    # The torch kernel adds in float32, so it gains no error but the rounding of its result.
+    uses_fp8_tensor_cores = quantizes and layer.kernels != ["torch"]
+    bound = FP8_SUMS_TOLERANCE if uses_fp8_tensor_cores else TOLERANCE[x.dtype]
+    assert y.dtype == x.dtype and relative_error(y, expected) <= bound, len(x)
 
 
 def test_the_grid_on_values_worked_out_by_hand():
@@ -127,7 +137,8 @@ def test_unknown_setting(monkeypatch):
 def test_every_code_is_exact(kernel, dtype):
     codes = torch.arange(256, device=DEVICE).masked_fill(torch.arange(256, device=DEVICE) % 128 == 127, 0).byte()
     weight = replace(fp8_weight(16, 256, None), codes=codes.repeat(16, 1), scales=torch.ones(16, 1, device=DEVICE))
-    layer, x = QuantLinear.from_weight(weight, dtype=dtype, kernel=kernel), torch.eye(256, dtype=dtype, device=DEVICE)
+    layer = QuantLinear.from_weight(weight, dtype=dtype, kernel=kernel)
+    x = torch.eye(256, dtype=dtype, device=DEVICE)
     for tokens in (8, 256):
         assert torch.equal(torch.cat([layer(part) for part in x.split(tokens)]).T, weight.dequantize(dtype))
 
@@ -145,10 +156,8 @@ def test_every_code_is_exact(kernel, dtype):
 )
 def test_odd_shapes_on_both_sides_of_the_threshold(kernel, setting, shape, dtype, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always" if setting == "always" else "auto")
-    weight, bias = (
-        fp8_weight(*shape, None if setting == "weight-only" else 1200),
-        torch.randn(shape[0]).to(DEVICE, dtype),
-    )
+    weight = fp8_weight(*shape, None if setting == "weight-only" else 1200)
+    bias = torch.randn(shape[0]).to(DEVICE, dtype)
     layer = QuantLinear.from_weight(weight, bias, dtype, kernel=kernel)
     assert Spec.parse(layer.parts[0].spec).quantizes(1) == (setting == "always")
     for tokens in BATCHES[:2] if kernel == "torch" else BATCHES:
@@ -158,7 +167,8 @@ def test_odd_shapes_on_both_sides_of_the_threshold(kernel, setting, shape, dtype
 @kernels
 @pytest.mark.parametrize("dtype", HALVES)
 def test_rows_of_zeros_give_exactly_the_bias(kernel, dtype):
-    dense, bias = torch.randn(32, 256, device=DEVICE), torch.randn(32, dtype=dtype, device=DEVICE)
+    dense = torch.randn(32, 256, device=DEVICE)
+    bias = torch.randn(32, dtype=dtype, device=DEVICE)
     dense[3] = 0
     layer = QuantLinear.from_weight(quantize(dense, "fp8"), bias, dtype, kernel=kernel)
     for tokens in (2, 40, 300):
@@ -170,8 +180,10 @@ def test_rows_of_zeros_give_exactly_the_bias(kernel, dtype):
 @kernels
 def test_activation_past_the_limit_saturates(kernel, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
-    weight, x = fp8_weight(32, 256, limit=10), torch.randn(3, 256, dtype=torch.bfloat16, device=DEVICE)
-    layer, x[0, 5] = QuantLinear.from_weight(weight, dtype=x.dtype, kernel=kernel), 1e30
+    weight = fp8_weight(32, 256, limit=10)
+    x = torch.randn(3, 256, dtype=torch.bfloat16, device=DEVICE)
+    layer = QuantLinear.from_weight(weight, dtype=x.dtype, kernel=kernel)
+    x[0, 5] = 1e30
     check(layer, x, weight)
     assert torch.equal(layer(x), layer(x.clamp(max=10)))
 
@@ -202,7 +214,8 @@ def test_library_takes_every_batch_size_in_a_graph(shape, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
     weight = fp8_weight(*shape)
     layer = QuantLinear.from_weight(weight, dtype=torch.bfloat16, kernel="cuda")
-    x, graph = torch.randn(600, shape[1], dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
+    x = torch.randn(600, shape[1], dtype=torch.bfloat16, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = [layer(x[:tokens]) for tokens in range(1, 600, 3)]
     check(layer, x, weight)  # it changes x
@@ -215,7 +228,8 @@ def test_library_takes_every_batch_size_in_a_graph(shape, monkeypatch):
 def test_agrees_with_fbgemm_itself(tokens, monkeypatch, record_property):
     pytest.importorskip("fbgemm_gpu.experimental.gen_ai", reason="needs the fbgemm extra")
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
-    weight, x = fp8_weight(4096, 4096, limit=3), torch.randn(tokens, 4096, dtype=torch.bfloat16, device="cuda")
+    weight = fp8_weight(4096, 4096, limit=3)
+    x = torch.randn(tokens, 4096, dtype=torch.bfloat16, device="cuda")
     codes, scales = torch.ops.fbgemm.quantize_fp8_per_row(x, None, torch.tensor([3.0], device="cuda"))
     theirs = torch.ops.fbgemm.f8f8bf16_rowwise(
         codes, weight.codes.view(FP8), scales, weight.scales, use_fast_accum=True
@@ -234,7 +248,8 @@ def test_faulty_library_gemm_leaves_our_weight_only_kernel(fault, monkeypatch, c
         return sound(*arguments, out_dtype=torch.bfloat16, **options).view(out_dtype)
 
     monkeypatch.setattr(torch, "_scaled_mm", faulty)
-    weight, x = fp8_weight(128, 256), torch.randn(700, 256, dtype=torch.float16, device="cuda")
+    weight = fp8_weight(128, 256)
+    x = torch.randn(700, 256, dtype=torch.float16, device="cuda")
     layer = QuantLinear.from_weight(weight, dtype=x.dtype)
     assert layer.kernels[0] in ("cuda", "cuda_hopper") and "keeps 16-bit activations" in caplog.text
     assert_right(layer(x), x, weight)
