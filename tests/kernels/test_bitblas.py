@@ -65,7 +65,7 @@ def test_codes_are_in_the_library_s_own_order(name):
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The problems that the library is asked for. Each gets `right_operator`."""
+    """Stand in for the library with `right_operator`, and return the list of problems that it is asked for."""
     problems = []
     monkeypatch.setattr(library, "operator_for", lambda problem, device: problems.append(problem) or right_operator)
     for cached in ("_operators", "_fastest_working_spec"):
@@ -80,7 +80,8 @@ def test_restores_the_weight_and_cuts_large_batches(zero, asked):
     weight = make_weight(32, 64, 4, 32, zero)
     prepared = KERNELS["bitblas"].prepare(weight, torch.float16)
     torch.testing.assert_close(KERNELS["bitblas"].restore(prepared).tensors(), weight.tensors(), rtol=0, atol=0)
-    x, bias = torch.randn(64, 2049).half().T, torch.randn(32).half()
+    x = torch.randn(64, 2049).half().T
+    bias = torch.randn(32).half()
     assert_right(KERNELS["bitblas"].matmul(x, prepared, bias), x, weight, bias)
 
 
@@ -113,7 +114,8 @@ def test_the_method_s_attributes_ask_for_tuning(asked, monkeypatch):
     from quantplug.methods import BitBLASConfig, BitBLASLinearMethod
 
     def batches_tuned_for(**attributes):
-        layer, method = torch.nn.Module(), BitBLASLinearMethod(BitBLASConfig(4, 32, is_sym=True))
+        layer = torch.nn.Module()
+        method = BitBLASLinearMethod(BitBLASConfig(4, 32, is_sym=True))
         vars(method).update(attributes)
         method.create_weights(layer, 64, [32], 64, 32, torch.float16)
         for parameter in (layer.qweight, layer.scales):
@@ -170,7 +172,8 @@ def test_large_layer_is_right(bits, zero, dtype, monkeypatch, caplog):
     for tokens in (1, 3, 16, 129, 1025):
         x = torch.randn(tokens, 4096).to(bias)
         assert_right(layer(x), x, weight, bias)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         y = layer(x)
     x.normal_()
     graph.replay()
@@ -181,7 +184,8 @@ def test_large_layer_is_right(bits, zero, dtype, monkeypatch, caplog):
 @pytest.mark.gpu
 @needs_library
 def test_operator_that_the_library_gets_wrong_is_refused(caplog):
-    weight, x = make_weight(48, 256, 4, 32, device="cuda"), torch.randn(5, 256).half().cuda()
+    weight = make_weight(48, 256, 4, 32, device="cuda")
+    x = torch.randn(5, 256).half().cuda()
     layer = QuantLinear.from_weight(weight, kernel="bitblas")
     print(caplog.text)
     assert "48 x 256 for batches (interleaved codes) is refused, as it is wrong" in caplog.text
@@ -193,7 +197,8 @@ def test_operator_that_the_library_gets_wrong_is_refused(caplog):
 def test_tuned_operator_is_right_and_is_kept_in_the_database(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path / "own"))
-    weight, x = make_weight(1024, 1024, device="cuda"), torch.randn(1, 1024).half().cuda()
+    weight = make_weight(1024, 1024, device="cuda")
+    x = torch.randn(1, 1024).half().cuda()
     with tuning_for([1]):
         layer = QuantLinear.from_weight(weight, kernel="bitblas")
     assert_right(layer(x), x, weight)

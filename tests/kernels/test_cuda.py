@@ -29,7 +29,7 @@ def kernel(request):
 
 @pytest.fixture
 def few_tiles(monkeypatch):
-    """For the tests of many encodings, which would spend minutes compiling tiles that they never run."""
+    """Cut down the batch bounds, or tests of many encodings would spend minutes compiling tiles they never run."""
     monkeypatch.setattr(launch, "BATCH_BOUNDS", (1, 8, 16, 32, 128, 384))
 
 
@@ -86,7 +86,8 @@ def test_odd_shapes_that_gather(kernel, few_tiles, whole, columns):
 
 @pytest.mark.parametrize("tokens", [4, 16, 48, 96, 192, 1024])
 def test_every_tile_that_tuning_may_pick(kernel, tokens):
-    weight, bias = gpu_weight(712, 2300), activations(712)
+    weight = gpu_weight(712, 2300)
+    bias = activations(712)
     prepared = kernels.prepare(weight, torch.bfloat16, kernel)
     gemm = kernels.KERNELS[kernel].gemm_for(prepared, tokens)
     tiles = tiles_to_try(gemm.shape, tokens, gemm.gpu)
@@ -101,12 +102,14 @@ def test_every_tile_that_tuning_may_pick(kernel, tokens):
     "recipe", ["int3-g16", "int4-g64-hqq", "int8-sym", "nvfp4", "mxfp4", "nf4", "fp8", "fp8-block"]
 )
 def test_odd_shapes_on_warps_that_share_x(few_tiles, recipe, dtype):
-    weight, bias = quantize(activations(203, 1152, dtype=dtype) * 0.02, recipe), activations(203, dtype=dtype)
+    weight = quantize(activations(203, 1152, dtype=dtype) * 0.02, recipe)
+    bias = activations(203, dtype=dtype)
     prepared = kernels.KERNELS["cuda"].pack(weight, dtype)
     torch.cuda.synchronize()
     gemm = kernels.KERNELS["cuda"].gemm_for(prepared, 1)
     tiles = [tile for tile in tiles_to_try(gemm.shape, 96, gemm.gpu) if isinstance(tile, BatchMmaTile)]
-    gemm.load(ends := (tiles[0], tiles[-1]))
+    ends = (tiles[0], tiles[-1])
+    gemm.load(ends)
     for tile in ends:
         x = activations(71, 1152, dtype=dtype)
         assert_right(gemm.run(tile, x, prepared.tensors, bias), x, weight, bias)
@@ -139,7 +142,8 @@ def test_odd_shapes_and_groupings_on_the_unpacking_kernel(bits, dtype):
         make_weight(7, 203, bits, 2, "symmetric", shuffled=True, **options),
     ):
         assert check(weight, None, (1, 13, 300), biased=True).kernels == ["cuda_unpack"]
-        table, ids = kernels.prepare(weight, dtype, for_lookups=True), torch.tensor([6, 0, 6, 3], device="cuda")
+        table = kernels.prepare(weight, dtype, for_lookups=True)
+        ids = torch.tensor([6, 0, 6, 3], device="cuda")
         rows = kernels.lookup(ids, list(table.tensors.values()), table.spec.serialize())
         assert torch.equal(rows, weight.dequantize(dtype)[ids])
 
@@ -222,7 +226,8 @@ def test_weight_that_unpacks_in_several_chunks(kernel):
 def test_layer_on_a_device_that_is_not_the_current_one(kernel):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    weight, x = gpu_weight(264, 640).to("cuda:1"), activations(40, 640).to("cuda:1")
+    weight = gpu_weight(264, 640).to("cuda:1")
+    x = activations(40, 640).to("cuda:1")
     assert_right(QuantLinear.from_weight(weight, kernel=kernel)(x), x, weight)
 
 
@@ -232,7 +237,8 @@ def test_chained_layers_whose_first_use_is_in_a_graph_capture(kernel, shuffled):
     layer = QuantLinear.from_weight(gpu_weight(2048, 2048, shuffled=shuffled), kernel=kernel)
     activations(64, 64) @ activations(64, 64)  # cuBLAS cannot start inside a capture
     for tokens in ONE_BATCH_A_PATH:
-        x, graph = activations(tokens, 2048), torch.cuda.CUDAGraph()
+        x = activations(tokens, 2048)
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             chained = x
             for _ in range(8):
@@ -247,7 +253,10 @@ def test_chained_layers_whose_first_use_is_in_a_graph_capture(kernel, shuffled):
 
 
 def test_new_thread_and_side_stream(kernel):
-    weight, x, stream, results = gpu_weight(264, 640), activations(40, 640), torch.cuda.Stream(), []
+    weight = gpu_weight(264, 640)
+    x = activations(40, 640)
+    stream = torch.cuda.Stream()
+    results = []
     layer = QuantLinear.from_weight(weight, kernel=kernel)
     stream.wait_stream(torch.cuda.current_stream())
 

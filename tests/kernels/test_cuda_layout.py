@@ -1,9 +1,11 @@
 """What can be shown of the CUDA kernels with no GPU: their layout, their tiles, and that they compile."""
 
+import ctypes
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,11 +14,11 @@ from hypothesis import strategies as st
 
 from quantplug import Code
 from quantplug.kernels import KERNELS, Spec
-from quantplug.kernels.cuda import column_scales
+from quantplug.kernels.cuda import column_scales, launcher
 from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
 from quantplug.kernels.cuda.kernel import rejects_weight
 from quantplug.kernels.cuda.launcher import build_gemm
-from quantplug.kernels.cuda.layout import Encoding, Shape
+from quantplug.kernels.cuda.layout import Encoding, Shape, shape_of
 from quantplug.kernels.cuda.moe import build_routing
 from quantplug.kernels.cuda.prologue import PrologueConfig, build_gather, build_prologue
 from quantplug.kernels.cuda.tiles import (
@@ -31,7 +33,7 @@ from quantplug.kernels.cuda.tiles import (
 )
 from quantplug.kernels.cuda.unpacking import build_unpack_rows, defines_for
 from quantplug.scheme import E8M0, FP8
-from tests.support import GPUS, H100, grouped_down_columns, make_weight, weights
+from tests.support import GPUS, H100, float_weight, grouped_down_columns, make_weight, weights
 
 CUDA = KERNELS["cuda"]
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
@@ -55,8 +57,9 @@ ENCODINGS |= st.sampled_from(FLOAT_ENCODINGS)
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_each_lane_holds_its_mma_fragments(bits):
-    """Reads the bytes as csrc/layout.cuh does, and places them as the PTX manual does."""
-    weight, width = make_weight(32, 256, bits), 2 if bits % 2 else 4
+    """Read the bytes as csrc/layout.cuh does, and place them as the PTX manual does."""
+    weight = make_weight(32, 256, bits)
+    width = 2 if bits % 2 else 4
     words = CUDA.pack(weight, torch.float16).tensors["qweight"].view(torch.int32).view(2, 2, -1, 32, width)
     codes = weight.unpack_codes().tolist()
     for step, tile, lane in torch.cartesian_prod(torch.arange(2), torch.arange(2), torch.arange(32)).tolist():
@@ -74,7 +77,8 @@ def test_each_record_holds_scales_then_zero_points_in_row_pairs():
     weight = make_weight(32, 256, group=64)
     records = CUDA.pack(weight, torch.float16).tensors["scales"].view(2, 2, 2, 48)
     for step, tile, granule in torch.cartesian_prod(*[torch.arange(2)] * 3).tolist():
-        rows, record = [16 * tile + g + half for g in range(8) for half in (0, 8)], records[step, tile, granule]
+        rows = [16 * tile + g + half for g in range(8) for half in (0, 8)]
+        record = records[step, tile, granule]
         assert torch.equal(record[:32].view(torch.float16), weight.scales[rows, 2 * step + granule])
         assert torch.equal(record[32:], weight.zeros[rows, 2 * step + granule])
 
@@ -108,7 +112,8 @@ def test_plan_avoids_the_gather_where_it_can(columns, granule, gathers):
 @given(st.integers(1, 300), st.integers(1, 9))
 def test_each_block_of_rows_has_one_row_group(rows, period):
     weight = grouped_down_columns(rows, 64, period=period)
-    if (blocks := column_scales.plan_blocks(weight)) is None:
+    blocks = column_scales.plan_blocks(weight)
+    if blocks is None:
         assert rows < 8 * period
         return
     assert sorted(blocks[blocks >= 0].tolist()) == list(range(rows))
@@ -118,7 +123,8 @@ def test_each_block_of_rows_has_one_row_group(rows, period):
 @pytest.mark.parametrize("zero", ["symmetric", "integer"])
 @pytest.mark.parametrize("shape", [(4096, 4096), (4096, 14336)])
 def test_act_order_shard_at_four_ranks_takes_at_most_half_as_much_again(shape, zero):
-    weight, width = make_weight(*shape, zero=zero, shuffled=True), shape[1] // 4
+    weight = make_weight(*shape, zero=zero, shuffled=True)
+    width = shape[1] // 4
     share = sum(tensor.nbytes for tensor in weight.tensors().values()) / 4
     for first in range(0, shape[1], width):
         shard = weight.slice_columns(first, first + width)
@@ -141,18 +147,35 @@ def test_refusals(weight, dtype, reason):
     assert reason in rejects_weight(weight, dtype, H100)
 
 
+@pytest.mark.parametrize("recipe", ["int4-g128", "nvfp4"])
+def test_fast_path_finds_its_tensors_in_any_order(recipe, monkeypatch):
+    first, second = (CUDA.pack(float_weight(recipe, 32, 256, "cpu"), torch.float16) for _ in range(2))
+    shape = shape_of(first.spec, first.tensors["qweight"].numel())
+    x = torch.zeros(1, 256, dtype=torch.float16)
+    template = launcher.make_problem(shape, x, first.tensors, x)
+    launched = []
+
+    def launch(grid, threads, shared_bytes, address):
+        launched.append(ctypes.string_at(address, ctypes.sizeof(template)))
+
+    monkeypatch.setattr(launcher, "gemm_function", lambda *_: SimpleNamespace(launch=launch, shared_bytes=0))
+    names = list(reversed(first.tensors))
+    fast_path = launcher.Launcher(choose_tile(shape, 1, H100), shape, H100, 0).fast_path(template, names, (1, 32))
+    y = fast_path(x, [second.tensors[name] for name in names], None)
+    assert launched == [bytes(launcher.make_problem(shape, x, second.tensors, y))]
+
+
 def assert_can_launch(tile, encoding, gpu):
-    """By the limits in NVIDIA's manuals, and by what the kernels' sources keep in shared memory and in registers."""
+    """Assert that the tile's threads, registers and shared memory are within the limits in NVIDIA's manuals."""
     shared_limit = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}[gpu.capability] << 10
     defines = tile.defines(encoding)
     scale_bytes = encoding.scale_dtype.itemsize + (encoding.zero_dtype.itemsize if encoding.zero_dtype else 0)
-    row_bytes, x_bytes = (
-        16 * encoding.bits + defines["STEP_GROUPS"] * scale_bytes,
-        (256 >> encoding.quantized_x) * tile.tokens,
-    )
+    row_bytes = 16 * encoding.bits + defines["STEP_GROUPS"] * scale_bytes
+    x_bytes = (128 if encoding.quantized_x else 256) * tile.tokens
     if isinstance(tile, WgmmaTile):
         consumers = tile.teams * tile.warpgroups
-        threads, staged = 128 * (consumers + 1), 64 * tile.warpgroups * tile.tiles * row_bytes + x_bytes
+        threads = 128 * (consumers + 1)
+        staged = 64 * tile.warpgroups * tile.tiles * row_bytes + x_bytes
         staged *= tile.teams * tile.depth
         launch, consumer, producer = (defines[f"{role}_REGISTERS"] for role in ("LAUNCH", "CONSUMER", "PRODUCER"))
         assert 128 * (consumers * consumer + producer) <= threads * launch <= 1 << 16
@@ -160,11 +183,13 @@ def assert_can_launch(tile, encoding, gpu):
         assert producer <= launch <= consumer and consumer >= tile.tiles * (tile.tokens // 2 + 4 + 2 * encoding.bits)
         assert tile.tokens % 8 == 0 and tile.tokens <= 256 and tile.split <= 8
     elif isinstance(tile, BatchMmaTile):
-        threads, staged = 32 * tile.warps * tile.teams, 16 * tile.warps * tile.tiles * row_bytes + x_bytes
+        threads = 32 * tile.warps * tile.teams
+        staged = 16 * tile.warps * tile.tiles * row_bytes + x_bytes
         staged *= tile.teams * tile.depth
         assert tile.tiles * (tile.tokens // 2 + 4 + 2 * encoding.bits) <= 255 <= (1 << 16) // threads
     else:
-        threads, staged = 32 * tile.warps, tile.warps * (16 * tile.tiles * row_bytes + x_bytes)
+        threads = 32 * tile.warps
+        staged = tile.warps * (16 * tile.tiles * row_bytes + x_bytes)
         assert 1 <= tile.blocks_per_sm <= 1536 // threads
     assert 32 <= threads == tile.threads <= 1024 and staged <= defines["SHARED_BYTES"] <= shared_limit
 
@@ -206,7 +231,8 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path))
     jobs = []
     for bits in range(1, 9):
-        dtype, granule = (torch.float16, torch.bfloat16)[bits % 3 > 0], list(GRANULE_WIDTHS)[(bits + 1) % 5]
+        dtype = (torch.float16, torch.bfloat16)[bits % 3 > 0]
+        granule = list(GRANULE_WIDTHS)[(bits + 1) % 5]
         encoding = Encoding(bits, granule, dtype, (None, torch.uint8, dtype, torch.float32)[bits % 4], dtype)
         jobs += [
             (choose_tile(Shape(encoding, 6144, 32, gathers=bits % 2 == 0), tokens, gpu), encoding, gpu)

@@ -45,8 +45,9 @@ def test_codes_and_scales_take_only_their_own_bytes(recipe):
 
 
 def e2m1_of(word, register, parity):
-    """As csrc/float_codes.cuh makes a bfloat16 of it."""
-    shift, sign_shift = 6 - (6, 3, 0, 9)[register], (0, 3, 1, 2)[register]
+    """Decode one E2M1 code of a packed word, by way of bfloat16 as csrc/float_codes.cuh does."""
+    shift = 6 - (6, 3, 0, 9)[register]
+    sign_shift = (0, 3, 1, 2)[register]
     pair = (word << shift if shift >= 0 else word >> -shift) & 0x01C001C0 | word << sign_shift & 0x80008000
     return torch.tensor(pair >> 16 * parity & 0xFFFF, dtype=torch.uint16).view(torch.bfloat16).item() * 2.0**126
 
@@ -64,12 +65,13 @@ def test_each_lane_holds_its_mma_fragments(recipe, value_of):
     words = CUDA.pack(weight, torch.bfloat16).tensors["qweight"].view(torch.uint32).view(2, 32, 4).tolist()
     values = weight.scheme.code.values(weight.unpack_codes(), torch.bfloat16)
     for lane, fragment, register, parity in torch.cartesian_prod(*map(torch.arange, (32, 8, 4, 2))).tolist():
-        row, column = lane // 4 + 8 * (register % 2), 16 * fragment + 2 * (lane % 4) + 8 * (register // 2) + parity
+        row = lane // 4 + 8 * (register % 2)
+        column = 16 * fragment + 2 * (lane % 4) + 8 * (register // 2) + parity
         assert value_of(words[fragment // 4][lane][fragment % 4], register, parity) == values[row, column]
 
 
 def every_code_under(recipe, scales, device):
-    """A row for each scale, which holds every code that is a number."""
+    """Return a weight with one row for each scale. Each row holds every code that is a number."""
     scheme = replace(FLOAT_SCHEMES[recipe.removesuffix("-weight-only")], block_rows=1)
     fields = (torch.arange(256, device=device) % (1 << scheme.bits)).byte()
     codes = pack(fields.masked_fill(fields & 0x7F == 0x7F, 0).expand(len(scales), -1), scheme.bits)
@@ -96,11 +98,10 @@ def powers_of_two(first, last):
 )
 def test_every_code_under_every_scale(kernel, recipe, dtype, scales):  # noqa: F811
     weight = every_code_under(recipe, scales, "cuda")
-    layer, identity = (
-        QuantLinear.from_weight(weight, dtype=dtype, kernel=kernel),
-        torch.eye(256, dtype=dtype, device="cuda"),
-    )
-    expected, limits = weight.dequantize(torch.float32).T, torch.finfo(dtype)
+    layer = QuantLinear.from_weight(weight, dtype=dtype, kernel=kernel)
+    identity = torch.eye(256, dtype=dtype, device="cuda")
+    expected = weight.dequantize(torch.float32).T
+    limits = torch.finfo(dtype)
     rtol = 0 if weight.scheme.code is Code.E2M1 else 2 * limits.eps  # FP4 is exact
     for tokens in (1, 8, 32, 256):
         y = torch.cat([layer(x) for x in identity.split(tokens)])

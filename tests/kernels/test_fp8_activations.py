@@ -36,7 +36,7 @@ def always(monkeypatch):
 
 
 def exact_in_fp8(weight):
-    """Its scales differ within a row only in sign and by powers of two, so rounding it to E4M3 changes nothing."""
+    """Return a weight that rounding to E4M3 leaves exact: a row's scales differ only in sign and by powers of two."""
     factors = torch.tensor([1, -1, 0.5, -0.25], device=DEVICE)[torch.randint(4, weight.scales.shape)]
     return replace(weight, scales=(weight.scales[:, :1] * factors).to(weight.scales.dtype)).with_activations("fp8")
 
@@ -46,7 +46,8 @@ def randn(*shape, dtype=torch.bfloat16):
 
 
 def test_nothing_is_quantized_unless_asked(always):
-    weight, x = make_weight(16, 128, device=DEVICE), randn(300, 128, dtype=torch.float16)
+    weight = make_weight(16, 128, device=DEVICE)
+    x = randn(300, 128, dtype=torch.float16)
     assert_right(QuantLinear.from_weight(weight)(x), x, weight)
     assert relative_error(QuantLinear.from_weight(weight, activations="fp8")(x), x @ weight.dequantize().T) > 0.02
     assert str(quantize(torch.ones(4, 128), "int4-g128-sym-a8").scheme) == "int4-g128-sym-a8"
@@ -57,7 +58,8 @@ def test_nothing_is_quantized_unless_asked(always):
 @pytest.mark.parametrize("zero", ["symmetric", "integer", "float"])
 def test_row_scales_fill_the_range_of_e4m3(zero):
     weight = make_weight(20, 256, 4, 32, zero)
-    weight.scales[0], weight.scales[1] = 0, -weight.scales[1]
+    weight.scales[0] = 0
+    weight.scales[1] = -weight.scales[1]
     scales = fp8_row_scales([weight])
     peaks = (weight.dequantize(torch.float32) / scales[:20, None]).abs().amax(1)
     assert len(scales) == 32 and peaks[0] == 0 and ((peaks[1:] > 150) & (peaks[1:] <= 448)).all()
@@ -68,7 +70,8 @@ def test_row_scales_fill_the_range_of_e4m3(zero):
 def test_odd_shapes_of_every_kind(kernel, kind, always):
     dtype = HALVES[len(kind) % 2]
     for shape in ((264, 1100), (7, 130)):
-        weight, bias = exact_in_fp8(make_weight(*shape, dtype=dtype, device=DEVICE, **KINDS[kind])), randn(shape[0])
+        weight = exact_in_fp8(make_weight(*shape, dtype=dtype, device=DEVICE, **KINDS[kind]))
+        bias = randn(shape[0])
         layer = QuantLinear.from_weight(weight, bias, dtype, kernel=kernel)
         for tokens in (1, 13, 100, 701):
             check(layer, randn(tokens, shape[1] + 3, dtype=dtype)[:, 3:], weight, bias.to(dtype))
@@ -78,7 +81,8 @@ def test_odd_shapes_of_every_kind(kernel, kind, always):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("zero", ["symmetric", "integer", "float"])
 def test_rounding_any_weights_costs_no_more_than_rounding_x(kernel, zero, dtype, always):
-    weight, x = make_weight(256, 1024, 4, 64, zero, dtype=dtype, device=DEVICE), randn(200, 1024, dtype=dtype)
+    weight = make_weight(256, 1024, 4, 64, zero, dtype=dtype, device=DEVICE)
+    x = randn(200, 1024, dtype=dtype)
     y = QuantLinear.from_weight(weight, kernel=kernel, activations="fp8")(x)
     assert relative_error(y, on_the_fp8_grid(x, None) @ weight.dequantize(torch.float32).double().T) <= 0.03
 
@@ -86,9 +90,12 @@ def test_rounding_any_weights_costs_no_more_than_rounding_x(kernel, zero, dtype,
 @each_kernel
 @pytest.mark.parametrize("dtype", HALVES)
 def test_token_of_zeros_and_token_with_one_huge_value(kernel, dtype, always):
-    weight, bias = exact_in_fp8(make_weight(64, 512, dtype=dtype, device=DEVICE)), randn(64, dtype=dtype)
-    layer, x = QuantLinear.from_weight(weight, bias, kernel=kernel), randn(200, 512, dtype=dtype)
-    x[0], x[1, 77] = 0, 60_000
+    weight = exact_in_fp8(make_weight(64, 512, dtype=dtype, device=DEVICE))
+    bias = randn(64, dtype=dtype)
+    layer = QuantLinear.from_weight(weight, bias, kernel=kernel)
+    x = randn(200, 512, dtype=dtype)
+    x[0] = 0
+    x[1, 77] = 60_000
     y = layer(x)
     assert y.isfinite().all() and torch.equal(y[0], bias)
     assert relative_error(y[1], x[1].double() @ weight.dequantize(torch.float32).double().T + bias) <= 7e-3
@@ -98,7 +105,8 @@ def test_token_of_zeros_and_token_with_one_huge_value(kernel, dtype, always):
 @pytest.mark.parametrize(("bits", "quantizes"), [(4, True), (5, False)])
 def test_only_large_batches_of_few_bits_are_quantized(bits, quantizes):
     weight = make_weight(256, 512, bits, device="cuda")
-    layer, x = QuantLinear.from_weight(weight, activations="fp8"), randn(16, 512, dtype=torch.float16)
+    layer = QuantLinear.from_weight(weight, activations="fp8")
+    x = randn(16, 512, dtype=torch.float16)
     assert Spec.parse(layer.parts[0].spec).quantizes(300) == (
         quantizes and torch.cuda.get_device_capability() >= (8, 9)
     )
@@ -110,9 +118,11 @@ def test_only_large_batches_of_few_bits_are_quantized(bits, quantizes):
 @pytest.mark.parametrize("code", ["integer", "fp8"])
 def test_every_tile_that_tuning_tries(code, tokens, always):
     weight = fp8_weight(1000, 2048) if code == "fp8" else exact_in_fp8(make_weight(1000, 2048, device="cuda"))
-    prepared, x = kernels.prepare(weight, torch.float16), randn(tokens, 2048, dtype=torch.float16)
+    prepared = kernels.prepare(weight, torch.float16)
+    x = randn(tokens, 2048, dtype=torch.float16)
     gemm = kernels.KERNELS[prepared.spec.kernel].gemm_for(prepared, tokens)
-    gemm.load(tiles := tiles_to_try(gemm.shape, tokens, gemm.gpu))
+    tiles = tiles_to_try(gemm.shape, tokens, gemm.gpu)
+    gemm.load(tiles)
     expected = on_the_fp8_grid(x, None) @ weight.dequantize(torch.float32).double().T
     for tile in tiles:
         y = gemm.run(tile, x, prepared.tensors, None)
@@ -139,10 +149,9 @@ def layer_for(kind, columns, dtype, kernel):
 
 
 def assert_same_layer(y, expected, kind):
-    """A value that is rounded otherwise to 16 bits may then be rounded otherwise to 8."""
-    assert y.dtype == expected.dtype and relative_error(y, expected) <= (
-        0.015 if "fp8" in kind else 2 * TOLERANCE[y.dtype]
-    )
+    """Assert that two results agree. FP8 gets more room: inputs that differ in 16 bits may round apart in 8."""
+    bound = 0.015 if "fp8" in kind else 2 * TOLERANCE[y.dtype]
+    assert y.dtype == expected.dtype and relative_error(y, expected) <= bound
 
 
 each_form = pytest.mark.parametrize("kind", ["plain", "fp8", "act-order", "act-order, fp8"])
@@ -157,11 +166,9 @@ each_width = pytest.mark.parametrize(
 def test_odd_shapes_after_a_norm(kernel, kind, columns, dtype, always):
     layer, arguments = layer_for(kind, columns, dtype, kernel)
     for tokens, adds, offset in ((1, True, 0.0), (5, False, 1.0), (150, True, 1.0)):
-        x, residual, weight = (
-            randn(tokens, columns, dtype=dtype),
-            randn(tokens, 2 * columns, dtype=dtype)[:, columns:],
-            randn(columns, dtype=dtype),
-        )
+        x = randn(tokens, columns, dtype=dtype)
+        residual = randn(tokens, 2 * columns, dtype=dtype)[:, columns:]
+        weight = randn(columns, dtype=dtype)
         y, sums = torch.ops.quantplug.norm_matmul(x, residual if adds else None, weight, 0.1, offset, *arguments)
         total = x.double() + residual * adds
         normed = total / (total.square().mean(1, keepdim=True) + 0.1).sqrt() * (weight.double() + offset)

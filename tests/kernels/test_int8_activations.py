@@ -30,13 +30,17 @@ def int8_weight(rows, columns, bits=8, group=None, **options):
 @on_hopper
 @pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (4, torch.float16), (2, torch.bfloat16)])
 def test_odd_shapes_are_exact(bits, dtype):
-    weight, bias = int8_weight(264, 1100, bits, dtype=dtype), torch.randn(264, device=DEVICE).to(dtype)
-    weight.scales[0], weight.scales[1] = 0, -weight.scales[1]
+    weight = int8_weight(264, 1100, bits, dtype=dtype)
+    bias = torch.randn(264, device=DEVICE).to(dtype)
+    weight.scales[0] = 0
+    weight.scales[1] = -weight.scales[1]
     layer = QuantLinear.from_weight(weight, bias)
     for tokens in (130, 701):
         x = torch.randn(tokens, 1100, device=DEVICE).to(dtype)
-        x[0], x[1, 5] = 0, torch.nan
-        y, expected = layer(x), rounded_to_int8(x.float()).double() @ weight.dequantize(torch.float32).double().T + bias
+        x[0] = 0
+        x[1, 5] = torch.nan
+        y = layer(x)
+        expected = rounded_to_int8(x.float()).double() @ weight.dequantize(torch.float32).double().T + bias
         assert torch.equal(y[0], bias) and y[1].isnan().all()
         assert relative_error(y[2:], expected[2:]) <= TOLERANCE[dtype]
 
@@ -45,14 +49,16 @@ def test_odd_shapes_are_exact(bits, dtype):
 @on_hopper
 def test_odd_shapes_of_experts():
     projections = make_experts(int8_weight)
-    layer, arguments = QuantExperts(*projections, torch.bfloat16), inputs(700, 264, 6)
+    layer = QuantExperts(*projections, torch.bfloat16)
+    arguments = inputs(700, 264, 6)
     assert 0.008 < relative_error(layer(*arguments), reference(projections, *arguments)) < 0.03
 
 
 @pytest.mark.parametrize(("rows", "bits", "group"), [(7, 8, None), (64, 8, 128), (64, 3, None)])
 def test_layers_with_no_such_kernel_keep_16_bits(rows, bits, group, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "always")
-    weight, x = int8_weight(rows, 256, bits, group), torch.randn(300, 256, device=DEVICE).half()
+    weight = int8_weight(rows, 256, bits, group)
+    x = torch.randn(300, 256, device=DEVICE).half()
     layer = QuantLinear.from_weight(weight)
     assert not Spec.parse(layer.parts[0].spec).quantizes(len(x))
     assert_right(layer(x), x, weight)

@@ -12,7 +12,7 @@ from tests.support import assert_right, make_weight
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    """Builds a tiny kernel, and counts the compilations in `build.count`."""
+    """Return a function that builds a tiny kernel, and counts the compilations in `build.count`."""
     monkeypatch.setenv("QUANTPLUG_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "fill.cu").write_text('extern "C" __global__ void fill(int* out) { *out = VALUE; }')
     compile_source = jit._compile
@@ -70,6 +70,7 @@ def test_two_processes_start_at_once_on_one_cold_cache(tmp_path, monkeypatch):
 
 
 def prepare_and_check(barrier):
-    weight, x = make_weight(512, 1024, device="cuda"), torch.randn(20, 1024).half().cuda()
+    weight = make_weight(512, 1024, device="cuda")
+    x = torch.randn(20, 1024).half().cuda()
     barrier.wait(120)
     assert_right(QuantLinear.from_weight(weight, kernel="cuda")(x), x, weight)

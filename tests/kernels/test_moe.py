@@ -46,7 +46,7 @@ def make_experts(kind, count=6, hidden=264, inner=136, dtype=torch.bfloat16):
 
 
 def inputs(tokens, hidden, count, slots=2, dtype=torch.bfloat16):
-    """Some ids name no expert, and some experts get far more tokens than others."""
+    """Return tokens, ids and routing weights. Some ids name no expert, and some experts get most of the tokens."""
     ids = (torch.rand(tokens, slots, device=DEVICE) ** 2 * (count + 2)).long()
     x = torch.randn(tokens, hidden, dtype=dtype, device=DEVICE)
     return x, ids.masked_fill(ids == count + 1, -1), torch.rand(tokens, slots, device=DEVICE)
@@ -110,7 +110,8 @@ def test_odd_shapes_with_biases_and_the_clamped_gate(kernel, kind):
 
 @on_each_kernel
 def test_grouped_matmul(kernel):
-    experts, (x, ids, _) = make_experts("act-order")[0], inputs(40, 264, 6)
+    experts = make_experts("act-order")[0]
+    (x, ids, _) = inputs(40, 264, 6)
     y = kernels.grouped_matmul(x, kernels.prepare_stack(experts, x.dtype, kernel), ids)
     for index, expert in enumerate(experts):
         assert_right(y[ids == index], x[torch.where(ids == index)[0]], expert)
@@ -131,9 +132,11 @@ def test_fp8_activations_when_asked(kernel, monkeypatch):
 def test_first_use_in_a_graph_that_is_replayed_on_other_routes(kind):
     projections = unlike_experts() if kind == "unlike" else make_experts(kind)
     layer = QuantExperts(*projections, torch.bfloat16)
-    (lambda square: square @ square)(torch.ones(64, 64, dtype=torch.bfloat16, device="cuda"))  # starts cuBLAS
+    square = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
+    square @ square  # cuBLAS cannot start inside a capture
     for tokens in (2, 200):
-        arguments, graph = inputs(tokens, 264, 6), torch.cuda.CUDAGraph()
+        arguments = inputs(tokens, 264, 6)
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             results = [layer(*arguments) for _ in range(4)]
         for _ in range(3):
@@ -145,10 +148,8 @@ def test_first_use_in_a_graph_that_is_replayed_on_other_routes(kind):
 
 @given(st.sampled_from(list(KINDS)), st.sampled_from([8, 16, 40]), st.sampled_from([32, 136, 256]))
 def test_packing_a_stack_loses_nothing(kind, rows, columns):
-    cuda, experts = (
-        kernels.KERNELS["cuda"],
-        [KINDS[kind](rows, columns, dtype=torch.float16, device="cpu") for _ in range(3)],
-    )
+    cuda = kernels.KERNELS["cuda"]
+    experts = [KINDS[kind](rows, columns, dtype=torch.float16, device="cpu") for _ in range(3)]
     stack = cuda.pack_stack(experts, torch.float16)
     assert all(torch.equal(cuda.restore_expert(stack, i).dequantize(), w.dequantize()) for i, w in enumerate(experts))
 
@@ -163,17 +164,20 @@ def test_expert_with_tiny_weights():
 
 
 def unlike_experts(dtype=torch.bfloat16):
-    """Three schemes, one whole dense expert, and one dense matrix."""
+    """Return experts in three schemes, with one wholly dense expert and one more dense matrix."""
     projections = make_experts("symmetric", dtype=dtype)
     for own, other, fp8 in zip(projections, *(make_experts(k, dtype=dtype) for k in ("act-order", "fp8")), strict=True):
-        own[1], own[5], own[3] = other[1], fp8[5], other[3].dequantize(dtype)
+        own[1] = other[1]
+        own[5] = fp8[5]
+        own[3] = other[3].dequantize(dtype)
     projections[1][4] = projections[1][4].dequantize(dtype)
     return projections
 
 
 @on_each_kernel
 def test_unlike_and_dense_experts(kernel):
-    layer = QuantExperts(*(projections := unlike_experts()), torch.bfloat16, kernel)
+    projections = unlike_experts()
+    layer = QuantExperts(*projections, torch.bfloat16, kernel)
     loaded = QuantExperts(*make_experts("symmetric"), torch.bfloat16, kernel)
     loaded.load_state_dict(layer.state_dict())
     for each, tokens in ((layer, 1), (layer, 90), (loaded, 20), (pickle.loads(pickle.dumps(layer)), 20)):
@@ -186,8 +190,10 @@ each_mix = pytest.mark.parametrize("make", [partial(make_experts, "3-bit asymmet
 
 @each_mix
 def test_torch_func(make):
-    projections, (x, ids, weights) = make(dtype=torch.float32), inputs(9, 264, 6, dtype=torch.float32)
-    experts, linear = QuantExperts(*projections, torch.float32), QuantLinear([projections[0][0]], None, torch.float32)
+    projections = make(dtype=torch.float32)
+    (x, ids, weights) = inputs(9, 264, 6, dtype=torch.float32)
+    experts = QuantExperts(*projections, torch.float32)
+    linear = QuantLinear([projections[0][0]], None, torch.float32)
     for ours, exact in (
         (lambda x: experts(x, ids, weights), lambda x: reference(projections, x, ids, weights)),
         (linear, lambda x, dense=projections[0][0].dequantize(torch.float32): x @ dense.T),  # noqa: B008
@@ -198,8 +204,10 @@ def test_torch_func(make):
 
 @each_mix
 def test_gradients_and_compilation(make):
-    projections, (x, ids, weights) = make(dtype=torch.float32), inputs(9, 264, 6, dtype=torch.float32)
-    layer, leaves = QuantExperts(*projections, torch.float32), (x.requires_grad_(), weights.requires_grad_())
+    projections = make(dtype=torch.float32)
+    (x, ids, weights) = inputs(9, 264, 6, dtype=torch.float32)
+    layer = QuantExperts(*projections, torch.float32)
+    leaves = (x.requires_grad_(), weights.requires_grad_())
     ours, expected = (
         torch.autograd.grad(y.sum(), leaves) for y in (layer(x, ids, weights), reference(projections, x, ids, weights))
     )

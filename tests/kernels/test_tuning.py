@@ -42,7 +42,8 @@ def test_entry_outlives_a_change_in_the_estimates():
 
 
 def test_saving_keeps_other_entries():
-    other, tiles = replace(SHAPE, rows=512), tiles_to_try(SHAPE, 64, H100)
+    other = replace(SHAPE, rows=512)
+    tiles = tiles_to_try(SHAPE, 64, H100)
     save_tiles(other, H100, {4096: None})
     save_tiles(SHAPE, H100, {64: tiles[1], 4096: None})
     save_tiles(SHAPE, H100, {64: tiles[2]})

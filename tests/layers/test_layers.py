@@ -25,13 +25,16 @@ def test_torch_kernel_serves_everything(weight, dtype, biased):
 
 def test_torch_kernel_unpacks_in_chunks(monkeypatch):
     monkeypatch.setattr(packing, "CPU_CACHE_VALUES", 1000)
-    weight, x, bias = make_weight(50, 300), torch.randn(3, 300), torch.randn(50)
+    weight = make_weight(50, 300)
+    x = torch.randn(3, 300)
+    bias = torch.randn(50)
     assert_right(QuantLinear.from_weight(weight, bias, torch.float32)(x), x, weight, bias)
 
 
 def test_like_neighbours_merge_and_unlike_parts_join():
     parts = [make_weight(8, 256), make_weight(5, 256), torch.randn(3, 256), make_weight(4, 256, bits=8)]
-    x, bias = torch.randn(2, 256), torch.randn(20)
+    x = torch.randn(2, 256)
+    bias = torch.randn(20)
     layer = QuantLinear(parts, bias, torch.float32)
     dense = torch.cat([part if torch.is_tensor(part) else part.dequantize(torch.float32) for part in parts])
     assert [part.out_features for part in layer.parts] == [13, 3, 4]
@@ -39,7 +42,8 @@ def test_like_neighbours_merge_and_unlike_parts_join():
 
 
 def test_compiles_into_one_op_for_all_batch_sizes():
-    layer, graphs = QuantLinear.from_weight(make_weight(8, 64), dtype=torch.float32), []
+    layer = QuantLinear.from_weight(make_weight(8, 64), dtype=torch.float32)
+    graphs = []
     compiled = torch.compile(
         layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
@@ -51,11 +55,11 @@ def test_compiles_into_one_op_for_all_batch_sizes():
 
 def test_lookup_unpacks_only_its_rows_whatever_kernel_is_forced(monkeypatch):
     monkeypatch.setenv("QUANTPLUG_KERNEL", "cuda")
-    weight, host, ids = grouped_down_columns(5000, 20), torch.nn.Module(), torch.tensor([[7, 4999], [7, 0]])
-    (table,), expected = (
-        prepare_parts(host, [weight], torch.float32, for_lookups=True),
-        weight.dequantize(torch.float32),
-    )
+    weight = grouped_down_columns(5000, 20)
+    host = torch.nn.Module()
+    ids = torch.tensor([[7, 4999], [7, 0]])
+    (table,) = prepare_parts(host, [weight], torch.float32, for_lookups=True)
+    expected = weight.dequantize(torch.float32)
     unpacked = []
     monkeypatch.setattr(
         "quantplug.weight.unpack", lambda codes, *rest: unpacked.append(len(codes)) or packing.unpack(codes, *rest)
@@ -67,7 +71,8 @@ def test_lookup_unpacks_only_its_rows_whatever_kernel_is_forced(monkeypatch):
 
 
 def test_gradient_reaches_the_input():
-    weight, x = make_weight(8, 64), torch.randn(3, 64, requires_grad=True)
+    weight = make_weight(8, 64)
+    x = torch.randn(3, 64, requires_grad=True)
     QuantLinear.from_weight(weight, dtype=torch.float32)(x).sum().backward()
     torch.testing.assert_close(x.grad, weight.dequantize(torch.float32).sum(0).expand(3, 64))
 

@@ -40,7 +40,9 @@ every_module = pytest.mark.parametrize("make", [linear, unlike_parts, embedding,
 def inputs_of(module):
     x = torch.randn(3, 256, generator=torch.Generator().manual_seed(1)).to(module.device, module.dtype)
     ids = torch.tensor([[0, 2], [1, 0], [2, 1]], device=module.device)
-    return (ids,) if isinstance(module, QuantEmbedding) else (x, ids) if isinstance(module, QuantExperts) else (x,)
+    if isinstance(module, QuantEmbedding):
+        return (ids,)
+    return (x, ids) if isinstance(module, QuantExperts) else (x,)
 
 
 def assert_same(first, second):
@@ -53,7 +55,7 @@ def assert_same_state(first, second):
 
 
 def twins(make, *arguments):
-    """The first as made by default, and the second with these arguments."""
+    """Return two modules from the same seed: one made with no arguments, and one with these."""
     made = []
     for own in ((), arguments):
         torch.manual_seed(0)
@@ -63,7 +65,8 @@ def twins(make, *arguments):
 
 @every_module
 def test_state_dict_goes_through_safetensors_into_another_module(make):
-    source, target = torch.nn.Sequential(make(device=DEVICE)), torch.nn.Sequential(make(device=DEVICE))
+    source = torch.nn.Sequential(make(device=DEVICE))
+    target = torch.nn.Sequential(make(device=DEVICE))
     addresses = [buffer.data_ptr() for buffer in target.buffers()]
     target.load_state_dict(load(save(source.state_dict())))
     assert_same(source[0], target[0])
@@ -74,7 +77,8 @@ def test_state_dict_goes_through_safetensors_into_another_module(make):
     "kernel", ["cpu", "dense", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda_unpack"))]
 )
 def test_state_dict_does_not_depend_on_the_kernel(kernel):
-    weight, device = make_weight(64, 256, shuffled=kernel != "cpu"), "cuda" if "cuda" in kernel else "cpu"
+    weight = make_weight(64, 256, shuffled=kernel != "cpu")
+    device = "cuda" if "cuda" in kernel else "cpu"
     plain, other = (
         QuantLinear.from_weight(weight, None, BF16, *where) for where in (("cpu", "torch"), (device, kernel))
     )
@@ -105,7 +109,8 @@ def test_state_dict_of_version_1():
 )
 def test_bad_state_is_named_and_changes_no_weight(change, cause):
     layer = linear()
-    before, state = layer.dequantize(), linear().state_dict() | change
+    before = layer.dequantize()
+    state = linear().state_dict() | change
     with pytest.raises(RuntimeError, match=cause):
         layer.load_state_dict({key: tensor for key, tensor in state.items() if tensor is not None})
     assert torch.equal(layer.dequantize(), before)
@@ -143,9 +148,11 @@ def test_requested_kernel_returns_with_its_device():
 
 @every_module
 def test_copies_are_equal_and_apart(make):
-    module, file = make(device=DEVICE), io.BytesIO()
+    module = make(device=DEVICE)
+    file = io.BytesIO()
     torch.save(module, file)
-    copied, expected = copy.deepcopy(module), module(*inputs_of(module))
+    copied = copy.deepcopy(module)
+    expected = module(*inputs_of(module))
     assert_same(copied, module)
     assert_same(torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False), copy.deepcopy(module).cpu())
     copied.load_state_dict(make().state_dict())
@@ -155,7 +162,8 @@ def test_copies_are_equal_and_apart(make):
 @every_module
 @pytest.mark.parametrize("assign", [False, True])
 def test_meta_device(make, assign):
-    source, empty = make(device=DEVICE), make().to("meta") if assign else make(device="meta")
+    source = make(device=DEVICE)
+    empty = make().to("meta") if assign else make(device="meta")
     result = empty(*inputs_of(empty))
     assert result.is_meta and result.shape == source(*inputs_of(source)).shape
     with pytest.raises(NotImplementedError, match="meta"):
@@ -184,7 +192,9 @@ def test_gradient_compiles_whole_and_so_does_asking_for_the_weight():
 @pytest.mark.gpu
 @every_module
 def test_cuda_graph_follows_a_loaded_state(make):
-    module, other, graph = make(device="cuda"), make(device="cuda"), torch.cuda.CUDAGraph()
+    module = make(device="cuda")
+    other = make(device="cuda")
+    graph = torch.cuda.CUDAGraph()
     inputs = inputs_of(module)
     module(*inputs)
     with torch.cuda.graph(graph):
@@ -232,13 +242,15 @@ def test_autocast_takes_a_wider_input():
 
 @given(weights())
 def test_embedding_gives_the_rows(weight):
-    ids, table = torch.randint(weight.out_features, (2, 5)), QuantEmbedding.from_weight(weight, torch.float32)
+    ids = torch.randint(weight.out_features, (2, 5))
+    table = QuantEmbedding.from_weight(weight, torch.float32)
     assert torch.equal(table(ids), weight.dequantize(torch.float32)[ids])
 
 
 @given(weights())
 def test_dense_kernel_serves_everything(weight):
-    x, layer = torch.randn(3, weight.in_features), QuantLinear.from_weight(weight, None, torch.float32, kernel="dense")
+    x = torch.randn(3, weight.in_features)
+    layer = QuantLinear.from_weight(weight, None, torch.float32, kernel="dense")
     assert_right(layer(x), x, weight)
     assert torch.equal(layer.all_weights()[0].codes, weight.codes)
 
@@ -258,8 +270,10 @@ def test_dense_kernel_refuses_what_would_overflow():
     st.sampled_from([torch.float16, BF16]),
 )
 def test_cpu_kernel(scheme, shape, tokens, scale_dtype):
-    weight, bias = make_weight(*shape, *scheme, dtype=scale_dtype), torch.randn(shape[0], dtype=BF16)
-    layer, x = QuantLinear.from_weight(weight, bias, BF16), torch.randn(tokens, shape[1] + 1, dtype=BF16)[:, 1:]
+    weight = make_weight(*shape, *scheme, dtype=scale_dtype)
+    bias = torch.randn(shape[0], dtype=BF16)
+    layer = QuantLinear.from_weight(weight, bias, BF16)
+    x = torch.randn(tokens, shape[1] + 1, dtype=BF16)[:, 1:]
     assert layer.kernels == ["cpu"]
     assert_right(layer(x), x, weight, bias)
     assert_same_state(layer.all_weights()[0].tensors(), weight.tensors())
