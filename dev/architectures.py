@@ -12,7 +12,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -119,12 +119,23 @@ def write_twins(kind, folder, routes_to_all=False):
     write_quantized_twin(dense, folder / "gptq", weights)
 
 
+@contextmanager
+def without_dense_kernels():
+    """Let vLLM build and load dense experts, though it has no kernel for them here."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as unquantized
+
+    with (
+        mock.patch.object(unquantized, "select_unquantized_moe_backend", lambda **_: (None, None)),
+        mock.patch.object(unquantized.UnquantizedFusedMoEMethod, "process_weights_after_loading"),
+    ):
+        yield
+
+
 def load(folder, rank, ranks, **options):
     """Return the model as that rank holds it. vLLM's post-processing is left out: its kernels may be absent."""
     from vllm import EngineArgs, distributed
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
-    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as unquantized
     from vllm.model_executor.model_loader import get_model_loader
 
     use_cuda_class(json.loads((folder / "config.json").read_text())["architectures"][0])
@@ -139,8 +150,7 @@ def load(folder, rank, ranks, **options):
         if group := copy.copy(getattr(parallel_state, name)):
             group.world_size, group.rank_in_group = ranks, rank
             setattr(parallel_state, name, group)
-    no_dense_kernel = mock.patch.object(unquantized, "select_unquantized_moe_backend", lambda **_: (None, None))
-    with set_current_vllm_config(config), torch.no_grad(), no_dense_kernel:
+    with set_current_vllm_config(config), torch.no_grad(), without_dense_kernels():
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, config.model_config)
         for parameter in model.parameters():  # so that what no file fills compares equal

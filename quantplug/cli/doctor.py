@@ -11,26 +11,28 @@ from quantplug.cli.options import Device, Json, torch_device
 from quantplug.cli.output import print_table, size_text, to_json
 from quantplug.kernels import KERNELS, requested_kernel
 from quantplug.progress import track
-from quantplug.tools.doctor import Trial, installed_versions, plugin_state, run_trials
+from quantplug.tools.doctor import Trial, installed_versions, run_trials
+from quantplug.tools.engine_check import EngineReport, check_engine
 
 
 def doctor(device: Device = None, json: Json = False) -> None:
-    """Show versions, the GPU and whether vLLM sees the plugin, and test each kernel. Exits with 1 on a fault."""
+    """Show versions and the GPU, serve a tiny model in vLLM, and test each kernel. Exits with 1 on a fault."""
     requested_kernel()  # the trials name their kernels, so they would pass with a setting that fails every load
     target = torch_device(device)
     dtype = torch.float16 if target.type == "cuda" else torch.bfloat16
     versions = installed_versions()
-    plugin_works, plugin = plugin_state() if versions["vllm"] else (True, "vLLM is not installed")
+    report = check_engine() if versions["vllm"] else EngineReport(True, "vLLM is not installed")
     machine = {
         "System": platform.platform(),
         "Device": _describe(target),
         "Settings": settings.as_shell_prefix().strip() or "the defaults",
         "Cache": str(settings.cache_folder()),
-        "Plugin": plugin,
+        "Plugin": report.plugin,
+        "Engine": report.engine,
     }
     torch.manual_seed(0)
     trials = [trial for kernel in track(list(KERNELS), "Testing") for trial in run_trials(kernel, target, dtype)]
-    healthy = plugin_works and not any(trial.failed for trial in trials)
+    healthy = report.is_healthy and not any(trial.failed for trial in trials)
     if json:
         facts = {name.lower(): fact for name, fact in machine.items()}
         print(to_json({"versions": versions, **facts, "trials": list(map(asdict, trials)), "healthy": healthy}))
@@ -44,6 +46,7 @@ def doctor(device: Device = None, json: Json = False) -> None:
 
 
 def _describe(device: torch.device) -> str:
+    """Return a line that names the device and, for a GPU, its size."""
     if device.type != "cuda":
         return f"{device}{'' if torch.cuda.is_available() else ' (torch finds no CUDA GPU)'}"
     gpu = torch.cuda.get_device_properties(device)
@@ -54,7 +57,7 @@ def _describe(device: torch.device) -> str:
 
 
 def _rows(trials: list[Trial]) -> list[tuple[str, str, str]]:
-    """Samples with one outcome share a row."""
+    """Return the table's rows. A kernel's samples with the same outcome share a row."""
     samples: dict[tuple[str, str], list[str]] = {}
     for trial in trials:
         result = trial.result.upper() if trial.failed else trial.result

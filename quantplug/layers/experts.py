@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from quantplug.errors import CheckpointError
+from quantplug.errors import OptionError
 from quantplug.kernels import GATES
 from quantplug.layers.base import PackedModule
 from quantplug.layers.parts import Weight
@@ -32,7 +32,7 @@ class QuantExperts(PackedModule):
         activation: str = "silu",
     ) -> None:
         if activation not in GATES:
-            raise CheckpointError(f"unknown activation {activation!r}; the activations are {', '.join(GATES)}")
+            raise OptionError(f"unknown activation {activation!r}; the activations are {', '.join(GATES)}")
         check_experts(gate, up, down)
         super().__init__([*gate, *up, *down], dtype, kernel)
         self.activation = activation

@@ -1,11 +1,7 @@
-"""Checks an installation: whether vLLM finds the plugin, and each kernel on a few weights against the reference."""
+"""Checks an installation: its versions, and each kernel on a few weights against the reference."""
 
-import json
 import math
-import os
 import platform
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -22,8 +18,8 @@ from quantplug.version import __version__
 from quantplug.weight import QuantWeight
 
 _PACKAGES = ("torch", "cuda-bindings", "safetensors", "transformers", "vllm", "bitblas")
-_PROBE_SECONDS = 300
-_ROWS, _COLUMNS = 512, 1024
+_ROWS = 512
+_COLUMNS = 1024
 _SAMPLES: dict[str, tuple[Scheme, int, dict[str, bool]]] = {  # the scheme, the number of experts, and the grouping
     "int4": (Scheme(4, 128), 1, {}),
     "int3 act-order": (Scheme(3, 64, ZeroPoint.FLOAT), 1, {"act_order": True}),
@@ -55,32 +51,16 @@ class Trial:
 
 
 def installed_versions() -> dict[str, str | None]:
+    """Return the versions that a bug report needs. None stands for a package that is not installed."""
     own = {"quantplug": __version__, "Python": platform.python_version(), "CUDA of torch": torch.version.cuda}
     return own | {name: _version(name) for name in _PACKAGES}
 
 
-def plugin_state() -> tuple[bool, str]:
-    """Asks a fresh process, which a broken vLLM may take down with no harm."""
-    command = [sys.executable, "-P", "-m", "quantplug.methods.probe"]
-    try:
-        probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
-    except subprocess.TimeoutExpired:
-        return False, f"vLLM did not load within {_PROBE_SECONDS} s"
-    if probe.returncode:
-        return False, f"vLLM does not load: {(probe.stderr.strip().splitlines() or [str(probe.returncode)])[-1]}"
-    found = json.loads(next(line for line in reversed(probe.stdout.splitlines()) if line.startswith("{")))
-    if missing := [name for name, is_ours in found.items() if not is_ours]:
-        allowed = os.environ.get("VLLM_PLUGINS")
-        left_out = allowed is not None and "quantplug" not in allowed.split(",")
-        cure = "add quantplug to VLLM_PLUGINS" if left_out else "install quantplug beside it, with no rival plugin"
-        return False, f"vLLM does not get {', '.join(missing)} from quantplug; {cure}"
-    return True, f"vLLM gets {', '.join(found)} from quantplug"
-
-
 def run_trials(kernel: str, device: torch.device, dtype: torch.dtype) -> Iterator[Trial]:
-    for sample, (scheme, count, form) in _SAMPLES.items():
+    """Yield the result of one kernel on each sample weight."""
+    for sample, (scheme, count, grouping) in _SAMPLES.items():
         try:
-            weights = [random_weight(scheme, _ROWS, _COLUMNS, dtype, device, **form) for _ in range(count)]
+            weights = [random_weight(scheme, _ROWS, _COLUMNS, dtype, device, **grouping) for _ in range(count)]
             yield _trial(kernels.KERNELS[kernel], sample, weights, dtype)
         except Exception as error:  # the report matters most where things break
             yield Trial(kernel, sample, "crashed", reason=f"{type(error).__name__}: {' '.join(str(error).split())}")
@@ -91,8 +71,12 @@ def _version(package: str) -> str | None:
 
 
 def _trial(kernel: Kernel, sample: str, weights: list[QuantWeight], dtype: torch.dtype) -> Trial:
+    """Run a kernel on one weight, or on a stack of experts, at each batch size."""
     is_stack = len(weights) > 1
-    if reason := kernel.rejects(weights[0], dtype) or (kernel.rejects_stack(weights, dtype) if is_stack else None):
+    reason = kernel.rejects(weights[0], dtype)
+    if is_stack and not reason:
+        reason = kernel.rejects_stack(weights, dtype)
+    if reason:
         return Trial(kernel.name, sample, "refused", reason=reason)
     prepared = kernel.prepare_stack(weights, dtype) if is_stack else kernel.prepare(weights[0], dtype)
     dense = torch.stack([weight.dequantize(torch.float32).cpu() for weight in weights])
@@ -101,9 +85,11 @@ def _trial(kernel: Kernel, sample: str, weights: list[QuantWeight], dtype: torch
 
 
 def _measure(prepared: Prepared, dense: Tensor, tokens: int) -> tuple[float, float]:
-    """The error and its limit. The reference is worked out on the CPU, so that it shares no fault with the device."""
-    spec, device = prepared.spec, prepared.tensors["qweight"].device
-    x, experts = torch.randn(tokens, _COLUMNS).to(spec.activation_dtype), torch.randint(len(dense), (tokens,))
+    """Return a matmul's relative error and its limit. The reference is from the CPU, so it shares no device's fault."""
+    spec = prepared.spec
+    device = prepared.tensors["qweight"].device
+    x = torch.randn(tokens, _COLUMNS).to(spec.activation_dtype)
+    experts = torch.randint(len(dense), (tokens,))
     if spec.experts:
         y = kernels.grouped_matmul(x.to(device), prepared, experts[:, None].to(device))[:, 0]
     else:

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 
-from quantplug import CheckpointError, KernelError, QuantLinear, decode, quantize
+from quantplug import KernelError, OptionError, QuantLinear, decode, quantize
 from quantplug.kernels import KERNELS, Spec
 from quantplug.kernels.bitblas import kernel, library, tuning_for
 from quantplug.kernels.bitblas.builder import check
@@ -131,7 +131,7 @@ def test_the_method_s_attributes_ask_for_tuning(asked, monkeypatch):
     monkeypatch.setenv("QUANTPLUG_BITBLAS_TUNING", "1")
     assert batches_tuned_for() == BitBLASLinearMethod.OPT_FEATURES
     monkeypatch.setenv("QUANTPLUG_BITBLAS_TUNING", "yes")
-    with pytest.raises(CheckpointError, match="0 or 1"):
+    with pytest.raises(OptionError, match="0 or 1"):
         batches_tuned_for()
 
 
