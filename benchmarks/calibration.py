@@ -27,8 +27,9 @@ from quantplug.hf.calibration.blocks import find_blocks
 from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
 from quantplug.hf.calibration.sequential import calibrate
 from quantplug.hf.load import default_device
-from quantplug.hf.replace import choose_modules, quantize_modules
-from quantplug.hf.source import required_tokenizer
+from quantplug.hf.modules import choose_modules
+from quantplug.hf.replace import quantize_modules
+from quantplug.hf.text import required_tokenizer
 from quantplug.quantizers import Recipe
 from quantplug.tools.calibrate import Calibration
 from quantplug.tools.quantize import quantize_checkpoint

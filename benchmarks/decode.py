@@ -21,7 +21,7 @@ from synthetic import LLAMA, write_checkpoint
 from quantplug import dequantize_model
 from quantplug.tools.decoding import Decoder, Sampling
 from quantplug.tools.generate import summarize, timed_run
-from quantplug.tools.torchao import load_by_recipe
+from quantplug.tools.loading import load_by_recipe
 
 RECIPES = ("bfloat16", "torchao:int4wo-128", "int4-g128")
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 16, 240, 5

@@ -16,7 +16,7 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.utils import logging as transformers_logging
 
 import quantplug
-from quantplug.hf.modules import packed_replacement
+from quantplug.hf.replace import packed_replacement
 
 WIDTH = 32
 IDS = torch.arange(8)[None]

@@ -1,4 +1,4 @@
-"""The `quantplug` command: one file a subcommand."""
+"""The `quantplug` command. Each subcommand has a file in this package."""
 
 import logging
 import os
@@ -23,7 +23,8 @@ for _command in (doctor, inspect, quantize, generate, tune):
     app.command()(_command)
 app.command("eval")(evaluate)
 
-_UsageError: Any = typer.BadParameter.__base__  # click's, or that of the copy inside later typers
+# This is click's UsageError. Later releases of typer bundle a copy of click, so it cannot be imported by name.
+_UsageError: Any = typer.BadParameter.__base__
 
 
 def _show_version(is_asked: bool) -> None:
@@ -33,20 +34,25 @@ def _show_version(is_asked: bool) -> None:
 
 
 @app.callback()
-def _describe(
+def _global_options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """Low-bit LLM checkpoints on tuned GPU kernels."""
 
 
 class _PrintableFormatter(logging.Formatter):
+    """A formatter that escapes control characters, since messages quote text from checkpoints."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
-    (handler := logging.StreamHandler()).setFormatter(_PrintableFormatter("%(levelname)s: %(message)s"))
+    """Run the command line. An expected error is one line, with exit status 1, or 2 for a wrong option."""
+    # Exiting by an exception lets the commands remove their draft folders.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter("%(levelname)s: %(message)s"))
     logging.basicConfig(handlers=[handler])
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -55,13 +61,13 @@ def main() -> None:
     except typer.Abort:
         sys.exit(128 + signal.SIGINT)
     except _UsageError as error:
-        print(_one_line(error.format_message()), file=sys.stderr)
+        print(_error_line(error.format_message()), file=sys.stderr)
         sys.exit(2)
     except ModuleNotFoundError as error:
-        sys.exit(_one_line(f"{error}; install quantplug with its transformers extra"))
+        sys.exit(_error_line(f"{error}; install quantplug with its transformers extra"))
     except (CheckpointError, KernelError, OptionError, OSError, ImportError, torch.OutOfMemoryError) as error:
-        sys.exit(_one_line(str(error)))
+        sys.exit(_error_line(str(error)))
 
 
-def _one_line(message: str) -> str:
+def _error_line(message: str) -> str:
     return " ".join(["error:", *printable(message).split()])

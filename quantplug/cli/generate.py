@@ -1,6 +1,8 @@
-"""`quantplug generate MODEL`."""
+"""The command `quantplug generate MODEL`."""
 
+import math
 import shlex
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -14,32 +16,26 @@ from quantplug.cli.chat import chat as converse
 from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
 from quantplug.cli.output import print_table, to_json
 from quantplug.errors import as_checkpoint_error, printable
-from quantplug.hf.source import (
-    check_length,
-    check_tokens,
-    load_text_configs,
-    load_tokenizer,
-    longest_sequence,
-    required_tokenizer,
-)
+from quantplug.hf.source import load_causal_lm_configs
+from quantplug.hf.text import check_length, check_token_ids, load_tokenizer, max_sequence_length, required_tokenizer
 from quantplug.packing import round_up
 from quantplug.tools.generate import (
     DEFAULT_PROMPT,
     Run,
-    end_tokens,
+    build_report,
+    detokenize,
+    eos_token_ids,
     prompt_tokens,
-    results_of,
     streamed_run,
-    text_of,
     timed_run,
     write_memory_snapshot,
     write_trace,
 )
-from quantplug.tools.torchao import check_recipe, load_by_recipe
+from quantplug.tools.loading import check_recipe, load_by_recipe
 
 _CHAT_CONTEXT = 2048
-_WARM_TOKENS = 4
-_CACHE_MULTIPLE = 8  # attention kernels copy a mask of any other length
+_WARM_UP_TOKENS = 4
+_CACHE_MULTIPLE = 8  # Attention kernels copy a mask whose length is no multiple of this.
 _FIGURES = {
     "time_to_first_token_s": "Time to first token, s",
     "decode_tokens_per_s": "Decode tokens/s",
@@ -51,8 +47,31 @@ _FIGURES = {
 
 
 class KvCache(StrEnum):
+    """The choices of --kv-cache."""
+
     auto = "auto"
     int8 = "int8"
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """A decoder, and the settings that all its runs share."""
+
+    decoder: Any
+    tokenizer: Any
+    batch_size: int
+    end_tokens: set[int]
+
+    def run(self, ids: list[int], new_tokens: int, print_text: bool = False) -> Run:
+        """Continue copies of one prompt. If the text is printed, the first is streamed and the others follow it."""
+        stream = self.decoder.stream(torch.tensor([ids] * self.batch_size), new_tokens)
+        if not print_text:
+            return timed_run(stream, self.end_tokens)
+        run = streamed_run(stream, self.end_tokens, self.tokenizer)
+        for tokens in run.tokens[1:]:
+            print(f"\n{printable(detokenize(self.tokenizer, tokens))}")
+        print()
+        return run
 
 
 def generate(
@@ -84,74 +103,65 @@ def generate(
     """Generate text, and report how fast."""
     from quantplug.tools.decoding import Decoder, Sampling
 
-    target = torch_device(device)
-    _refuse(
-        (
-            interactive + (prompt is not None) + bool(prompt_length) > 1,
-            "give one of --prompt, --prompt-length, --interactive",
-        ),
-        (
-            interactive and (batch_size > 1 or samples > 1 or json),
-            "--interactive takes no --batch-size, --samples or --json",
-        ),
-        (any("\ud800" <= character <= "\udfff" for character in prompt or ""), "--prompt is not UTF-8"),
-        (chat and prompt_length, "--chat needs a prompt of text"),
-        (not temperature < float("inf"), "--temperature must be a finite number"),
-        (memory_snapshot and target.type != "cuda", "--memory-snapshot needs a CUDA GPU"),
-    )
+    target_device = torch_device(device)
+    _check_prompt_options(prompt, prompt_length, chat, interactive)
+    if interactive and (batch_size > 1 or samples > 1 or json):
+        raise typer.BadParameter("--interactive takes no --batch-size, --samples or --json")
+    if not math.isfinite(temperature):
+        raise typer.BadParameter("--temperature must be a finite number")
+    if memory_snapshot and target_device.type != "cuda":
+        raise typer.BadParameter("--memory-snapshot needs a CUDA GPU")
     if recipe is not None:
         check_recipe(recipe)
     _check_writable(profile, memory_snapshot, record)
-    config = load_text_configs(local_folder(model, ["*.json"]), recipe)[0]
+
+    config, _ = load_causal_lm_configs(local_folder(model, ["*.json"]), recipe)
     tokenizer = load_tokenizer(model, config) if prompt_length else required_tokenizer(model, config)
     ids = prompt_tokens(config, tokenizer, prompt, chat or interactive, prompt_length, seed)
-    _refuse((not ids, "the prompt has no tokens"))
-    context = context or (min(_CHAT_CONTEXT, longest_sequence(config)) if interactive else len(ids) + max_new_tokens)
-    _refuse((len(ids) + max_new_tokens > context, f"the prompt and --max-new-tokens exceed the context of {context}"))
-    check_length(config, context)
-    check_tokens(config, ids)
+    context = _checked_context(config, ids, max_new_tokens, context, interactive)
 
-    loaded = load_by_recipe(model, torch_dtype(dtype), target, recipe, kernel)
-    sampling, capacity = Sampling(temperature, top_k), round_up(context, _CACHE_MULTIPLE)
-    failure = f"this {type(loaded).__name__} does not run on {batch_size} x {context} tokens"
-    with as_checkpoint_error(failure):
+    loaded = load_by_recipe(model, torch_dtype(dtype), target_device, recipe, kernel)
+    with as_checkpoint_error(f"this {type(loaded).__name__} does not run on {batch_size} x {context} tokens"):
+        capacity = round_up(context, _CACHE_MULTIPLE)
+        sampling = Sampling(temperature, top_k)
         decoder = Decoder(loaded, batch_size, capacity, sampling, compile=compile, int8=kv_cache is KvCache.int8)
-    ends = set() if ignore_eos or prompt_length else end_tokens(loaded, tokenizer)
-
-    def run(ids: list[int], new_tokens: int = max_new_tokens, streams: bool = not (json or prompt_length)) -> Run:
-        stream = decoder.stream(torch.tensor([ids] * batch_size), new_tokens)
-        if not streams:
-            return timed_run(stream, ends)
-        result = streamed_run(stream, ends, tokenizer)
-        print(*(f"\n{printable(text_of(tokenizer, other))}" for other in result.tokens[1:]), "", sep="\n")
-        return result
-
-    with as_checkpoint_error(failure):
-        run(ids, min(_WARM_TOKENS, max_new_tokens), streams=False)
-    if target.type == "cuda":
+        end_tokens = set() if ignore_eos or prompt_length else eos_token_ids(loaded, tokenizer)
+        runner = _Runner(decoder, tokenizer, batch_size, end_tokens)
+        runner.run(ids, min(_WARM_UP_TOKENS, max_new_tokens))
+    if target_device.type == "cuda":
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(target)
+        torch.cuda.reset_peak_memory_stats(target_device)
+
     torch.manual_seed(seed)
-    room = context - max_new_tokens
-    runs = list(converse(tokenizer, run, room)) if interactive else [run(ids) for _ in range(samples)]
+    answer = partial(runner.run, new_tokens=max_new_tokens, print_text=not (json or prompt_length))
+    if interactive:
+        runs = list(converse(tokenizer, answer, max_prompt_tokens=context - max_new_tokens))
+    else:
+        runs = [answer(ids) for _ in range(samples)]
     if not runs:
         return
-    command = _command_line(invocation, device=target, dtype=str(loaded.dtype).removeprefix("torch."))
-    results = results_of(runs, loaded, tokenizer, command)
-    _report(results, json, record)
-    for path, write in ((profile, write_trace), (memory_snapshot, write_memory_snapshot)):
-        if path:
-            write(path, partial(run, ids, streams=False))
+    command = _command_line(invocation, device=target_device, dtype=str(loaded.dtype).removeprefix("torch."))
+    _print_and_record(build_report(runs, loaded, tokenizer, command), json, record)
+    if profile:
+        write_trace(profile, partial(runner.run, ids, max_new_tokens))
+    if memory_snapshot:
+        write_memory_snapshot(memory_snapshot, partial(runner.run, ids, max_new_tokens))
 
 
-def _refuse(*faults: tuple[object, str]) -> None:
-    for is_present, message in faults:
-        if is_present:
-            raise typer.BadParameter(message)
+def _check_prompt_options(prompt: str | None, prompt_length: int | None, chat: bool, interactive: bool) -> None:
+    """Raise if the options that give the prompt contradict each other, or the prompt is not text."""
+    prompt_sources = [prompt is not None, prompt_length is not None, interactive]
+    if prompt_sources.count(True) > 1:
+        raise typer.BadParameter("give one of --prompt, --prompt-length, --interactive")
+    # Python turns the bytes of an argument that are not UTF-8 into surrogates.
+    if any("\ud800" <= character <= "\udfff" for character in prompt or ""):
+        raise typer.BadParameter("--prompt is not UTF-8")
+    if chat and prompt_length:
+        raise typer.BadParameter("--chat needs a prompt of text")
 
 
 def _check_writable(*paths: Path | None) -> None:
-    """Before minutes of loading and compiling."""
+    """Raise now, and not after minutes of loading and compiling, if an output file cannot be written."""
     for path in filter(None, paths):
         existed = path.exists()
         path.open("ab").close()
@@ -159,24 +169,48 @@ def _check_writable(*paths: Path | None) -> None:
             path.unlink()
 
 
-def _command_line(context: typer.Context, **settled: Any) -> str:
-    """With every default spelled out, so that it means the same in a later release."""
-    words, values = ["quantplug", str(context.info_name)], context.params | settled
-    for parameter in context.command.params:
-        value, flag = values[parameter.name], parameter.opts[0]
+def _checked_context(config: Any, ids: list[int], max_new_tokens: int, context: int | None, interactive: bool) -> int:
+    """Return --context or its default, after checking that the prompt fits both the context and the model."""
+    if not ids:
+        raise typer.BadParameter("the prompt has no tokens")
+    needed = len(ids) + max_new_tokens
+    if context is None:
+        context = min(_CHAT_CONTEXT, max_sequence_length(config)) if interactive else needed
+    if needed > context:
+        raise typer.BadParameter(f"the prompt and --max-new-tokens exceed the context of {context}")
+    check_length(config, context)
+    check_token_ids(config, ids)
+    return context
+
+
+def _command_line(invocation: typer.Context, **resolved: Any) -> str:
+    """Return the command with every default spelled out, so that it means the same in a later release.
+
+    `resolved` gives the values of the options whose defaults depend on the machine or the model.
+    """
+    values = invocation.params | resolved
+    words = ["quantplug", str(invocation.info_name)]
+    for parameter in invocation.command.params:
+        value = values[parameter.name]
+        flag = parameter.opts[0]
         if not flag.startswith("-"):
             words.append(str(value))
+        elif value is True:
+            words.append(flag)
         elif value is not None and value is not False:
-            words.append(flag if value is True else f"{flag}={value}")
+            words.append(f"{flag}={value}")
     return shlex.join(words)
 
 
-def _report(results: dict[str, Any], json: bool, record: Path | None) -> None:
+def _print_and_record(report: dict[str, Any], json: bool, record: Path | None) -> None:
+    """Print the report, and append it without the generated text to the file `record`, if there is one."""
     if json:
-        print(to_json(results))
+        print(to_json(report))
     else:
-        rows = [(label, f"{results[key]:.4g}") for key, label in _FIGURES.items() if results[key] is not None]
-        print_table(("Figure", "Value"), [*rows, ("Kernels", ", ".join(results["kernels"]) or "none of quantplug's")])
+        rows = [(label, f"{report[key]:.4g}") for key, label in _FIGURES.items() if report[key] is not None]
+        rows.append(("Kernels", ", ".join(report["kernels"]) or "none of quantplug's"))
+        print_table(("Figure", "Value"), rows)
     if record:
+        without_text = {key: value for key, value in report.items() if key not in ("tokens", "texts")}
         with record.open("a", encoding="utf-8") as file:
-            print(to_json({key: value for key, value in results.items() if key not in ("tokens", "texts")}), file=file)
+            print(to_json(without_text), file=file)

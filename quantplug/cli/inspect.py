@@ -1,4 +1,4 @@
-"""`quantplug inspect MODEL`."""
+"""The command `quantplug inspect MODEL`."""
 
 import math
 import re
@@ -29,32 +29,46 @@ def inspect(
     """Show a checkpoint's format, schemes, size, kernels and faults. Reads no weights. Exits with 1 on a fault."""
     from quantplug.tools.inspect import inspect_checkpoint
 
-    target = torch_device(device)
-    report = inspect_checkpoint(model, target, torch_dtype(dtype))
-    report.layers.sort(key=lambda layer: re.sub(r"\d+", lambda number: number[0].zfill(9), layer.name))
+    target_device = torch_device(device)
+    report = inspect_checkpoint(model, target_device, torch_dtype(dtype))
+    report.layers.sort(key=lambda layer: _natural_sort_key(layer.name))
     if json:
-        print(to_json({"model": model, "device": target, **asdict(report)}))
+        print(to_json({"model": model, "device": target_device, **asdict(report)}))
     else:
-        _show(report, every_layer, f"Kernel on {target}, {report.dtype}")
-    raise typer.Exit(bool(report.faults))
+        layout = "" if report.layout in (None, report.format) else f" ({report.layout})"
+        print(f"Format: {report.format or 'unknown'}{layout}")
+        print(f"Size: {size_text(report.bytes)}\n")
+        _print_layers(report.layers, every_layer, kernel_heading=f"Kernel on {target_device}, {report.dtype}")
+        _print_notes_and_faults(report)
+    raise typer.Exit(1 if report.faults else 0)
 
 
-def _show(report: "Report", every_layer: bool, kernel_heading: str) -> None:
-    groups: dict[tuple[str, str, str, str | None], list[LayerReport]] = {}
-    for layer in report.layers:
-        name = layer.name if every_layer else re.sub(r"\.\d+(?=\.)", ".*", layer.name)
-        groups.setdefault((name, " x ".join(map(str, layer.shape)), layer.scheme, layer.kernel), []).append(layer)
-    layout = f" ({report.layout})" if report.layout not in (None, report.format) else ""
-    print(f"Format: {report.format or 'unknown'}{layout}\nSize: {size_text(report.bytes)}\n")
+def _natural_sort_key(name: str) -> str:
+    """Pad the numbers in a name with zeros, so that layer 10 sorts after layer 9."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
+def _print_layers(layers: "list[LayerReport]", every_layer: bool, kernel_heading: str) -> None:
+    """Print a table of the layers. Unless `every_layer`, layers that differ only in their number share a row."""
+    groups: dict[tuple[object, ...], list[LayerReport]] = {}
+    for layer in layers:
+        pattern = layer.name if every_layer else re.sub(r"\.\d+(?=\.)", ".*", layer.name)
+        groups.setdefault((pattern, tuple(layer.shape), layer.scheme, layer.kernel), []).append(layer)
     rows = []
-    for (name, shape, scheme, kernel), layers in groups.items():
-        size, count = sum(layer.bytes for layer in layers), len(layers)
-        bits = 8 * size / max(count * math.prod(layers[0].shape), 1)
-        rows.append(
-            (name if count > 1 else layers[0].name, count, shape, scheme, f"{bits:.2f}", size_text(size), kernel)
-        )
+    for (shared_name, *_), group in groups.items():
+        first = group[0]
+        name = shared_name if len(group) > 1 else first.name
+        shape = " x ".join(map(str, first.shape))
+        size = sum(layer.bytes for layer in group)
+        bits = 8 * size / max(len(group) * math.prod(first.shape), 1)
+        rows.append((name, len(group), shape, first.scheme, f"{bits:.2f}", size_text(size), first.kernel))
     print_table(("Layer", "Count", "Shape", "Scheme", "Bits a weight", "Size", kernel_heading), rows)
-    print("", *map(printable, report.notes), sep="\n")
+
+
+def _print_notes_and_faults(report: "Report") -> None:
+    print()
+    for note in report.notes:
+        print(printable(note))
     for fault in report.faults[:_MAX_FAULTS_SHOWN]:
         print(f"Fault: {printable(fault)}")
     if len(report.faults) > _MAX_FAULTS_SHOWN:

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -10,6 +10,8 @@ from quantplug.hf.load import default_device
 
 
 class Dtype(StrEnum):
+    """The choices of --dtype."""
+
     float16 = "float16"
     bfloat16 = "bfloat16"
     float32 = "float32"
@@ -22,13 +24,15 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 
 
 def torch_dtype(dtype: Dtype | None) -> torch.dtype | None:
+    """Return the torch dtype that --dtype names, or None if it was not given."""
     return getattr(torch, dtype) if dtype else None
 
 
 def torch_device(name: str | None) -> torch.device:
+    """Return the device that --device names, or the default one, after checking that it can hold a tensor."""
     try:
         probe = torch.zeros(1, device=name or default_device())
-        probe.item()  # the meta device holds no values
+        probe.item()  # This fails on the meta device, which holds no values.
         return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:200]

@@ -1,10 +1,10 @@
-"""`quantplug quantize MODEL OUT`."""
+"""The command `quantplug quantize MODEL OUT`."""
 
 import re
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,17 +13,24 @@ from quantplug.cli.options import Device, Json, Model, torch_device
 from quantplug.cli.output import print_table, size_text, to_json
 from quantplug.errors import CheckpointError, printable
 from quantplug.formats import written_formats
-from quantplug.hf.source import load_text_configs
+from quantplug.hf.source import load_causal_lm_configs
 from quantplug.progress import track
 
+if TYPE_CHECKING:
+    from quantplug.tools.quantize import Written
+
 _SIZE = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]*)?|\.[0-9]+) ?((?P<prefix>[KMGT])(?P<binary>I)?)?B")
-_WORST_LAYERS = 5
+_PREFIX_POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_WORST_LAYERS_SHOWN = 5
 
 
-def _bytes(text: str) -> int:
-    if not (match := _SIZE.fullmatch(text.strip().upper())):
+def _parse_size(text: str) -> int:
+    """Return the bytes in a size such as 4.5GB or 7GiB."""
+    match = _SIZE.fullmatch(text.strip().upper())
+    if not match:
         raise typer.BadParameter(f"{text!r} is no size, such as 4.5GB, 800MB or 7GiB")
-    return round(float(match["number"]) * (1024 if match["binary"] else 1000) ** " KMGT".index(match["prefix"] or " "))
+    base = 1024 if match["binary"] else 1000
+    return round(float(match["number"]) * base ** _PREFIX_POWERS[match["prefix"]])
 
 
 def quantize(
@@ -44,7 +51,9 @@ def quantize(
     ] = None,
     size: Annotated[
         int | None,
-        typer.Option(parser=_bytes, metavar="SIZE", help="Such as 4.5GB. Calibrates, and chooses widths that fit."),
+        typer.Option(
+            parser=_parse_size, metavar="SIZE", help="Such as 4.5GB. Calibrates, and chooses widths that fit."
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For calibration.")] = 0,
     device: Device = None,
@@ -54,26 +63,39 @@ def quantize(
     from quantplug.tools.calibrate import SELF, Calibration
     from quantplug.tools.quantize import quantize_checkpoint
 
-    is_calibrated = calibration is not None or size is not None
-    options = Calibration(SELF if calibration is None else calibration, size, seed) if is_calibrated else None
+    options = None
+    if calibration is not None or size is not None:
+        options = Calibration(SELF if calibration is None else calibration, size, seed)
     written = quantize_checkpoint(model, out, recipe, format, skip or (), torch_device(device), track, options)
     if json:
-        print(to_json({"out": out, **asdict(written)}))
+        fields = asdict(written)
+        fields["harm"] = fields.pop("kl_estimates")  # This is the documented key.
+        print(to_json({"out": out, **fields}))
         return
-    print_table(("Scheme", "Matrices"), Counter(written.schemes.values()).most_common())
-    if total := sum(written.harm.values()):
-        print()
-        worst = [(name, f"{harm / total:.1%}") for name, harm in written.harm.items()][:_WORST_LAYERS]
-        print_table(("Layers that suffer most", "Share of the divergence"), worst)
-    sizes = f"{size_text(written.bytes)}, from {size_text(written.source_bytes)}"
-    print(f"\nWrote {printable(str(out))} as {written.format}: {sizes}.")
-    print(f"It opens in {'; '.join(['quantplug', *written.readers])}{'' if written.readers else ' alone'}.")
-    if not is_calibrated and _is_dense_decoder(model):
+    _print_summary(written, out)
+    if options is None and _is_dense_causal_lm(model):
         print("With --calibration self, a model of this size stays much closer to the dense one.")
 
 
-def _is_dense_decoder(model: str) -> bool:
+def _print_summary(written: "Written", out: Path) -> None:
+    print_table(("Scheme", "Matrices"), Counter(written.schemes.values()).most_common())
+    total_kl = sum(written.kl_estimates.values())
+    if total_kl:
+        shares = [(name, f"{kl / total_kl:.1%}") for name, kl in written.kl_estimates.items()]
+        print()
+        print_table(("Layers that suffer most", "Share of the divergence"), shares[:_WORST_LAYERS_SHOWN])
+    sizes = f"{size_text(written.bytes)}, from {size_text(written.source_bytes)}"
+    print(f"\nWrote {printable(str(out))} as {written.format}: {sizes}.")
+    if written.readers:
+        print(f"It opens in quantplug; {'; '.join(written.readers)}.")
+    else:
+        print("It opens in quantplug alone.")
+
+
+def _is_dense_causal_lm(model: str) -> bool:
+    """Return whether the model is of the kind that calibration takes."""
     try:
-        return load_text_configs(local_folder(model, ["*.json"]))[1] is None
+        _, stored_config = load_causal_lm_configs(local_folder(model, ["*.json"]))
     except CheckpointError:
         return False
+    return stored_config is None

@@ -1,4 +1,4 @@
-"""`quantplug tune MODEL`."""
+"""The command `quantplug tune MODEL`."""
 
 from typing import Annotated
 
@@ -24,22 +24,39 @@ def tune(
 ) -> None:
     """Search tiles for a model's shapes on this GPU, and save them for later starts."""
     shapes, dtype = layer_shapes(model, recipe, tensor_parallel_size, fused)
-    read_entries(settings.tuning_file())  # a file that cannot take the results should stop us now
+    read_entries(settings.tuning_file())  # A damaged tuning file should fail before the search.
     if not torch.cuda.is_available():
         raise KernelError("tuning needs a CUDA GPU, and none was found")
-    bounds = [bound for below, bound in zip((0, *BATCH_BOUNDS), BATCH_BOUNDS, strict=False) if below < max_batch]
-
+    bounds = _batch_bounds_up_to(max_batch)
     weights = [weight for shape in shapes for weight in shape.samples(dtype, torch.device("cuda"))]
-    console, table = Console(), Table("Layer", "Scheme", "Tokens", "Built-in, us", "Tuned, us")
+    searches = len(weights) * len(bounds)
+
+    console = Console()
+    table = Table("Layer", "Scheme", "Tokens", "Built-in, us", "Tuned, us")
     with Progress(console=console) as progress:
-        task = progress.add_task("Tuning", total=len(weights) * len(bounds))
+        task = progress.add_task("Tuning", total=searches)
         for weight in weights:
             for found in tune_layer(weight, dtype, bounds):
                 progress.advance(task)
                 if found.best_microseconds < found.built_in_microseconds:
-                    times = (f"{time:.1f}" for time in (found.built_in_microseconds, found.best_microseconds))
-                    table.add_row(" x ".join(map(str, weight.shape)), str(weight.scheme), str(found.tokens), *times)
+                    table.add_row(
+                        " x ".join(map(str, weight.shape)),
+                        str(weight.scheme),
+                        str(found.tokens),
+                        f"{found.built_in_microseconds:.1f}",
+                        f"{found.best_microseconds:.1f}",
+                    )
     if table.rows:
         console.print(table)
-    console.print(f"{len(table.rows)} of {len(weights) * len(bounds)} tiles beat the built-in choice.")
+    console.print(f"{len(table.rows)} of {searches} tiles beat the built-in choice.")
     console.print(f"Saved in {settings.tuning_file()}", markup=False, soft_wrap=True)
+
+
+def _batch_bounds_up_to(max_batch: int) -> list[int]:
+    """Return the upper bounds of the ranges of batch sizes, up to the range that holds `max_batch`."""
+    bounds = []
+    for bound in BATCH_BOUNDS:
+        bounds.append(bound)
+        if bound >= max_batch:
+            break
+    return bounds

@@ -1,4 +1,4 @@
-"""Whole transformers models. transformers is not imported before a function needs it."""
+"""Load, quantize and save whole transformers models. transformers is imported only when a function needs it."""
 
 from quantplug.hf.convert import dequantize_model, quantize_model
 from quantplug.hf.load import load_model, register, unregister

@@ -1,15 +1,15 @@
-"""transformers' modules that hold all experts of a layer in two tensors."""
+"""Recognize and replace the modules in which transformers holds all experts of a layer, as two 3-D tensors."""
 
 import copy
 import logging
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantplug.errors import CheckpointError
+from quantplug.errors import CheckpointError, OptionError
 from quantplug.kernels import ACTIVATIONS
 from quantplug.kernels.activations import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE
 from quantplug.layers import QuantExperts
@@ -20,9 +20,15 @@ from quantplug.weight import QuantWeight, by_projection
 
 logger = logging.getLogger(__name__)
 
+_LEAVE_DENSE = "leave the experts dense, as with quantize_model(model, skip=['experts', 'lm_head'])"
+
 
 class ModelExperts(QuantExperts):
-    """Remembers the module that it replaced, so that it can become one again."""
+    """Quantized experts that remember the transformers module that they replaced, so that it can be restored.
+
+    They take no LoRA. PEFT finds no parameter here, and passes over the module without calling it. So the module
+    speaks up at the two points where that matters: it warns in training, and refuses an adapter's stored weights.
+    """
 
     def __init__(
         self,
@@ -32,113 +38,145 @@ class ModelExperts(QuantExperts):
         dtype: torch.dtype,
         kernel: str | None,
     ) -> None:
-        if reason := unsupported(original):
-            raise CheckpointError(f"{type(original).__name__} cannot be quantized: it has {reason}")
+        if feature := unsupported_feature(original):
+            raise CheckpointError(f"{type(original).__name__} cannot be quantized: it has {feature}")
         gate, up, down = by_projection(weights)
-        super().__init__(gate, up, down, dtype, kernel, _activation(original) or "")
-        for name, bias in biases.items():  # under the original's names and in its order, as a checkpoint has them
+        super().__init__(gate, up, down, dtype, kernel, _activation_name(original) or "")
+        # The biases keep the original's names and order, because a checkpoint stores them that way.
+        for name, bias in biases.items():
             self.register_parameter(name, nn.Parameter(bias.detach().to(self.device, dtype, copy=True)))
+        # The shell is the original without its parameters. It is no child, so that it stays out of `modules()`.
         shell = copy.copy(original)
         shell._parameters = {}
-        self.__dict__["shell"] = shell  # not a child, so that it stays out of `modules()`
+        self.__dict__["shell"] = shell
 
     def forward(self, x: Tensor, expert_ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """Llama 4 names no experts: it gives each a copy of every token, scaled to zero unless it is routed there."""
+        """Return the weighted sum of each token's experts.
+
+        Llama 4 passes no ids. It gives each expert a copy of every token, scaled to zero unless it is routed there.
+        """
         if expert_ids is None:
-            owners = torch.arange(len(x), device=x.device) // (len(x) // self.num_experts)
-            expert_ids = torch.where(x.any(-1), owners, -1)[:, None]
-        return self._like_input(super().forward(x, expert_ids, weights), x)
-
-    def named_parameters(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """PEFT passes over experts in which it finds no parameter, and this call is all that they see of it."""
-        if (caller := sys._getframe(1)).f_code.co_name == "_inject_parameters":
-            config, name = caller.f_locals.get("peft_config"), caller.f_locals.get("module_name")
-            _check_lora_targets(str(name), getattr(config, "target_parameters", ()))
-        return super().named_parameters(*arguments, **options)
-
-    def _biases(self) -> Sequence[Tensor]:
-        if not has_biases(self):
-            return ()
-        gate_up, down = (getattr(self, name).to(self.dtype) for name in EXPERT_BIASES)
-        return torch.cat(_gate_and_up(self.__dict__["shell"], gate_up), 1), down
+            rows_per_expert = len(x) // self.num_experts
+            expert_of_row = torch.arange(len(x), device=x.device) // rows_per_expert
+            expert_ids = torch.where(x.any(-1), expert_of_row, -1)[:, None]
+        y = self._like_input(super().forward(x, expert_ids, weights), x)
+        if y.requires_grad and not torch.compiler.is_compiling():
+            y.register_hook(_warn_of_training)
+        return y
 
     def to_dense(self) -> nn.Module:
+        """Return a module of the original class that holds the dequantized weights."""
         dense = copy.copy(self.__dict__["shell"])
         dense._parameters = dict(self._parameters)
         matrices = [
-            w.dequantize(self.dtype) if isinstance(w, QuantWeight) else w.to(self.dtype) for w in self.all_weights()
+            weight.dequantize(self.dtype) if isinstance(weight, QuantWeight) else weight.to(self.dtype)
+            for weight in self.all_weights()
         ]
         gate, up, down = (torch.stack(list(projection)) for projection in by_projection(matrices))
+        # gpt-oss interleaves the gate's rows with the up projection's. Other models put the gate's first.
         gate_up = torch.stack([gate, up], 2 if _is_gpt_oss(dense) else 1).flatten(1, 2)
         for name, tensor in zip(FUSED_WEIGHTS, (gate_up, down), strict=True):
             setattr(dense, name, nn.Parameter(tensor.mT.contiguous() if _is_transposed(dense) else tensor))
         return dense
 
+    def _biases(self) -> Sequence[Tensor]:
+        """Return the biases in the kernel's order, with the gate's before the up projection's."""
+        if not has_biases(self):
+            return ()
+        gate_up, down = (getattr(self, name).to(self.dtype) for name in EXPERT_BIASES)
+        return torch.cat(_split_gate_up(self.__dict__["shell"], gate_up), 1), down
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any, **options: Any) -> None:
+        """Refuse LoRA weights for these experts. PEFT loads with `strict=False`, which would drop them in silence."""
+        for key in state_dict:
+            if key.startswith(prefix) and "lora_" in key.removeprefix(prefix):
+                raise OptionError(f"{key} is a LoRA weight, but quantized experts take no LoRA; {_LEAVE_DENSE}")
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+
+
+def _warn_of_training(_gradient: Tensor) -> None:
+    warn_once(logger, f"LoRA cannot train quantized experts, even if it targets them. To train them, {_LEAVE_DENSE}")
+
 
 def is_experts(module: nn.Module) -> bool:
+    """Return whether the module holds dense experts in two 3-D parameters."""
     tensors = [getattr(module, name, None) for name in FUSED_WEIGHTS]
     return all(isinstance(tensor, nn.Parameter) and tensor.dim() == 3 for tensor in tensors)
 
 
 def is_llama4(module: nn.Module) -> bool:
-    return type(module.__dict__.get("shell", module)).__name__ == "Llama4TextExperts"
+    """Return whether the module is Llama 4's experts, dense or quantized."""
+    original = module.__dict__.get("shell", module)
+    return type(original).__name__ == "Llama4TextExperts"
 
 
 def has_biases(module: nn.Module) -> bool:
+    """Return whether the module is experts with biases, as gpt-oss's are."""
     return hasattr(module, EXPERT_BIASES[0])
 
 
-def unsupported(module: Any) -> str | None:
-    """What it computes beyond `down(activation(gate(x)) * up(x))` or gpt-oss's form of that, if anything."""
+def unsupported_feature(module: Any) -> str | None:
+    """Describe what dense experts compute that our kernels do not, or return None.
+
+    The kernels compute `down(activation(gate(x)) * up(x))`, or gpt-oss's clamped form of that.
+    """
     if _is_gpt_oss(module):
-        return None if (module.limit, module.alpha) == (CLAMP_LIMIT, CLAMP_ALPHA) else "clamps of its own"
+        has_usual_clamps = module.limit == CLAMP_LIMIT and module.alpha == CLAMP_ALPHA
+        return None if has_usual_clamps else "custom clamps"
     if not is_llama4(module):
-        # transformers describes these modules itself, for its own grouped kernels.
-        if not (getattr(module, "has_gate", False) and getattr(module, "is_concatenated", False)):
+        # transformers sets these attributes on the experts that its grouped kernels can run.
+        if not (hasattr(module, "has_gate") and module.has_gate and module.is_concatenated):
             return "an unknown layout"
-        if module._apply_gate.__name__ != "_default_apply_gate" or getattr(module, "has_post_expert_norm", False):
-            return "a gate or a norm of its own"
+        from transformers.integrations.moe import _default_apply_gate
+
+        has_custom_gate = module._apply_gate != MethodType(_default_apply_gate, module)
+        # transformers 5.17 has neither this attribute nor experts with such a norm.
+        if has_custom_gate or getattr(module, "has_post_expert_norm", False):
+            return "a custom gate or a norm"
     if {name for name, _ in module.named_parameters()} != set(FUSED_WEIGHTS):
         return "biases or other parameters"
-    return None if _activation(module) else f"an activation other than {', '.join(ACTIVATIONS)}"
+    if _activation_name(module) is None:
+        return f"an activation other than {', '.join(ACTIVATIONS)}"
+    return None
 
 
 def split_fused(module: Any, gate_up: Tensor, down: Tensor) -> list[Tensor]:
-    """Tensors laid out as the module's own -> every gate, then every up, then every down projection."""
+    """Split two tensors in the module's layout into `[out, in]` views: every gate, every up, then every down."""
     if _is_transposed(module):
-        gate_up, down = gate_up.mT, down.mT
-    return [matrix for projection in (*_gate_and_up(module, gate_up), down) for matrix in projection]
-
-
-def _check_lora_targets(module: str, targets: Iterable[str]) -> None:
-    message = (
-        "LoRA cannot train quantized experts. Leave them dense, as with quantize_model(model, "
-        "skip=['experts', 'lm_head']), or target only the other layers"
-    )
-    for target in targets:
-        if any(f".{module}.{leaf}".endswith(f".{target}") for leaf in FUSED_WEIGHTS):
-            if target not in FUSED_WEIGHTS:
-                raise CheckpointError(f"{target}: {message}")
-            warn_once(logger, message)  # PEFT itself adds the bare names, as for "all-linear"
+        gate_up = gate_up.mT
+        down = down.mT
+    gate, up = _split_gate_up(module, gate_up)
+    return [*gate, *up, *down]
 
 
 def _is_gpt_oss(module: nn.Module) -> bool:
     return type(module).__name__ == "GptOssExperts"
 
 
-def _gate_and_up(module: nn.Module, both: Tensor) -> tuple[Tensor, ...]:
-    """`both` is `[experts, out, ...]`."""
-    return (both[:, ::2], both[:, 1::2]) if _is_gpt_oss(module) else both.chunk(2, 1)
+def _split_gate_up(module: nn.Module, gate_up: Tensor) -> tuple[Tensor, ...]:
+    """Split an `[experts, 2 * out, ...]` tensor into the gate's half and the up projection's."""
+    if _is_gpt_oss(module):
+        return gate_up[:, ::2], gate_up[:, 1::2]
+    return gate_up.chunk(2, 1)
 
 
-def _is_transposed(module: nn.Module) -> bool:
-    return is_llama4(module) or _is_gpt_oss(module) or getattr(module, "is_transposed", False)
+def _is_transposed(module: Any) -> bool:
+    """Return whether the module stores each expert's matrices as `[in, out]`."""
+    return is_llama4(module) or _is_gpt_oss(module) or module.is_transposed
 
 
-def _activation(module: Any) -> str | None:
-    """By its values, since transformers has several classes for each."""
+def _activation_name(module: Any) -> str | None:
+    """Return the kernels' name for the module's activation function, or None if they lack it.
+
+    The function is recognized by its values, because transformers has several classes for each.
+    """
     if _is_gpt_oss(module):
         return CLAMPED_GATE
+    if not hasattr(module, "act_fn"):
+        return None
     x = torch.linspace(-20, 20, 161, device="cpu")
-    y = getattr(module, "act_fn", torch.zeros_like)(x)
-    return next((name for name, known in ACTIVATIONS.items() if torch.allclose(known(x), y, atol=2e-6)), None)
+    y = module.act_fn(x)
+    for name, activation in ACTIVATIONS.items():
+        if torch.allclose(activation(x), y, atol=2e-6):
+            return name
+    return None

@@ -1,9 +1,8 @@
-"""Reads a checkpoint into a transformers model whose quantized layers stay packed."""
+"""Load a checkpoint into a transformers model whose quantized layers stay packed."""
 
 import logging
 import re
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,19 @@ import torch
 from quantplug.checkpoint.extra_files import warn_of_adapter
 from quantplug.checkpoint.index import check_dense
 from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
-from quantplug.errors import CheckpointError, printable, with_layer_name
+from quantplug.errors import CheckpointError, OptionError, printable, with_layer_name
 from quantplug.formats import FORMATS, format_of
 from quantplug.hf.convert import quantize_model
 from quantplug.hf.modules import POOLER
-from quantplug.hf.source import load_configs, load_generation_config, skeleton_of
+from quantplug.hf.source import build_empty_model, load_configs, load_generation_config
 from quantplug.kernels import requested_kernel
 from quantplug.quantizers import Recipe
 from quantplug.scheme import FLOAT_DTYPES, Scheme, check_activations
 
 logger = logging.getLogger(__name__)
 
-_displaced: list[tuple[dict[str, Any], str, Any]] = []  # by `register`
+# For each entry that `register` has written, this holds the table, the method and the previous entry or None.
+_displaced: list[tuple[dict[str, Any], str, Any]] = []
 
 
 def load_model(
@@ -36,54 +36,49 @@ def load_model(
     activations: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
-    **unknown: object,
 ) -> Any:
-    """A transformers model: a checkpoint in one of our formats, or a dense one, which `recipe` quantizes.
+    """Load a transformers model from a quantized checkpoint, or from a dense one, which `recipe` then quantizes.
 
     By default the dtype is the checkpoint's, and the device is the GPU if there is one. With `activations="fp8"`,
     quantized layers take their input in FP8 at the batch sizes where that is faster.
-    """
-    from quantplug.hf.quantizer import OWN_METHOD
 
-    if unknown:
-        raise TypeError(
-            f"load_model takes no {min(unknown)}. Pass device= and dtype=, such as device='cuda:0'; "
-            "for the other options of from_pretrained, use it after quantplug.hf.register()"
-        )
-    parsed = None if recipe is None else Recipe.parse(recipe)  # before any download
+    For the other options of `from_pretrained`, call that after `quantplug.hf.register()`.
+    """
+    from quantplug.hf.quantizer import QUANT_METHOD
+
+    # Bad arguments should fail before any download.
+    parsed = None if recipe is None else Recipe.parse(recipe)
     check_activations(activations)
     requested_kernel(kernel)
     device = torch.device(default_device() if device in (None, "auto") else device)
+
     folder = local_folder(path_or_hub_id, MODEL_FILES, revision, token)
     config, stored_config = load_configs(folder, recipe)
-    generation_config, skeleton = load_generation_config(folder), skeleton_of(config)
-    if stored_config is None and activations and not parsed:
-        raise CheckpointError(f"{folder} is dense, so it has no layer for activations={activations!r}; add a recipe")
-    if config.architectures and config.architectures[0] != type(skeleton).__name__:
-        logger.warning(
-            "Loading this %s as a %s, without any parts that the latter lacks",
-            config.architectures[0],
-            type(skeleton).__name__,
-        )
+    generation_config = load_generation_config(folder)
+    empty_model = build_empty_model(config)
+    stays_dense = stored_config is None and parsed is None
+    if stays_dense and activations:
+        raise OptionError(f"{folder} is dense, so it has no layer for activations={activations!r}; add a recipe")
+    _warn_of_other_class(config, empty_model)
     warn_of_adapter(folder)
-    dtypes = FLOAT_DTYPES if stored_config is not None or parsed else (*FLOAT_DTYPES, torch.float64)
-    dtype = dtype or (config.dtype if config.dtype in dtypes else torch.float32)
 
     checkpoint = Checkpoint.in_folder(folder)
     with with_layer_name(str(folder)):
-        tensors = _dense_tensors(skeleton, checkpoint, stored_config)
+        tensors = _dense_tensors(empty_model, checkpoint, stored_config)
     if stored_config is not None:
-        shards = list(map(str, checkpoint.shards))
-        arguments = {"shards": shards, "device": str(device), "kernel": kernel, "stored": stored_config}
-        skeleton.config.quantization_config = {"quant_method": OWN_METHOD, "activations": activations, **arguments}
-    options = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}  # those would come from the hub
-    model, report = type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=tensors, **options)
-    for name in sorted(report["missing_keys"]):
-        if not re.search(POOLER, name):
-            raise CheckpointError(f"{folder}: {name} is missing")
-        model.pooler = None  # rather than a random one
+        # `from_pretrained` hands this to our `Quantizer`, which loads the quantized layers.
+        empty_model.config.quantization_config = {
+            "quant_method": QUANT_METHOD,
+            "activations": activations,
+            "shards": [str(shard) for shard in checkpoint.shards],
+            "device": str(device),
+            "kernel": kernel,
+            "stored": stored_config,
+        }
+    model = _from_pretrained(empty_model, tensors, dtype or _default_dtype(config, stays_dense), folder)
 
-    model.name_or_path, model.source_revision = str(path_or_hub_id), revision
+    model.name_or_path = str(path_or_hub_id)
+    model.source_revision = revision
     if generation_config and model.can_generate():
         model.generation_config = generation_config
     if parsed is None:
@@ -92,49 +87,93 @@ def load_model(
     return quantize_model(model, parsed, device=device, kernel=kernel)
 
 
-def _dense_tensors(skeleton: Any, checkpoint: Checkpoint, stored_config: Any) -> dict[str, torch.Tensor]:
-    """What transformers is to load. It allocates whatever is missing or misshapen, so that is refused first."""
-    from quantplug.hf.naming import Naming
-    from quantplug.hf.validate import dense_keys, find_dense_faults, refuse_faults
-
-    naming, fmt = Naming(skeleton), None if stored_config is None else format_of(stored_config)
-    if fmt is None:
-        check_dense(checkpoint.dtypes)
-    layers = naming.locate_quantized(checkpoint, fmt) if fmt else {}
-    keys = dense_keys(checkpoint, fmt, layers)
-    shapes = {key: checkpoint.entries[key].on_meta_device() for key in keys}
-    refuse_faults(find_dense_faults(skeleton, naming, shapes, layers))
-    # transformers prints the names of the tensors that it does not know.
-    return {printable(key): tensor for key, tensor in checkpoint.map_tensors(keys).items()}
-
-
 def default_device() -> str:
+    """Return "cuda" if there is a GPU, and otherwise "cpu"."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def register(*more: str) -> None:
-    """From now on, `from_pretrained` loads GPTQ, BitBLAS, HQQ and FBGEMM checkpoints through quantplug.
+def _default_dtype(config: Any, stays_dense: bool) -> torch.dtype:
+    """Return the config's dtype if the model can run in it, and otherwise float32. No kernel takes float64."""
+    if config.dtype in FLOAT_DTYPES or (stays_dense and config.dtype == torch.float64):
+        return config.dtype
+    return torch.float32
 
-    So it does those of formats that you have registered. The others stay with transformers, unless named in `more`.
+
+def _warn_of_other_class(config: Any, model: Any) -> None:
+    """Warn if the model's class is not the one that wrote the checkpoint."""
+    class_name = type(model).__name__
+    if config.architectures and config.architectures[0] != class_name:
+        logger.warning(
+            "Loading this %s as a %s, without any parts that the latter lacks", config.architectures[0], class_name
+        )
+
+
+def _dense_tensors(empty_model: Any, checkpoint: Checkpoint, stored_config: Any) -> dict[str, torch.Tensor]:
+    """Return the tensors that transformers is to load, mapped from their files.
+
+    Missing and misshapen tensors are refused first, because transformers would allocate them.
     """
-    from quantplug.hf.quantizer import TABLES
+    from quantplug.hf.naming import Naming
+    from quantplug.hf.validate import dense_keys, find_dense_faults, raise_first_fault
 
-    if unknown := [name for name in more if name not in FORMATS]:
-        raise CheckpointError(f"unknown format {unknown[0]!r}; the formats are {', '.join(FORMATS)}")
+    naming = Naming(empty_model)
+    if stored_config is None:
+        check_dense(checkpoint.dtypes)
+        fmt = None
+        layers = {}
+    else:
+        fmt = format_of(stored_config)
+        layers = naming.locate_quantized(checkpoint, fmt)
+    keys = dense_keys(checkpoint, fmt, layers)
+    meta_tensors = {key: checkpoint.entries[key].on_meta_device() for key in keys}
+    raise_first_fault(find_dense_faults(empty_model, naming, meta_tensors, layers))
+    # The keys are escaped, because transformers prints any that it does not know.
+    return {printable(key): tensor for key, tensor in checkpoint.map_tensors(keys).items()}
+
+
+def _from_pretrained(empty_model: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype, folder: Path) -> Any:
+    """Have transformers build a model like `empty_model` from the tensors, and raise if it misses any."""
+    model, report = type(empty_model).from_pretrained(
+        None,
+        config=empty_model.config,
+        state_dict=tensors,
+        dtype=dtype,
+        output_loading_info=True,
+        use_kernels=False,  # They would be fetched from the hub.
+    )
+    for name in sorted(report["missing_keys"]):
+        if not re.search(POOLER, name):
+            raise CheckpointError(f"{folder}: {name} is missing")
+        model.pooler = None  # No pooler is better than a random one.
+    return model
+
+
+def register(*more: str) -> None:
+    """Make `from_pretrained` load GPTQ, BitBLAS, HQQ and FBGEMM checkpoints through quantplug.
+
+    Formats that you have registered are included too. The others stay with transformers, unless `more` names them.
+    """
+    from quantplug.hf.quantizer import REGISTRY_ENTRIES
+
+    for name in more:
+        if name not in FORMATS:
+            raise OptionError(f"unknown format {name!r}; the formats are {', '.join(FORMATS)}")
     methods = [
         cls.transformers_name or name for name, cls in FORMATS.items() if name in more or not cls.transformers_name
     ]
-    for (table, ours), method in product(TABLES, methods):
-        if table.get(method) is not ours:  # directly, since `register_quantizer` refuses a name that is taken
-            _displaced.append((table, method, table.get(method)))
-            table[method] = ours
+    # The tables are written directly, because transformers' `register_quantizer` refuses a name that is taken.
+    for table, entry in REGISTRY_ENTRIES:
+        for method in methods:
+            if table.get(method) is not entry:
+                _displaced.append((table, method, table.get(method)))
+                table[method] = entry
 
 
 def unregister() -> None:
-    """Undoes `register`. Models that are loaded keep working."""
+    """Undo `register`. Models that are already loaded keep working."""
     while _displaced:
-        table, method, theirs = _displaced.pop()
-        if theirs is None:
+        table, method, previous = _displaced.pop()
+        if previous is None:
             del table[method]
         else:
-            table[method] = theirs
+            table[method] = previous

@@ -1,44 +1,72 @@
-"""The kinds of module that can be quantized, the replacement of each, and the tie between embedding and head."""
+"""Find things in a model: its head, its embedding, and the modules to quantize. Nothing here changes the model."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import logging
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from quantplug.checkpoint.targets import Role, Targets, is_in_router
 from quantplug.errors import CheckpointError
-from quantplug.hf.experts import ModelExperts, has_biases, is_experts, split_fused, unsupported
-from quantplug.layers import PackedModule, QuantEmbedding, QuantLinear
-from quantplug.layers.parts import Weight
-from quantplug.weight import QuantWeight
+from quantplug.hf.experts import has_biases, is_experts, split_fused, unsupported_feature
+from quantplug.layers import PackedModule, QuantEmbedding
 
-POOLER = r"^pooler\."  # a head inside a bare encoder. Embedding models often come without it
+logger = logging.getLogger(__name__)
+
+POOLER = r"^pooler\."  # This is a head inside a bare encoder. Embedding models often come without it.
+
+# PEFT keeps a layer that it wraps under one of these two names.
+_WRAPPED_BY_PEFT = re.compile(r"(?P<wrapper>.+\.)(base_layer|original_module)")
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    """Return whether the module is a `PreTrainedModel`, without importing transformers."""
+    modeling_utils = sys.modules.get("transformers.modeling_utils")
+    return modeling_utils is not None and isinstance(module, modeling_utils.PreTrainedModel)
+
+
+def has_quantized_layers(model: nn.Module) -> bool:
+    """Return whether the model is, or contains, one of our packed modules."""
+    return any(isinstance(module, PackedModule) for module in model.modules())
 
 
 def can_pack(module: nn.Module) -> bool:
-    """Not subclasses: they compute more, or their owners read `.weight` themselves."""
+    """Return whether one of our packed modules can take this module's place.
+
+    Subclasses do not qualify: they compute more, or their parents read `.weight` directly. The exception is Falcon's
+    linear layer, which differs only in how it rounds.
+    """
     if type(module) is nn.Embedding:
         return module.max_norm is None
-    is_linear = type(module) is nn.Linear or type(module).__name__ == "FalconLinear"  # which only rounds otherwise
-    return is_linear or (is_experts(module) and not unsupported(module))
-
-
-def matrices_of(module: Any) -> list[Tensor]:
-    """`[out, in]` views, in the order that `packed_replacement` takes."""
-    return split_fused(module, module.gate_up_proj, module.down_proj) if is_experts(module) else [module.weight]
-
-
-def biases_of(module: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in module.named_parameters(recurse=False) if name.endswith("bias")}
+    if type(module) is nn.Linear or type(module).__name__ == "FalconLinear":
+        return True
+    return is_experts(module) and unsupported_feature(module) is None
 
 
 def can_quantize(module: nn.Module) -> bool:
-    """Experts with biases are served packed, but have a format only if all else stays dense."""
+    """Return whether a recipe can apply to the module.
+
+    Experts with biases load packed, but are not quantized here: their only format needs all other layers dense.
+    """
     return can_pack(module) and not has_biases(module)
 
 
+def matrices_of(module: Any) -> list[Tensor]:
+    """Return `[out, in]` views of a dense module's weights: one matrix, or every gate, up and down projection."""
+    if is_experts(module):
+        return split_fused(module, module.gate_up_proj, module.down_proj)
+    return [module.weight]
+
+
+def biases_of(module: nn.Module) -> dict[str, Tensor]:
+    """Return the module's bias parameters by name, without its children's."""
+    return {name: parameter for name, parameter in module.named_parameters(recurse=False) if name.endswith("bias")}
+
+
 def check_shapes(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> None:
+    """Raise unless `shapes` are the shapes of `matrices_of(module)`."""
     expected = [tuple(matrix.shape) for matrix in matrices_of(module)]
     if len(shapes) != len(expected):
         raise CheckpointError(f"the file has {len(shapes) // 3} experts, but the model's config {len(expected) // 3}")
@@ -47,83 +75,139 @@ def check_shapes(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> None:
             raise CheckpointError(f"its shape {list(found)} does not fit the model's config, which has {list(wanted)}")
 
 
-def packed_replacement(
-    module: Any, weights: Sequence[Weight], biases: Mapping[str, Tensor], dtype: torch.dtype, kernel: str | None
-) -> PackedModule:
-    """On the device of the weights. `biases` take the place of `biases_of(module)`."""
-    if is_experts(module):
-        packed: PackedModule = ModelExperts(module, weights, biases, dtype, kernel)
-    elif isinstance(module, nn.Embedding) and isinstance(weights[0], QuantWeight):
-        packed = QuantEmbedding(weights[0], dtype, None, module.padding_idx)  # a named kernel is for the linear layers
-    else:
-        packed = QuantLinear(weights, biases.get("bias"), dtype, kernel)
-    packed.takes_float32 = True
-    packed.__dict__["frozen"] = [name for name, own in module.named_parameters() if not own.requires_grad]
-    return packed.train(module.training)
-
-
-def dense_replacement(module: nn.Module) -> nn.Module | None:
-    """None if torch and transformers have none. What was frozen before `packed_replacement` is frozen again."""
-    if isinstance(module, ModelExperts):
-        dense = module.to_dense()
-    elif isinstance(module, QuantEmbedding):
-        dense = nn.Embedding.from_pretrained(module.dequantize(), False, module.padding_idx)
-    elif isinstance(module, QuantLinear):
-        dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-        dense.weight = nn.Parameter(module.dequantize())
-        if module.bias is not None:
-            dense.bias = nn.Parameter(module.bias)
-    else:
-        return None
-    for name, parameter in dense.named_parameters():
-        parameter.requires_grad_(name not in module.__dict__.get("frozen", ()))
-    return dense.train(module.training)
-
-
 def output_head(model: Any) -> Any:
+    """Return the language-model head, or None if the model has none."""
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
-def head_modules(model: Any) -> set[nn.Module]:
-    """Of any kind: for tokens, labels or scores. That is all that a class for a task adds to its base model."""
-    head = output_head(model)
-    in_head = set(head.modules()) if head else set()
-    if not hasattr(model, "base_model_prefix") or (head and hasattr(model.config, "text_config")):
-        return in_head  # a tower may be outside the base model too
-    body = set(model.base_model.modules())
-    return in_head | {m for name, m in model.named_modules() if name and (m not in body or ".pooler." in f".{name}")}
-
-
 def token_embedding(model: Any) -> Any:
+    """Return the token embedding, or None. In a plain torch module, that is the first `nn.Embedding`."""
     if not hasattr(model, "get_input_embeddings"):
         return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
-    with suppress(NotImplementedError):  # it takes no tokens
+    try:
         return model.get_input_embeddings()
-    return None
+    except NotImplementedError:  # The model takes no tokens.
+        return None
 
 
 def tied_pair(model: nn.Module) -> tuple[str, str] | None:
-    """The names of the embedding and the head, if they are one matrix."""
-    if (head := output_head(model)) is None:
+    """Return the names of the embedding and the head if they share one matrix, and otherwise None."""
+    head = output_head(model)
+    if head is None:
         return None
-    embedding, names = token_embedding(model), {module: name for name, module in model.named_modules()}
-    is_tied = getattr(head, "weight", 0) is getattr(embedding, "weight", 1) or getattr(head, "is_tied", False)
-    return (names[embedding], names[head]) if is_tied else None
+    embedding = token_embedding(model)
+    head_weight = getattr(head, "weight", None)
+    shares_parameter = head_weight is not None and head_weight is getattr(embedding, "weight", None)
+    # Packed modules share no parameter, so `replace_modules` marks a tied head instead.
+    if not (shares_parameter or getattr(head, "is_tied", False)):
+        return None
+    names = {module: name for name, module in model.named_modules()}
+    return names[embedding], names[head]
 
 
-def forget_tie(model: Any, head: str) -> None:
-    """transformers can tie only parameters."""
-    ties = {name: getattr(model, name, None) for name in ("_tied_weights_keys", "all_tied_weights_keys")}
-    model.__dict__.setdefault("forgotten_ties", ties)
-    for name, targets in ties.items():
-        setattr(model, name, {key: source for key, source in (targets or {}).items() if not key.startswith(f"{head}.")})
+def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
+    """Return the modules that `targets` asks to quantize, by name, and warn of others that must stay dense.
+
+    A tied head is chosen together with its embedding. It is an error if no module is chosen.
+    """
+    embedding = _plain_embedding(model) if targets.embeddings else None
+    heads = _head_modules(model)
+    roles = _roles(model, heads, embedding)
+
+    all_modules = dict(model.named_modules())
+    adapters = _adapter_names(all_modules)
+    candidates = {
+        name: module
+        for name, module in all_modules.items()
+        if name not in adapters and not is_in_router(name, all_modules)
+    }
+    quantizable = {
+        name: module
+        for name, module in candidates.items()
+        if name and can_quantize(module) and (module is embedding or type(module) is not nn.Embedding)
+    }
+    skippable = [name for name, module in candidates.items() if name in quantizable or isinstance(module, PackedModule)]
+    targets.check_skip(skippable)
+    wanted = {
+        name: module
+        for name, module in quantizable.items()
+        if targets.includes(name, roles.get(module, Role.LINEAR), all_modules)
+    }
+
+    in_language_model = _language_modules(model, heads)
+    chosen = {name: module for name, module in wanted.items() if module in in_language_model}
+    if outside := wanted.keys() - chosen.keys():
+        logger.warning("Layers outside the language model, such as %s, stay dense", min(outside))
+
+    unsupported = _unsupported_classes([module for module in candidates.values() if module in in_language_model])
+    if not chosen and quantizable and targets.config:
+        raise CheckpointError(f"the quantization config selects none of the layers, such as {next(iter(quantizable))}")
+    if not chosen:
+        cause = f"; {unsupported} cannot be quantized" if unsupported else ""
+        raise CheckpointError(f"the model has no nn.Linear layer left to quantize{cause}")
+    if unsupported:
+        logger.warning("These module classes cannot be quantized, and stay dense: %s", unsupported)
+    return chosen
 
 
-def recall_tie(model: nn.Module) -> None:
-    """Undoes `forget_tie`."""
-    model.__dict__.update(model.__dict__.pop("forgotten_ties", {}))
+def _plain_embedding(model: nn.Module) -> nn.Module:
+    """Return the token embedding, or raise if it is of a class that cannot be quantized."""
+    table = token_embedding(model)
+    if table is None or not (can_pack(table) or isinstance(table, QuantEmbedding)):
+        raise CheckpointError(f"only a plain nn.Embedding can be quantized, and the model has {type(table).__name__}")
+    return table
 
 
-def untie_config(config: Any) -> None:
-    """Readers differ in which of the two they go by."""
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+def _head_modules(model: Any) -> set[nn.Module]:
+    """Return the modules of every head, whether for tokens, labels or scores.
+
+    A head is whatever a class for a task adds to its base model, and the pooler.
+    """
+    head = output_head(model)
+    heads = set(head.modules()) if head else set()
+    if not hasattr(model, "base_model_prefix"):
+        return heads
+    if head and hasattr(model.config, "text_config"):
+        return heads  # A multimodal model may keep a tower outside its base model too.
+    in_base_model = set(model.base_model.modules())
+    for name, module in model.named_modules():
+        if name and (module not in in_base_model or ".pooler." in f".{name}"):
+            heads.add(module)
+    return heads
+
+
+def _roles(model: nn.Module, heads: set[nn.Module], embedding: nn.Module | None) -> dict[nn.Module, Role]:
+    """Return the role of each module that is no ordinary layer. `embedding` is None unless it is to be quantized."""
+    roles = dict.fromkeys(heads, Role.HEAD)
+    if embedding is not None:
+        roles[embedding] = Role.EMBEDDING
+        if tied_pair(model):
+            roles |= dict.fromkeys(output_head(model).modules(), Role.EMBEDDING)
+    return roles
+
+
+def _adapter_names(modules: Mapping[str, nn.Module]) -> set[str]:
+    """Return the names of the modules that PEFT has put around layers. They stay dense, to be trained."""
+    matches = [match for match in map(_WRAPPED_BY_PEFT.fullmatch, modules) if match]
+    wrapped_layers = {match[0] for match in matches}
+    wrapper_prefixes = tuple(match["wrapper"] for match in matches)
+    return {name for name in modules if f"{name}.".startswith(wrapper_prefixes) and name not in wrapped_layers}
+
+
+def _language_modules(model: Any, heads: set[nn.Module]) -> set[nn.Module]:
+    """Return all modules but a language model's vision and audio towers, which other readers expect to be dense."""
+    is_language_model = bool(heads) or hasattr(model, "language_model")
+    has_towers = is_language_model and hasattr(getattr(model, "config", None), "text_config")
+    language_model = model.get_decoder() if has_towers and hasattr(model, "get_decoder") else model
+    return heads | set(language_model.modules())
+
+
+def _unsupported_classes(modules: Collection[nn.Module]) -> str:
+    """List, for a message, the classes that hold a matrix but cannot be quantized."""
+    names = set()
+    for module in modules:
+        if can_quantize(module) or isinstance(module, nn.Embedding | PackedModule):
+            continue
+        if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
+            names.add(type(module).__name__)
+    return ", ".join(sorted(names))

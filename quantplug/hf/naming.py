@@ -1,8 +1,12 @@
-"""transformers renames and fuses tensors as it loads them. This follows its own tables, both ways."""
+"""Translate between a checkpoint's tensor names and a model's, by the tables that transformers loads and saves with.
+
+transformers renames some tensors as it loads them, and converts others: it fuses, splits or transposes them. It has no
+public way to ask about that.
+"""
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -25,104 +29,124 @@ from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import POOLER, can_pack
 from quantplug.module_names import EXPERT_PROJECTIONS, FUSED_WEIGHTS
 
-_EXPERT = re.compile(r"(?P<layer>.+)\.\d+\.(?P<leaf>\w+)")
-_MATRICES = ("weight", *FUSED_WEIGHTS)
+_EXPERT_MATRIX = re.compile(r"(?P<layer>.+)\.\d+\.(?P<projection>\w+)")
+_MATRIX_LEAVES = ("weight", *FUSED_WEIGHTS)
+_GATE_UP = FUSED_WEIGHTS[0]
 
 
 class Naming:
+    """The names of one model's tensors. A key, or a stored name, is the checkpoint's; a plain name is the model's."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         transforms = get_model_conversion_mapping(model)
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._renamings = [each for each in transforms if each not in self._converters]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._renamings = [transform for transform in transforms if transform not in self._converters]
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._state = self._parameters | dict(model.named_buffers(remove_duplicate=False))
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._ties = dict(model.all_tied_weights_keys)
 
-    def parameter(self, key: str) -> tuple[str, bool]:
-        """The model's name for a checkpoint's tensor, and whether transformers reshapes it on the way."""
-        name, pattern = self._renamed(key)
-        return name, pattern is not None
+    def parameter_name(self, key: str) -> str:
+        """Return the model's name for a checkpoint's tensor."""
+        name, _ = self._rename(key)
+        return name
 
     def convert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What transformers makes of a checkpoint's tensors, by the model's names. They may be on the meta device."""
-        converters = {pattern: each for each in self._converters for pattern in each.source_patterns}
-        converted, gathered = {}, {}
+        """Return a checkpoint's tensors as transformers would load them, by name. They may be on the meta device."""
+        by_pattern = {pattern: converter for converter in self._converters for pattern in converter.source_patterns}
+        converted = {}
+        pending = {}  # Each of these converters collects the source tensors of one parameter.
         for key in sorted(tensors, key=dot_natural_key):
-            name, pattern = self._renamed(key)
-            if name in self._state and pattern is None:
+            name, pattern = self._rename(key)
+            if name not in self._state:
+                continue
+            if pattern is None:
                 converted[name] = tensors[key]
-            elif name in self._state:
-                if name not in gathered:
-                    gathered[name] = copy.deepcopy(converters[pattern])
-                gathered[name].add_tensor(name, key, pattern, tensors[key])
-        for name, converter in gathered.items():
+                continue
+            if name not in pending:
+                pending[name] = copy.deepcopy(by_pattern[pattern])
+            pending[name].add_tensor(name, key, pattern, tensors[key])
+        for name, converter in pending.items():
             with as_checkpoint_error(f"the tensors of {name} do not fit together"):
-                made = converter.convert(name, model=self._model, config=self._model.config)
-            converted |= {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+                results = converter.convert(name, model=self._model, config=self._model.config)
+            for target, tensor in results.items():
+                converted[target] = tensor[0] if isinstance(tensor, list) else tensor
         return converted
 
-    def sources(self, keys: Iterable[str]) -> dict[str, str]:
-        """For each parameter that these tensors fill, one that does."""
-        found = {}
+    def source_keys(self, keys: Iterable[str]) -> dict[str, str]:
+        """Map each parameter that these keys fill, directly or through a tie, to one key that fills it."""
+        sources = {}
         for key in keys:
-            name, is_reshaped = self.parameter(key)
-            found[name] = key
-            for first, *others in (each.target_patterns for each in self._converters) if is_reshaped else ():
-                found |= {name.replace(first, other): key for other in others if first in name}  # it is split
+            name, pattern = self._rename(key)
+            sources[name] = key
+            if pattern is not None:
+                sources |= dict.fromkeys(self._other_targets(name), key)
         for target, source in self._ties.items():
-            if shared := found.get(source) or found.get(target):
-                found = {source: shared, target: shared} | found
-        return found
+            if shared_key := sources.get(source) or sources.get(target):
+                sources.setdefault(source, shared_key)
+                sources.setdefault(target, shared_key)
+        return sources
 
-    def missing(self, keys: Iterable[str], packed: Iterable[str] = ()) -> list[str]:
-        """The parameters that neither these tensors fill, nor those of the `packed` modules."""
-        filled = self.sources([*keys, *(f"{name}.{leaf}" for name in packed for leaf in _MATRICES)])
-        held = {id(self._parameters.get(name)) for name in filled}
+    def missing_parameters(self, keys: Iterable[str], packed: Iterable[str] = ()) -> list[str]:
+        """Return the required parameters that are neither filled by `keys` nor the weights of the `packed` modules."""
+        packed_keys = [f"{name}.{leaf}" for name in packed for leaf in _MATRIX_LEAVES]
+        filled = {id(self._parameters.get(name)) for name in self.source_keys([*keys, *packed_keys])}
         optional = [POOLER, *(self._model._keys_to_ignore_on_load_missing or ())]
         return [
             name
             for name, parameter in self._model.named_parameters()
-            if id(parameter) not in held and not any(re.search(pattern, name) for pattern in optional)
+            if id(parameter) not in filled and not any(re.search(pattern, name) for pattern in optional)
         ]
 
     def locate(self, keys: Iterable[str]) -> dict[str, StoredLayer]:
-        """How a checkpoint with these tensors holds each module that it may have quantized, by the model's name."""
-        keys, found, experts_at = set(keys), {}, cache(self._experts_at)
-        fused = {key.rpartition(".")[0] for key in keys if key.rpartition(".")[2].startswith(FUSED_WEIGHTS[0])}
-        for stored in dict.fromkeys(key.rpartition(".")[0] for key in sorted(keys)):
-            if (expert := _EXPERT.fullmatch(stored)) and (name := experts_at(expert["layer"])):
-                names = next((names for names in EXPERT_PROJECTIONS if expert["leaf"] in names), EXPERT_PROJECTIONS[0])
-                found[name] = StoredLayer(expert["layer"], self._expert_count(name), names)
-            elif stored in fused and (name := experts_at(stored)):
+        """Return, by name, how a checkpoint with these keys stores each module that can hold a quantized weight."""
+        split_keys = [key.rpartition(".") for key in sorted(keys)]
+        stored_modules = dict.fromkeys(module for module, _, _ in split_keys)
+        fused_modules = {module for module, _, leaf in split_keys if leaf.startswith(_GATE_UP)}
+        experts_name = cache(self._experts_name)  # Every expert of a layer asks the same question.
+
+        found = {}
+        for stored in stored_modules:
+            expert = _EXPERT_MATRIX.fullmatch(stored)
+            if expert and experts_name(expert["layer"]):
+                name = experts_name(expert["layer"])
+                projections = _projections_including(expert["projection"])
+                found[name] = StoredLayer(expert["layer"], self._expert_count(name), projections)
+            elif stored in fused_modules and experts_name(stored):
+                name = experts_name(stored)
                 found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
             else:
-                parameter, is_reshaped = self.parameter(f"{stored}.weight")
-                if parameter in self._parameters and parameter.endswith(".weight") and not is_reshaped:
-                    found[parameter.rpartition(".")[0]] = StoredLayer(stored)
+                parameter, pattern = self._rename(f"{stored}.weight")
+                if parameter in self._parameters and parameter.endswith(".weight") and pattern is None:
+                    found[parameter.removesuffix(".weight")] = StoredLayer(stored)
         return {name: layer for name, layer in found.items() if self.can_hold(name)}
 
     def can_hold(self, name: str) -> bool:
-        """Whether the module can take a quantized weight: packed, or else unpacked into its own `[out, in]` matrix."""
-        if (module := self._modules.get(name)) is None:
+        """Return whether the module can take a quantized weight, either packed or dequantized into its 2-D `weight`."""
+        module = self._modules.get(name)
+        if module is None:
             return False
         is_linear = isinstance(module, nn.Linear) or is_in_router(name, self._modules)
-        return can_pack(module) or (is_linear and getattr(self._parameters.get(f"{name}.weight"), "ndim", 0) == 2)
+        weight = self._parameters.get(f"{name}.weight")
+        return can_pack(module) or (is_linear and weight is not None and weight.ndim == 2)
 
     def locate_quantized(self, checkpoint: Checkpoint, fmt: Format) -> dict[str, StoredLayer]:
-        """Refuses a quantized layer that the model needs but cannot hold. It needs no vision tower if it has none."""
+        """Return the checkpoint's quantized layers by name, and raise if the model needs one that it cannot hold.
+
+        A layer that the model does not need is ignored, such as a vision tower's where only the text part is built.
+        """
         unplaced = {layer.name for layer in stored_layers(checkpoint, fmt)}
         located = {}
         for name, layer in self.locate(checkpoint.entries).items():
-            own = {layer.name} if layer.fused else set(layer.matrix_names)
-            if own & unplaced:
+            stored_names = {layer.name} if layer.fused else set(layer.matrix_names)
+            if stored_names & unplaced:
                 located[name] = layer
-                unplaced -= own
+                unplaced -= stored_names
             elif not layer.keys(checkpoint, None) and f"{name}.weight" not in self._ties:
                 raise CheckpointError(f"{layer.matrix_names[0]}.weight is missing. Is a shard absent?")
-        needed = {name for name in unplaced for leaf in _MATRICES if self._is_known(f"{name}.{leaf}")}
-        if needed or (unplaced and self.missing(checkpoint.entries, located)):
+        needed = {stored for stored in unplaced if self._has_matrix(stored)}
+        if needed or (unplaced and self.missing_parameters(checkpoint.entries, located)):
             raise CheckpointError(
                 f"{min(needed or unplaced)} is quantized, but is no plain linear layer, embedding or expert of "
                 f"{type(self._model).__name__}"
@@ -130,34 +154,55 @@ class Naming:
         return located
 
     def expert_projections(self, stored: str) -> tuple[str, ...]:
-        """The names under which this model's checkpoints keep an expert's three matrices."""
-        known = (names for names in EXPERT_PROJECTIONS if self.parameter(f"{stored}.0.{names[0]}.weight")[1])
-        return next(known, EXPERT_PROJECTIONS[0])
+        """Return the names under which this model's checkpoints store an expert's three matrices."""
+        for projections in EXPERT_PROJECTIONS:
+            _, pattern = self._rename(f"{stored}.0.{projections[0]}.weight")
+            if pattern is not None:
+                return projections
+        return EXPERT_PROJECTIONS[0]
 
     def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
-        """What `save_pretrained` will call each."""
-        marks = {module: torch.zeros((), device="cpu") for module in modules}
+        """Map each module's name to the name that `save_pretrained` will store it under."""
+        # Each module gets a marker tensor, which transformers renames, and which is then found again by its identity.
+        markers = {module: torch.zeros((), device="cpu") for module in modules}
+        state = {f"{module}.mark": marker for module, marker in markers.items()}
         try:
-            reverted = revert_weight_conversion(self._model, {f"{module}.mark": mark for module, mark in marks.items()})
+            reverted = revert_weight_conversion(self._model, state)
         except RuntimeError as error:
             kind = type(self._model).__name__
             raise CheckpointError(f"transformers joins layers of {kind} as it saves, so they must be dense") from error
-        names = {id(mark): key.removesuffix(".mark") for key, mark in reverted.items()}
-        return {module: names.get(id(mark), module) for module, mark in marks.items()}
+        names = {id(marker): key.removesuffix(".mark") for key, marker in reverted.items()}
+        return {module: names.get(id(marker), module) for module, marker in markers.items()}
 
-    def _renamed(self, key: str) -> tuple[str, str | None]:
-        """With the pattern of the converter that takes it, if one does."""
+    def _rename(self, key: str) -> tuple[str, str | None]:
+        """Return the model's name for a key, and the pattern of the converter that takes it, or None if none does."""
         prefix = self._model.base_model_prefix
         name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
-        return (key, None) if name not in self._state and key in self._state else (name, pattern)
+        if name not in self._state and key in self._state:
+            return key, None
+        return name, pattern
 
-    def _is_known(self, key: str) -> bool:
-        return self.parameter(key)[0] in self._parameters
+    def _other_targets(self, name: str) -> Iterator[str]:
+        """Yield the other parameters that a converter splits off the tensor whose first target is `name`."""
+        for converter in self._converters:
+            first, *others = converter.target_patterns
+            if first in name:
+                yield from (name.replace(first, other) for other in others)
 
-    def _experts_at(self, stored: str) -> str | None:
-        parameter = self.parameter(f"{stored}.{FUSED_WEIGHTS[0]}")[0]
+    def _has_matrix(self, stored: str) -> bool:
+        """Return whether the model has a parameter for the matrix of this stored module."""
+        return any(self.parameter_name(f"{stored}.{leaf}") in self._parameters for leaf in _MATRIX_LEAVES)
+
+    def _experts_name(self, stored: str) -> str:
+        """Return the name of the experts module that a stored name refers to, or "" if it refers to none."""
+        parameter = self.parameter_name(f"{stored}.{_GATE_UP}")
         name = parameter.rpartition(".")[0]
-        return name if parameter in self._parameters and is_experts(self._modules[name]) else None
+        return name if parameter in self._parameters and is_experts(self._modules[name]) else ""
 
     def _expert_count(self, name: str) -> int:
-        return len(self._parameters[f"{name}.{FUSED_WEIGHTS[0]}"])
+        return len(self._parameters[f"{name}.{_GATE_UP}"])
+
+
+def _projections_including(projection: str) -> tuple[str, ...]:
+    """Return the three names of an expert's matrices that include this one, or else the usual three."""
+    return next((names for names in EXPERT_PROJECTIONS if projection in names), EXPERT_PROJECTIONS[0])

@@ -1,74 +1,24 @@
-"""Chooses which of a model's modules to quantize, and swaps them for their replacements, or back."""
+"""Swap a model's dense modules for packed ones, or back, and keep the tie between embedding and head in order."""
 
 import logging
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from quantplug.checkpoint.targets import Role, Targets, is_in_router
-from quantplug.errors import CheckpointError, with_layer_name
-from quantplug.hf.modules import (
-    biases_of,
-    can_pack,
-    can_quantize,
-    dense_replacement,
-    forget_tie,
-    head_modules,
-    matrices_of,
-    output_head,
-    packed_replacement,
-    recall_tie,
-    tied_pair,
-    token_embedding,
-    untie_config,
-)
-from quantplug.layers import PackedModule, QuantEmbedding
+from quantplug.errors import OptionError, with_layer_name
+from quantplug.hf.experts import ModelExperts, is_experts
+from quantplug.hf.modules import biases_of, is_transformers_model, matrices_of, tied_pair
+from quantplug.layers import PackedModule, QuantEmbedding, QuantLinear
+from quantplug.layers.parts import Weight
 from quantplug.quantizers import Recipe, quantize_alike
 from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
-_ADAPTED = re.compile(r"(.+\.)(base_layer|original_module)")  # what PEFT calls a layer that it wraps
-
-
-def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
-    """By name. A head goes with the embedding that it is tied to."""
-    table, head = _plain_embedding(model) if targets.embeddings else None, output_head(model)
-    in_head = head_modules(model)
-    roles = dict.fromkeys(in_head, Role.HEAD)
-    if table:
-        roles |= dict.fromkeys([table, *(head.modules() if tied_pair(model) else ())], Role.EMBEDDING)
-    everything = dict(model.named_modules())
-    adapters = _adapters(everything)
-    modules = {name: m for name, m in everything.items() if name not in adapters and not is_in_router(name, everything)}
-    packable = {
-        name: module
-        for name, module in modules.items()
-        if name and can_quantize(module) and (module is table or type(module) is not nn.Embedding)
-    }
-    targets.check_skip([name for name, m in modules.items() if name in packable or isinstance(m, PackedModule)])
-    wanted = {
-        name: module
-        for name, module in packable.items()
-        if targets.includes(name, roles.get(module, Role.LINEAR), everything)
-    }
-    in_language_model = _language_modules(model, in_head)
-    chosen = {name: module for name, module in wanted.items() if module in in_language_model}
-    if outside := wanted.keys() - chosen.keys():
-        logger.warning("Layers outside the language model, such as %s, stay dense", min(outside))
-
-    unpackable = _unpackable_kinds([module for module in modules.values() if module in in_language_model])
-    if not chosen and packable and targets.config:
-        raise CheckpointError(f"the quantization config selects none of the layers, such as {next(iter(packable))}")
-    if not chosen:
-        cause = f"; {unpackable} cannot be quantized" if unpackable else ""
-        raise CheckpointError(f"the model has no nn.Linear layer left to quantize{cause}")
-    if unpackable:
-        logger.warning("These cannot be quantized, and stay dense: %s", unpackable)
-    return chosen
+# Each of these attributes of a transformers model maps a tied parameter's name to the name of its source.
+_TIE_TABLES = ("_tied_weights_keys", "all_tied_weights_keys")
 
 
 def quantize_modules(
@@ -78,84 +28,136 @@ def quantize_modules(
     kernel: str | None,
     calibrated: Mapping[str, list[QuantWeight]] | None = None,
 ) -> None:
+    """Replace each module that `recipes` names with a quantized one. On an error, none is replaced.
+
+    A module takes its weights from `calibrated` if they are there, and is otherwise rounded by its recipe.
+    """
     replacements = {}
     for name, recipe in recipes.items():
         module = model.get_submodule(name)
         matrices = matrices_of(module)
+        if matrices[0].is_meta:
+            raise OptionError(f"{name}: its weight is offloaded or was never loaded; use load_model with a recipe")
         with with_layer_name(name):
-            if matrices[0].is_meta:
-                raise CheckpointError("its weight is offloaded or was never loaded; use load_model with a recipe")
+            weights: list[QuantWeight] | None
             if calibrated and name in calibrated:
-                weights: Any = [weight.to(device or matrices[0].device) for weight in calibrated[name]]
+                weights = [weight.to(device or matrices[0].device) for weight in calibrated[name]]
             else:
                 weights = quantize_alike([matrix.to(device) for matrix in matrices], recipe)
             if weights is None:
-                warn_of_dense(name, recipe)
+                warn_stays_dense(name, recipe)
             else:
                 replacements[name] = packed_replacement(module, weights, biases_of(module), matrices[0].dtype, kernel)
     replace_modules(model, replacements, tied_pair(model))
 
 
-def warn_of_dense(name: str, recipe: Recipe) -> None:
+def warn_stays_dense(name: str, recipe: Recipe) -> None:
+    """Warn that an `auto` recipe found no width for a layer."""
     logger.warning("%s stays dense: not even 8 bits keep %g dB", name, recipe.least_decibels)
 
 
-def replace_modules(model: Any, replacements: Mapping[str, PackedModule], tied: tuple[str, str] | None) -> None:
-    """`tied` names an embedding and a head that were one matrix. If both are replaced, they hold the same weight."""
-    _swap(model, {model.get_submodule(name): new for name, new in replacements.items()})
-    if tied and replacements.keys() & tied:
-        forget_tie(model, tied[1])
-        if replacements.keys() >= set(tied):
-            replacements[tied[1]].__dict__["is_tied"] = True
-        else:
-            untie_config(model.config)
-
-
 def dequantize_modules(model: nn.Module) -> None:
+    """Replace each packed module with a dense one, and tie the head again if it was tied."""
     tied = tied_pair(model)
-    for name in [name for name, module in model.named_modules() if name and isinstance(module, PackedModule)]:
-        if (dense := dense_replacement(module := model.get_submodule(name))) is None:
+    # Only the names are kept, so that each packed module is freed as soon as it is replaced.
+    packed_names = [name for name, module in model.named_modules() if name and isinstance(module, PackedModule)]
+    for name in packed_names:
+        packed = model.get_submodule(name)
+        dense = _dense_replacement(packed)
+        if dense is None:
             logger.warning("%s stays quantized: it was not made from a dense module", name)
         else:
-            _swap(model, {module: dense})
+            _swap(model, {packed: dense})
     if tied:
-        model.get_submodule(tied[1]).weight = model.get_submodule(tied[0]).weight
-        recall_tie(model)
+        embedding, head = tied
+        model.get_submodule(head).weight = model.get_submodule(embedding).weight
+        _recall_tie(model)
+
+
+def packed_replacement(
+    module: Any, weights: Sequence[Weight], biases: Mapping[str, Tensor], dtype: torch.dtype, kernel: str | None
+) -> PackedModule:
+    """Return a packed module that can take a dense module's place, on the device of the weights.
+
+    `weights` and `biases` stand for `matrices_of(module)` and `biases_of(module)`.
+    """
+    packed: PackedModule
+    if is_experts(module):
+        packed = ModelExperts(module, weights, biases, dtype, kernel)
+    elif isinstance(module, nn.Embedding) and isinstance(weights[0], QuantWeight):
+        # A kernel that the caller names is meant for the linear layers.
+        packed = QuantEmbedding(weights[0], dtype, None, module.padding_idx)
+    else:
+        packed = QuantLinear(weights, biases.get("bias"), dtype, kernel)
+    packed.takes_float32 = True
+    packed.__dict__["frozen"] = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
+    return packed.train(module.training)
+
+
+def _dense_replacement(module: nn.Module) -> nn.Module | None:
+    """Return the dense counterpart of a packed module, or None if torch and transformers have none.
+
+    The parameters that were frozen before `packed_replacement` are frozen again.
+    """
+    if isinstance(module, ModelExperts):
+        dense = module.to_dense()
+    elif isinstance(module, QuantEmbedding):
+        dense = nn.Embedding.from_pretrained(module.dequantize(), freeze=False, padding_idx=module.padding_idx)
+    elif isinstance(module, QuantLinear):
+        dense = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+        dense.weight = nn.Parameter(module.dequantize())
+        if module.bias is not None:
+            dense.bias = nn.Parameter(module.bias)
+    else:
+        return None
+    frozen = module.__dict__.get("frozen", ())
+    for name, parameter in dense.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+    return dense.train(module.training)
+
+
+def replace_modules(model: Any, replacements: Mapping[str, PackedModule], tied: tuple[str, str] | None) -> None:
+    """Put packed modules into the model under the given names.
+
+    `tied` names an embedding and a head that shared one matrix. If both are replaced, they must hold the same weight,
+    and count as tied still. If only one is, the config is untied.
+    """
+    _swap(model, {model.get_submodule(name): packed for name, packed in replacements.items()})
+    if tied is None:
+        return
+    embedding, head = tied
+    if embedding in replacements and head in replacements:
+        forget_tie(model, head)
+        replacements[head].__dict__["is_tied"] = True
+    elif embedding in replacements or head in replacements:
+        forget_tie(model, head)
+        untie_config(model.config)
 
 
 def _swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    """Under every name, since a model may use one module in several places."""
+    """Replace modules under every name that they have, since a model may use one module in several places."""
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if module in replacements:
             model.set_submodule(name, replacements[module])
 
 
-def _plain_embedding(model: nn.Module) -> nn.Module:
-    table = token_embedding(model)
-    if table is None or not (can_pack(table) or isinstance(table, QuantEmbedding)):
-        raise CheckpointError(f"only a plain nn.Embedding can be quantized, and the model has {type(table).__name__}")
-    return table
+def forget_tie(model: Any, head: str) -> None:
+    """Remove the head from transformers' tables of tied weights, because transformers can tie only parameters."""
+    if not is_transformers_model(model):
+        return
+    tables = {attribute: getattr(model, attribute) for attribute in _TIE_TABLES}
+    model.__dict__.setdefault("forgotten_ties", tables)
+    for attribute, table in tables.items():
+        remaining = {target: source for target, source in (table or {}).items() if not target.startswith(f"{head}.")}
+        setattr(model, attribute, remaining)
 
 
-def _adapters(names: Collection[str]) -> set[str]:
-    """All that PEFT has put around a layer. It is there to be trained."""
-    adapted = {match[0]: match[1] for name in names if (match := _ADAPTED.fullmatch(name))}
-    return {name for name in names if f"{name}.".startswith(tuple(adapted.values())) and name not in adapted}
+def _recall_tie(model: nn.Module) -> None:
+    """Restore the tables that `forget_tie` changed."""
+    model.__dict__.update(model.__dict__.pop("forgotten_ties", {}))
 
 
-def _language_modules(model: Any, head: set[nn.Module]) -> set[nn.Module]:
-    """Not a language model's vision or audio tower, which other readers expect dense."""
-    is_language_model = head or hasattr(model, "language_model")
-    has_towers = is_language_model and hasattr(getattr(model, "config", None), "text_config")
-    return head | set((model.get_decoder() if has_towers and hasattr(model, "get_decoder") else model).modules())
-
-
-def _unpackable_kinds(modules: Collection[nn.Module]) -> str:
-    """Lists the classes that hold a matrix, but have no quantized replacement."""
-    kinds = {
-        type(module).__name__
-        for module in modules
-        if not can_quantize(module) and not isinstance(module, nn.Embedding | PackedModule)
-        if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
-    }
-    return ", ".join(sorted(kinds))
+def untie_config(config: Any) -> None:
+    """Mark the head as untied in both the config and its text config, since readers differ in which they consult."""
+    config.tie_word_embeddings = False
+    config.get_text_config().tie_word_embeddings = False

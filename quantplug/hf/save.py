@@ -1,4 +1,4 @@
-"""Writes a quantized transformers model as a checkpoint."""
+"""Write a quantized transformers model into a folder, with its configs and its tokenizer."""
 
 import logging
 from contextlib import suppress
@@ -9,63 +9,77 @@ from quantplug import formats
 from quantplug.checkpoint.config import read_json
 from quantplug.checkpoint.extra_files import BESIDE_TOKENIZER, copy_extra_files
 from quantplug.checkpoint.writer import new_folder, write_configs
-from quantplug.errors import CheckpointError
-from quantplug.hf.source import load_tokenizer
-from quantplug.layers import PackedModule
+from quantplug.errors import CheckpointError, OptionError
+from quantplug.hf.modules import has_quantized_layers
+from quantplug.hf.text import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 
-class _Preferred(str):
-    """A format that the caller did not ask for, and so may give way to another."""
+def save_model(model: Any, folder: str | Path, format: str | None = None, tokenizer: Any = None) -> None:
+    """Save a quantized model into a new or empty folder, with the tokenizer and other files from its source.
 
-
-_PREFERRED = _Preferred(formats.DEFAULT_FORMAT)
-
-
-def save_model(model: Any, folder: str | Path, format: str = _PREFERRED, tokenizer: Any = None) -> None:
-    """Into a new or empty folder, with the tokenizer and the other files from where the model was loaded.
-
-    By default the format is BitBLAS, or one that can hold the model if that cannot.
+    By default the format is BitBLAS. If that cannot hold the model, one that can is used, with a warning.
     """
     from quantplug.hf.quantizer import attach_quantizer
 
-    formats.named(format)
-    if not any(isinstance(module, PackedModule) for module in model.modules()):
-        raise CheckpointError("the model has no quantized layer; call quantize_model first")
+    if format is not None:
+        formats.named(format)  # This refuses an unknown name.
+    if not has_quantized_layers(model):
+        raise OptionError("the model has no quantized layer; call quantize_model first")
     if not hasattr(model, "save_pretrained"):
-        raise CheckpointError(f"{type(model).__name__} is no transformers model; save its state_dict()")
+        raise OptionError(f"{type(model).__name__} is no transformers model; save its state_dict()")
     if getattr(model, "peft_config", None):
-        raise CheckpointError("the model has an adapter; save that with save_pretrained, or unload it first")
+        raise OptionError("the model has an adapter; save the adapter with save_pretrained, or unload it first")
     attach_quantizer(model)
-    source, revision = model.name_or_path, getattr(model, "source_revision", None)
     with new_folder(Path(folder)) as draft:
-        try:
-            _save_as(model, draft, str(format))
-        except CheckpointError as error:  # nothing is written yet
-            if format is not _PREFERRED:
-                raise
-            _save_as(model, draft, None)
-            logger.warning("Saved as %s, since %s", formats.format_of(_stored_config(model)).name, error)
-        write_configs(draft, read_json(draft / "config.json"), _stored_config(model))
-        if source:
-            with suppress(CheckpointError):  # these are not worth losing the checkpoint
-                copy_extra_files(source, draft, BESIDE_TOKENIZER, revision)
-            with suppress(CheckpointError):
-                tokenizer = load_tokenizer(source, model.config, revision) if tokenizer is None else tokenizer
-        if tokenizer is None:
-            logger.warning("The checkpoint is saved without a tokenizer; pass tokenizer= to include one.")
+        if format is None:
+            _save_in_default_format(model, draft)
         else:
-            tokenizer.save_pretrained(draft)
+            _save_as(model, draft, format)
+        write_configs(draft, read_json(draft / "config.json"), _stored_config(model))
+        _save_tokenizer_and_extra_files(model, draft, tokenizer)
+
+
+def _save_in_default_format(model: Any, folder: Path) -> None:
+    """Save in the default format, or with a warning in another if the default cannot hold the model."""
+    try:
+        _save_as(model, folder, formats.DEFAULT_FORMAT)
+    except CheckpointError as error:  # Encoding fails before any file is written.
+        _save_as(model, folder, None)
+        logger.warning("Saved as %s, since %s", formats.format_of(_stored_config(model)).name, error)
 
 
 def _save_as(model: Any, folder: Path, format: str | None) -> None:
-    previous, model.hf_quantizer.format = model.hf_quantizer.format, format
+    """Call `save_pretrained` with the quantizer set to `format`. None picks a format that suits the schemes."""
+    quantizer = model.hf_quantizer
+    previous_format = quantizer.format
+    quantizer.format = format
     try:
         model.save_pretrained(folder)
     finally:
-        model.hf_quantizer.format = previous
+        quantizer.format = previous_format
 
 
 def _stored_config(model: Any) -> dict[str, Any]:
+    """Return the quantization config that the last `save_pretrained` wrote."""
     return model.hf_quantizer.quantization_config.to_dict()
+
+
+def _save_tokenizer_and_extra_files(model: Any, folder: Path, tokenizer: Any) -> None:
+    """Save the given tokenizer or else the source's, and copy the source's other small files.
+
+    A fault in the source's files is ignored, since they are not worth losing the checkpoint.
+    """
+    source = model.name_or_path
+    revision = getattr(model, "source_revision", None)  # Only `load_model` sets it.
+    if source:
+        with suppress(CheckpointError):
+            copy_extra_files(source, folder, BESIDE_TOKENIZER, revision)
+    if source and tokenizer is None:
+        with suppress(CheckpointError):
+            tokenizer = load_tokenizer(source, model.config, revision)
+    if tokenizer is None:
+        logger.warning("The checkpoint is saved without a tokenizer; pass tokenizer= to include one.")
+    else:
+        tokenizer.save_pretrained(folder)

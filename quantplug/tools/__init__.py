@@ -1,1 +1,1 @@
-"""What the commands do, a file each. `cli` parses their arguments and prints their results."""
+"""The work behind the `quantplug` commands. The `cli` package parses their arguments and prints their results."""

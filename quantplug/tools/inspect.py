@@ -1,11 +1,10 @@
-"""What a checkpoint holds, and what is wrong with it, from its configs and headers alone."""
+"""Report what a checkpoint holds, and what is wrong with it, from its configs and headers alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,17 +15,19 @@ from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder,
 from quantplug.checkpoint.stored_layer import NONE_QUANTIZED, StoredLayer, stored_layers
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import LayerInfo
-from quantplug.hf.source import load_configs, skeleton_of
+from quantplug.hf.source import build_empty_model, load_configs
 from quantplug.hf.validate import find_faults
 from quantplug.module_names import EMBEDDING, FUSED_WEIGHTS
 from quantplug.quantizers import random_weight
 from quantplug.scheme import FLOAT_DTYPES
 
-_SAMPLE_ROWS = 64  # no kernel asks for a larger multiple
+_SAMPLE_ROWS = 64  # No kernel needs its rows to be a multiple of more than this.
 
 
 @dataclass(frozen=True)
 class LayerReport:
+    """One matrix of the checkpoint. A dense one has its dtype as the scheme, and no kernel."""
+
     name: str
     shape: tuple[int, ...]
     scheme: str
@@ -36,6 +37,8 @@ class LayerReport:
 
 @dataclass
 class Report:
+    """What `inspect` has found out about a checkpoint."""
+
     format: str | None = None
     layout: str | None = None
     dtype: str | None = None
@@ -45,93 +48,142 @@ class Report:
     notes: list[str] = field(default_factory=list)
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def catching_faults(self) -> Iterator[None]:
+        """Record a CheckpointError from the block as a fault, once, instead of raising it."""
         try:
             yield
         except CheckpointError as error:
-            self.faults += [] if str(error) in self.faults else [str(error)]
+            if str(error) not in self.faults:
+                self.faults.append(str(error))
 
 
 def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dtype | None = None) -> Report:
-    kernels.requested_kernel()
-    folder, report = local_folder(model, ["*.json"]), Report()
-    stated = read_json(folder / "config.json")
-    stated_dtype = getattr(torch, str(stated.get("dtype") or stated.get("torch_dtype")), None)
-    dtype = dtype or (stated_dtype if stated_dtype in FLOAT_DTYPES else torch.float32)
+    """Return a report on a folder or a hub model, with the kernels that would serve it on this device and dtype."""
+    kernels.requested_kernel()  # This refuses an unknown kernel in the environment.
+    folder = local_folder(model, ["*.json"])
+    config_dtype = _config_dtype(folder)
+    dtype = dtype or config_dtype
+    report = Report(dtype=_dtype_name(dtype))
     checkpoint = _read_headers(model, folder, report)
-    report.dtype, report.bytes = str(dtype).removeprefix("torch."), sum(e.nbytes for e in checkpoint.entries.values())
+    report.bytes = sum(entry.nbytes for entry in checkpoint.entries.values())
 
-    outlines: dict[str, LayerInfo] = {}
-    with report.collecting():
-        stored_config = read_configs(folder)[1]
-        fmt = None if stored_config is None else formats.format_of(stored_config)
-        report.format, report.layout = (fmt.name, fmt.config.layout) if fmt else ("dense", None)
-        layers = stored_layers(checkpoint, fmt) if fmt else []
-        if fmt is None:
+    fmt = None
+    layer_infos: dict[str, LayerInfo] = {}
+    with report.catching_faults():
+        _, stored_config = read_configs(folder)
+        if stored_config is None:
+            report.format = "dense"
             check_dense(checkpoint.dtypes)
-        elif not layers and not report.faults:
-            report.notes.append(NONE_QUANTIZED)
-        report.notes += fmt.config.notes if fmt else ()
-        for layer in layers:
-            with report.collecting():
-                outlines |= _report_layer(report, checkpoint, fmt, layer, device, dtype)
-    for key, entry in checkpoint.entries.items():
-        name, _, leaf = key.rpartition(".")
-        is_matrix = len(entry.shape) > 1 and leaf in ("weight", *FUSED_WEIGHTS)
-        if is_matrix and entry.dtype in FLOAT_DTYPES and name not in outlines:
-            name = name if leaf == "weight" else key
-            report.layers.append(LayerReport(name, entry.shape, str(entry.dtype).removeprefix("torch."), entry.nbytes))
-    if not report.faults:  # or each would be reported again, as tensors that the model misses
-        _compare_with_model(report, folder, checkpoint, fmt, outlines)
+        else:
+            fmt = formats.format_of(stored_config)
+            layer_infos = _report_quantized_layers(report, checkpoint, fmt, device, dtype)
+    _report_dense_layers(report, checkpoint, layer_infos)
+    if not report.faults:  # Otherwise each fault would be reported again, as a tensor that the model misses.
+        _compare_with_model(report, folder, checkpoint, fmt, layer_infos)
     return report
 
 
+def _config_dtype(folder: Path) -> torch.dtype:
+    """Return the dtype that config.json names if our layers take it, and otherwise float32."""
+    config = read_json(folder / "config.json")
+    name = str(config.get("dtype") or config.get("torch_dtype"))
+    dtype = getattr(torch, name, None)
+    return dtype if dtype in FLOAT_DTYPES else torch.float32
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _read_headers(model: str | Path, folder: Path, report: Report) -> Checkpoint:
-    checkpoint, shards = Checkpoint() if Path(model).is_dir() or _is_cached(folder) else HubCheckpoint(str(model)), []
-    with report.collecting():
+    """Read the header of every shard that can be read, from the hub if the shards are not on disk."""
+    is_on_disk = Path(model).is_dir() or _has_all_shards(folder)
+    checkpoint = Checkpoint() if is_on_disk else HubCheckpoint(str(model))
+    shards = []
+    with report.catching_faults():
         shards = checkpoint.shard_paths(folder) if isinstance(checkpoint, HubCheckpoint) else weight_files(folder)
     for shard in shards:
-        with report.collecting():
+        with report.catching_faults():
             checkpoint.add(shard)
     return checkpoint
 
 
-def _is_cached(folder: Path) -> bool:
+def _has_all_shards(folder: Path) -> bool:
     try:
         return all(shard.exists() for shard in weight_files(folder))
     except CheckpointError:
         return False
 
 
-def _report_layer(
-    report: Report, checkpoint: Checkpoint, fmt: Any, layer: StoredLayer, device: torch.device, dtype: torch.dtype
+def _report_quantized_layers(
+    report: Report, checkpoint: Checkpoint, fmt: formats.Format, device: torch.device, dtype: torch.dtype
 ) -> dict[str, LayerInfo]:
-    outlines = layer.read_outlines(checkpoint, fmt)
-    size = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt)) // len(outlines)
-    for matrix, outline in outlines.items():
-        with with_layer_name(matrix):
-            kernel = _kernel_for(outline, device, dtype, bool(EMBEDDING.search(matrix)), ".experts." in matrix)
-        scheme = f"{outline.scheme}{', act-order' * outline.act_order}{', down the columns' * outline.down_columns}"
-        report.layers.append(LayerReport(matrix, outline.shape, scheme, size, kernel))
-    return outlines
+    """Add the format and the quantized layers to the report, and return the description of each sound matrix."""
+    report.format = fmt.name
+    report.layout = fmt.config.layout
+    layers = stored_layers(checkpoint, fmt)
+    if not layers and not report.faults:
+        report.notes.append(NONE_QUANTIZED)
+    report.notes += fmt.config.notes
+    layer_infos: dict[str, LayerInfo] = {}
+    for layer in layers:
+        with report.catching_faults():
+            layer_infos |= _report_layer(report, checkpoint, fmt, layer, device, dtype)
+    return layer_infos
+
+
+def _report_layer(
+    report: Report,
+    checkpoint: Checkpoint,
+    fmt: formats.Format,
+    layer: StoredLayer,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> dict[str, LayerInfo]:
+    """Add each matrix of one quantized layer to the report, and return their descriptions by name."""
+    layer_infos = layer.read_outlines(checkpoint, fmt)
+    layer_bytes = sum(checkpoint.entries[key].nbytes for key in layer.keys(checkpoint, fmt))
+    for name, info in layer_infos.items():
+        with with_layer_name(name):
+            kernel = _kernel_for(info, device, dtype, bool(EMBEDDING.search(name)), is_expert=".experts." in name)
+        scheme = str(info.scheme)
+        if info.act_order:
+            scheme += ", act-order"
+        if info.down_columns:
+            scheme += ", down the columns"
+        report.layers.append(LayerReport(name, info.shape, scheme, layer_bytes // len(layer_infos), kernel))
+    return layer_infos
 
 
 @cache
-def _kernel_for(outline: LayerInfo, device: torch.device, dtype: torch.dtype, for_lookups: bool, stacked: bool) -> str:
-    """Asks the kernels about a few random rows of that kind."""
-    rows, columns = _SAMPLE_ROWS + outline.shape[0] % _SAMPLE_ROWS, outline.shape[1]
-    form = {"act_order": outline.act_order, "down_columns": outline.down_columns}
-    sample = random_weight(outline.scheme, rows, columns, dtype, device, **form)
-    return kernels.likely_kernel(sample, dtype, for_lookups=for_lookups, stacked=stacked)
+def _kernel_for(info: LayerInfo, device: torch.device, dtype: torch.dtype, is_embedding: bool, is_expert: bool) -> str:
+    """Return the name of the kernel that would serve such a matrix, by asking about a few random rows of its kind."""
+    rows = _SAMPLE_ROWS + info.shape[0] % _SAMPLE_ROWS
+    sample = random_weight(
+        info.scheme, rows, info.shape[1], dtype, device, act_order=info.act_order, down_columns=info.down_columns
+    )
+    return kernels.likely_kernel(sample, dtype, for_lookups=is_embedding, stacked=is_expert)
+
+
+def _report_dense_layers(report: Report, checkpoint: Checkpoint, quantized: dict[str, LayerInfo]) -> None:
+    """Add the checkpoint's dense matrices to the report."""
+    for key, entry in checkpoint.entries.items():
+        module, _, leaf = key.rpartition(".")
+        is_matrix = len(entry.shape) > 1 and leaf in ("weight", *FUSED_WEIGHTS)
+        if is_matrix and entry.dtype in FLOAT_DTYPES and module not in quantized:
+            name = module if leaf == "weight" else key
+            report.layers.append(LayerReport(name, entry.shape, _dtype_name(entry.dtype), entry.nbytes))
 
 
 def _compare_with_model(
-    report: Report, folder: Path, checkpoint: Checkpoint, fmt: formats.Format | None, outlines: dict[str, LayerInfo]
+    report: Report, folder: Path, checkpoint: Checkpoint, fmt: formats.Format | None, layer_infos: dict[str, LayerInfo]
 ) -> None:
+    """Add a fault for each tensor that does not fit the model, or a note if transformers cannot build the model."""
     try:
-        skeleton = skeleton_of(load_configs(folder)[0])
+        config, _ = load_configs(folder)
+        empty_model = build_empty_model(config)
     except CheckpointError as error:
         report.notes.append(f"The tensors were not compared with a model: {error}")
         return
-    with report.collecting():
-        report.faults += find_faults(skeleton, checkpoint, fmt, outlines)
+    with report.catching_faults():
+        report.faults += find_faults(empty_model, checkpoint, fmt, layer_infos)

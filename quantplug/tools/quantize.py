@@ -1,8 +1,8 @@
-"""Quantizes or converts a checkpoint on disk, holding one layer at a time."""
+"""Quantize or convert a checkpoint on disk. Without calibration, only one layer is in memory at a time."""
 
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,44 +20,66 @@ from quantplug.checkpoint.reader import MODEL_FILES, WEIGHTS_KEY, Checkpoint, lo
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules, stored_layers
 from quantplug.checkpoint.targets import Targets
 from quantplug.checkpoint.writer import ShardWriter, new_folder, warn_unless_finite, write_configs
-from quantplug.errors import CheckpointError, with_layer_name
+from quantplug.errors import CheckpointError, OptionError, with_layer_name
 from quantplug.hf.experts import is_llama4, split_fused
-from quantplug.hf.modules import check_shapes, matrices_of, output_head, tied_pair, token_embedding
+from quantplug.hf.modules import check_shapes, choose_modules, matrices_of, output_head, tied_pair, token_embedding
 from quantplug.hf.naming import Naming
-from quantplug.hf.replace import choose_modules, warn_of_dense
-from quantplug.hf.source import is_known_to_transformers, load_configs, sanitize_config, skeleton_of
+from quantplug.hf.replace import warn_stays_dense
+from quantplug.hf.source import build_empty_model, is_known_to_transformers, load_configs, sanitize_config
 from quantplug.hf.validate import check_folder
 from quantplug.layers.parts import Weight
 from quantplug.module_names import CACHE_SCALES, FUSED_WEIGHTS, fused_name
 from quantplug.quantizers import Recipe, quantize_alike, random_weight
-from quantplug.tools.calibrate import Calibration, Layer, calibrate_checkpoint, listing_bytes
+from quantplug.tools.calibrate import Calibration, LayerPlan, calibrate_checkpoint, metadata_bytes
 from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
 _MAX_SHARD_BYTES = 2 << 30
 
+# `track(items, label)` iterates over the items, and may show a progress bar.
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 
 @dataclass(frozen=True)
 class Written:
+    """A summary of the checkpoint that was written."""
+
     format: str
-    schemes: dict[str, str]  # by module
+    schemes: dict[str, str]  # This describes each quantized matrix, by name.
     source_bytes: int
     bytes: int
-    readers: list[str] = field(default_factory=list)  # that open it, besides quantplug
-    harm: dict[str, float] = field(default_factory=dict)  # of calibrated layers, the worst first
+    readers: list[str] = field(default_factory=list)  # These programs open the checkpoint, besides quantplug.
+    kl_estimates: dict[str, float] = field(default_factory=dict)  # Each calibrated layer has one, the largest first.
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The checkpoint to quantize or convert."""
+
+    name: str  # This is the folder or hub name as the user gave it.
+    folder: Path
+    tensors: Checkpoint
+    model_config: dict[str, Any]
+    stored_config: dict[str, Any] | None  # This is the quantization config, which a dense model lacks.
+
+    @property
+    def can_be_checked(self) -> bool:
+        """Return False for a quantized model that transformers does not know, which is converted unchecked."""
+        return self.stored_config is None or is_known_to_transformers(self.model_config)
 
 
 @dataclass(frozen=True)
 class _Job:
+    """One quantized layer to write."""
+
     layer: StoredLayer
-    replaces: list[str]  # keys of the source
+    replaced_keys: list[str]  # These tensors of the source are not copied.
     outlines: dict[str, QuantWeight]
-    weights: Callable[[], Sequence[Weight]]
-    module: str = ""  # the model's name for a dense layer
-    plan: Layer | None = None
+    make_weights: Callable[[], Sequence[Weight]]
+    # A layer that is being converted has neither of these.
+    module_name: str = ""
+    plan: LayerPlan | None = None
 
 
 @torch.no_grad()
@@ -71,178 +93,274 @@ def quantize_checkpoint(
     track: Track = lambda items, _: items,
     calibration: Calibration | None = None,
 ) -> Written:
-    """Two passes, since a layer's encoding may depend on the schemes of all others."""
-    parsed = None if recipe is None else Recipe.parse(recipe)
-    default_recipe = formats.named(next(iter(formats.FORMATS)) if format is None else format).default_recipe
+    """Quantize a dense checkpoint, or convert a quantized one, into the folder `out`, and return a summary.
+
+    All layers are planned before any is written, since a layer's encoding may depend on the schemes of all others.
+    """
+    parsed = _recipe_or_default(recipe, format)
     if calibration:
-        calibration.check(parsed or Recipe.parse(default_recipe))
-    harm: dict[str, float] = {}
+        calibration.check(parsed)
     resume = resume_folder(out)
+    kl_estimates: dict[str, float] = {}
     with new_folder(out) as draft:
-        folder = local_folder(model, MODEL_FILES)
-        (model_config, stored_config), source = read_configs(folder, recipe), Checkpoint.in_folder(folder)
-        warn_of_adapter(folder)
-        if stored_config is None:
-            check_dense(source.dtypes)
-        is_checked = stored_config is None or is_known_to_transformers(model_config)  # converting needs no model
-        if is_checked:
-            with with_layer_name(str(model)):
-                check_folder(folder, source)
-        if stored_config is None:
-            parsed = parsed or Recipe.parse(default_recipe)
+        source = _open_source(model, recipe)
+        if source.stored_config is None:
             format = format or formats.usual_format([parsed.scheme], parsed.embeddings)
-            jobs = _plan_quantizing(folder, source, model_config, parsed, format, skip, device, track)
+            jobs = _QuantizingPlanner(source, parsed, format, skip, device).plan(track)
         elif calibration:
-            raise CheckpointError(f"{model} is already quantized, and calibration needs the dense model")
+            raise OptionError(f"{model} is already quantized, and calibration needs the dense model")
         elif format is None or skip:
-            raise CheckpointError(f"{model} is already quantized; name the format to convert it to, and skip nothing")
+            raise OptionError(f"{model} is already quantized; name the format to convert it to, and skip nothing")
         else:
-            jobs = _plan_converting(source, formats.format_of(stored_config), format, device, track)
+            jobs = _plan_converting(source.tensors, formats.format_of(source.stored_config), format, device, track)
         if not jobs:
             raise CheckpointError(f"{model} has no layer to quantize or convert")
         copy_extra_files(model, draft, EVERYTHING)
         if not any(draft.glob("tokenizer*")):
             logger.warning("%s has no tokenizer to copy", model)
 
-        replaced = {key for job in jobs for key in job.replaces}
-        kept = {key: entry.shape for key, entry in source.entries.items() if key not in replaced}
         if calibration:
-            other_bytes = _folder_bytes(draft) + 2 * (folder / "config.json").stat().st_size
-            other_bytes += sum(source.entries[key].nbytes + listing_bytes(key) for key in kept)
-            layers = {job.module: job.plan for job in jobs if job.plan}
-            weights, harm = calibrate_checkpoint(
-                folder, layers, format, other_bytes, calibration, torch.device(device), resume
+            plans = {job.module_name: job.plan for job in jobs if job.plan}
+            other_bytes = _bytes_outside_layers(source, jobs, draft)
+            weights, kl_estimates = calibrate_checkpoint(
+                source.folder, plans, format, other_bytes, calibration, torch.device(device), resume
             )
-            jobs = [_with_weights(job, weights, format) for job in jobs]
-        outlines = {name: outline for job in jobs for name, outline in job.outlines.items()}
-        config = formats.describe(outlines, format, dense_modules(kept))
-        target = formats.format_of(config)
-        writer = ShardWriter(draft, min(max(s.stat().st_size for s in source.shards), _MAX_SHARD_BYTES))
-        for job in track(jobs, "Writing layers"):
-            writer.add(job.layer.encode(target, job.weights()))
-        for key in track(list(kept), "Copying the rest"):
-            warn_unless_finite(key, tensor := source.read(key))
-            writer.add({key: tensor})
-        writer.finish()
-        write_configs(draft, _for_result(model_config), config)
-        if is_checked:
-            with with_layer_name("the result would not load"):
-                check_folder(draft, Checkpoint.in_folder(draft))
-        if calibration and calibration.size is not None and _folder_bytes(draft) > calibration.size:
-            raise CheckpointError(f"the result takes {_folder_bytes(draft):,} bytes, more than planned; ask for less")
+            jobs = [_with_calibrated_weights(job, weights, format) for job in jobs]
+        written = _write(source, jobs, format, draft, track)
+        _check_result(source, draft, max_bytes=calibration.size if calibration else None)
     shutil.rmtree(resume, ignore_errors=True)
-    source_bytes = sum(entry.nbytes for entry in source.entries.values())
-    schemes = {name: outline.description for name, outline in outlines.items()}
-    kinds = {(fused_name(name), schemes.get(name)) for name in (*schemes, *dense_modules(kept))}
-    readers = target.other_readers(outlines.values(), fuses=len(kinds) == len(dict(kinds)))
-    return Written(format, schemes, source_bytes, writer.total_bytes, readers, harm)
+    return replace(written, kl_estimates=kl_estimates)
+
+
+def _recipe_or_default(recipe: str | None, format: str | None) -> Recipe:
+    """Parse the recipe, or else return the format's default one. An unknown format is refused either way."""
+    parsed = None if recipe is None else Recipe.parse(recipe)
+    format_class = formats.named(next(iter(formats.FORMATS)) if format is None else format)
+    return parsed or Recipe.parse(format_class.default_recipe)
+
+
+def _open_source(model: str | Path, recipe: str | None) -> _Source:
+    """Find or download the checkpoint, and raise if it would not load, or is quantized although a recipe is given."""
+    folder = local_folder(model, MODEL_FILES)
+    model_config, stored_config = read_configs(folder, recipe)
+    source = _Source(str(model), folder, Checkpoint.in_folder(folder), model_config, stored_config)
+    warn_of_adapter(folder)
+    if stored_config is None:
+        check_dense(source.tensors.dtypes)
+    if source.can_be_checked:
+        with with_layer_name(source.name):
+            check_folder(folder, source.tensors)
+    return source
+
+
+def _plan_converting(
+    tensors: Checkpoint, source_format: formats.Format, format: str, device: torch.device | str, track: Track
+) -> list[_Job]:
+    """Return a job for each layer of a quantized checkpoint. Each is decoded here, and again when it is written."""
+    for key in tensors.entries:
+        if key.endswith(CACHE_SCALES):
+            raise CheckpointError(f"converting would lose the KV-cache scales, such as {key}")
+
+    def decode(layer: StoredLayer) -> list[Weight]:
+        weights = layer.decode(tensors, source_format, device)
+        return [weight.with_plainest_zeros() if isinstance(weight, QuantWeight) else weight for weight in weights]
+
+    return [
+        _Job(layer, layer.keys(tensors, source_format), layer.outlines(format, decode(layer)), partial(decode, layer))
+        for layer in track(stored_layers(tensors, source_format), "Reading layers")
+    ]
+
+
+class _QuantizingPlanner:
+    """The state of planning a dense checkpoint's jobs. All its tables go by the model's names for the modules."""
+
+    def __init__(
+        self, source: _Source, recipe: Recipe, format: str, skip: Sequence[str], device: torch.device | str
+    ) -> None:
+        self._source = source
+        self._recipe = recipe
+        self._format = format
+        self._device = device
+        config, _ = load_configs(source.folder)
+        self._model = build_empty_model(config)
+        self._chosen = choose_modules(self._model, Targets(tuple(skip), recipe.head, recipe.embeddings))
+        self._naming = Naming(self._model)
+        # A layer is written where it was read, except for a head that gets a copy of the embedding.
+        self._read_from = self._naming.locate(source.tensors.entries)
+        self._write_to = dict(self._read_from)
+        self._dropped_keys: dict[str, list[str]] = {}  # A quantized embedding makes a stored tied head needless.
+
+    def plan(self, track: Track) -> list[_Job]:
+        """Return a job for each layer to quantize. This unties the head in the source's `model_config` if need be."""
+        tied = tied_pair(self._model)
+        if tied and any(name in self._chosen for name in tied):
+            self._settle_tie(*tied)
+        for name in self._chosen:
+            if name not in self._write_to:
+                raise CheckpointError(f"{name} is stored in a layout of its own; skip it, or use quantize_model")
+        names = list(self._chosen)
+        is_auto = self._recipe.least_decibels is not None
+        jobs = map(self._plan_layer, track(names, "Choosing widths") if is_auto else names)
+        return [job for job in jobs if job is not None]
+
+    def _settle_tie(self, embedding: str, head: str) -> None:
+        """Keep the head tied if it is quantized along with an equal embedding, and otherwise untie it."""
+        tensors = self._source.tensors
+        stored_head_keys = self._read_from[head].keys(tensors, None) if head in self._read_from else []
+        source_keys = self._naming.source_keys(tensors.entries)
+        embedding_key = source_keys[f"{embedding}.weight"]
+        head_key = source_keys[f"{head}.weight"]
+        # Where a file has two matrices that differ, transformers does not tie them either.
+        is_one_matrix = embedding_key == head_key or torch.equal(tensors.read(embedding_key), tensors.read(head_key))
+        if is_one_matrix and embedding in self._chosen and head in self._chosen:
+            del self._chosen[head]
+            self._dropped_keys[embedding] = stored_head_keys
+            return
+
+        if embedding in self._chosen and not stored_head_keys:
+            raise OptionError(f"{head} is tied to the embedding, so it cannot be skipped alone")
+        if f"{head}.bias" in self._model.all_tied_weights_keys:
+            raise CheckpointError(f"{head} has a tied bias too, so it cannot be untied; drop +head")
+        if not is_one_matrix and not self._recipe.head:
+            self._chosen.pop(head, None)  # It was chosen only because the config says that it is tied.
+        model_config = self._source.model_config
+        model_config["tie_word_embeddings"] = False
+        if model_config.get("text_config"):
+            model_config["text_config"]["tie_word_embeddings"] = False
+        self._read_from[head] = StoredLayer(head_key.removesuffix(".weight"))
+        self._write_to.setdefault(head, StoredLayer(head))
+
+    def _plan_layer(self, name: str) -> _Job | None:
+        """Return the layer's job, or None if an `auto` recipe leaves the layer dense."""
+        module = self._chosen[name]
+        stored = self._write_to[name]
+        recipe = self._recipe
+        if module in (output_head(self._model), token_embedding(self._model)):
+            recipe = recipe.for_vocabulary()
+        # Only an `auto` recipe has to see the values in order to know the width.
+        is_auto = self._recipe.least_decibels is not None
+        weights = self._quantize(name, recipe) if is_auto else _meta_weights(name, module, recipe)
+        if weights is None:
+            if self._read_from[name] != stored:
+                raise CheckpointError(f"not even 8 bits keep {self._recipe.least_decibels:g} dB in {name}; drop +head")
+            warn_stays_dense(name, self._recipe)
+            return None
+
+        layer = replace(stored, fused=stored.fused and is_llama4(module))
+        scheme = replace(recipe.scheme, bits=weights[0].scheme.bits)
+        make_weights: Any = partial(self._quantize, name, Recipe(scheme))  # With a fixed width, it never gives None.
+        return _Job(
+            layer,
+            replaced_keys=stored.keys(self._source.tensors, None) + self._dropped_keys.get(name, []),
+            outlines=layer.outlines(self._format, weights),
+            make_weights=make_weights,
+            module_name=name,
+            plan=LayerPlan(scheme, [weight.shape for weight in weights]),
+        )
+
+    def _quantize(self, name: str, recipe: Recipe) -> list[QuantWeight] | None:
+        """Read a layer's matrices and quantize them. Return None if an `auto` recipe finds no width."""
+        with with_layer_name(self._read_from[name].name):
+            matrices = [matrix.to(self._device) for matrix in self._read_matrices(name)]
+            return quantize_alike(matrices, recipe, formats.named(self._format).widths or (8,))
+
+    def _read_matrices(self, name: str) -> list[Tensor]:
+        """Read a layer's dense matrices, in the order of `matrices_of`."""
+        layer = self._read_from[name]
+        module = self._chosen[name]
+        tensors = self._source.tensors
+        if layer.fused:
+            keys = [f"{layer.name}.{leaf}" for leaf in FUSED_WEIGHTS]
+            converted = self._naming.convert({key: tensors.read(key) for key in keys})
+            gate_up, down = (converted[self._naming.parameter_name(key)] for key in keys)
+            matrices = split_fused(module, gate_up, down)
+        else:
+            matrices = [tensors.read(f"{matrix}.weight") for matrix in layer.matrix_names]
+        check_shapes(module, [matrix.shape for matrix in matrices])
+        return matrices
+
+
+def _meta_weights(name: str, module: Any, recipe: Recipe) -> list[QuantWeight]:
+    """Return weights on the meta device with the module's shapes and the recipe's scheme."""
+    shapes = [matrix.shape for matrix in matrices_of(module)]
+    meta = torch.device("meta")
+    with with_layer_name(name):
+        return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
+
+
+def _with_calibrated_weights(job: _Job, calibrated: Mapping[str, list[QuantWeight]], format: str) -> _Job:
+    """Return the job with its layer's calibrated weights, or unchanged if calibration did not cover the layer."""
+    if job.module_name not in calibrated:
+        return job
+    weights = calibrated[job.module_name]
+    return replace(job, outlines=job.layer.outlines(format, weights), make_weights=lambda: weights)
+
+
+def _kept_keys(source: _Source, jobs: Sequence[_Job]) -> list[str]:
+    """Return the keys of the source's tensors that are copied unchanged."""
+    replaced = {key for job in jobs for key in job.replaced_keys}
+    return [key for key in source.tensors.entries if key not in replaced]
+
+
+def _bytes_outside_layers(source: _Source, jobs: Sequence[_Job], draft: Path) -> int:
+    """Estimate the result's size without the jobs' layers: the copied files, the configs and the kept tensors."""
+    config_bytes = 2 * (source.folder / "config.json").stat().st_size
+    kept_bytes = sum(source.tensors.entries[key].nbytes + metadata_bytes(key) for key in _kept_keys(source, jobs))
+    return _folder_bytes(draft) + config_bytes + kept_bytes
 
 
 def _folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _with_weights(job: _Job, calibrated: dict[str, list[QuantWeight]], format: str) -> _Job:
-    if (weights := calibrated.get(job.module)) is None:
-        return job
-    return replace(job, outlines=job.layer.outlines(format, weights), weights=lambda: weights)
+def _write(source: _Source, jobs: Sequence[_Job], format: str, folder: Path, track: Track) -> Written:
+    """Write the jobs' layers, the source's other tensors and the configs into the folder."""
+    entries = source.tensors.entries
+    kept_keys = _kept_keys(source, jobs)
+    dense_names = dense_modules({key: entries[key].shape for key in kept_keys})
+    outlines = {name: outline for job in jobs for name, outline in job.outlines.items()}
+    config = formats.describe(outlines, format, dense_names)
+    target_format = formats.format_of(config)
+
+    largest_shard = max(shard.stat().st_size for shard in source.tensors.shards)
+    writer = ShardWriter(folder, min(largest_shard, _MAX_SHARD_BYTES))
+    for job in track(jobs, "Writing layers"):
+        writer.add(job.layer.encode(target_format, job.make_weights()))
+    for key in track(kept_keys, "Copying the rest"):
+        tensor = source.tensors.read(key)
+        warn_unless_finite(key, tensor)
+        writer.add({key: tensor})
+    writer.finish()
+    write_configs(folder, _result_config(source.model_config), config)
+
+    schemes = {name: outline.description for name, outline in outlines.items()}
+    readers = target_format.other_readers(outlines.values(), _fused_layers_agree(schemes, dense_names))
+    source_bytes = sum(entry.nbytes for entry in entries.values())
+    return Written(format, schemes, source_bytes, writer.total_bytes, readers)
 
 
-def _plan_converting(
-    source: Checkpoint, fmt: formats.Format, format: str, device: torch.device | str, track: Track
-) -> list[_Job]:
-    if scale := next((key for key in source.entries if key.endswith(CACHE_SCALES)), None):
-        raise CheckpointError(f"converting would lose the KV-cache scales, such as {scale}")
-
-    def decode(layer: StoredLayer) -> list[Weight]:
-        return [w.with_plainest_zeros() if isinstance(w, QuantWeight) else w for w in layer.decode(source, fmt, device)]
-
-    return [
-        _Job(layer, layer.keys(source, fmt), layer.outlines(format, decode(layer)), partial(decode, layer))
-        for layer in track(stored_layers(source, fmt), "Reading layers")
-    ]
+def _result_config(model_config: dict[str, Any]) -> dict[str, Any]:
+    """Return the model's config without the source's weight file, and without float64, which no kernel takes."""
+    config = sanitize_config(model_config)
+    config.pop(WEIGHTS_KEY, None)
+    for key in ("dtype", "torch_dtype"):
+        if config.get(key) == "float64":
+            config[key] = "float32"
+    return config
 
 
-def _plan_quantizing(
-    folder: Path,
-    source: Checkpoint,
-    model_config: dict[str, Any],
-    recipe: Recipe,
-    format: str,
-    skip: Sequence[str],
-    device: torch.device | str,
-    track: Track,
-) -> list[_Job]:
-    """Unties the head in `model_config`, if need be."""
-    skeleton = skeleton_of(load_configs(folder)[0])
-    chosen = choose_modules(skeleton, Targets(tuple(skip), recipe.head, recipe.embeddings))
-    naming = Naming(skeleton)
-    located = naming.locate(source.entries)
-    sources, dropped = dict(located), []
-    if (tied := tied_pair(skeleton)) and chosen.keys() & tied:
-        embedding, head = tied
-        head_keys = located[head].keys(source, None) if head in located else []
-        keys = naming.sources(source.entries)
-        embedding_key, head_key = keys[f"{embedding}.weight"], keys[f"{head}.weight"]
-        # Where a file has two matrices that differ, transformers does not tie them either.
-        is_one = embedding_key == head_key or torch.equal(source.read(embedding_key), source.read(head_key))
-        if is_one and embedding in chosen and head in chosen:  # the file stays tied, and needs no head
-            del chosen[head]
-            dropped = head_keys
-        else:
-            if embedding in chosen and not head_keys:
-                raise CheckpointError(f"{head} is tied to the embedding, so it cannot be skipped alone")
-            if f"{head}.bias" in skeleton.all_tied_weights_keys:
-                raise CheckpointError(f"{head} has a tied bias too, so it cannot be untied; drop +head")
-            if not (is_one or recipe.head):
-                chosen.pop(head, None)
-            for config in (model_config, model_config.get("text_config") or {}):
-                config["tie_word_embeddings"] = False
-            sources[head] = StoredLayer(head_key.removesuffix(".weight"))
-            located.setdefault(head, StoredLayer(head))
-
-    def quantized(name: str, recipe: Recipe) -> list[QuantWeight] | None:
-        with with_layer_name(sources[name].name):
-            matrices = [matrix.to(device) for matrix in _read_dense(source, naming, sources[name], chosen[name])]
-            return quantize_alike(matrices, recipe, formats.named(format).widths or (8,))
-
-    if unfound := [name for name in chosen if name not in located]:
-        raise CheckpointError(f"{unfound[0]} is stored in a layout of its own; skip it, or use quantize_model")
-    jobs, is_auto, ends = [], recipe.least_decibels is not None, (output_head(skeleton), token_embedding(skeleton))
-    for name in track(list(chosen), "Choosing widths") if is_auto else chosen:
-        own = recipe.for_vocabulary() if chosen[name] in ends else recipe
-        if (weights := quantized(name, own) if is_auto else _blank(name, chosen[name], own)) is None:
-            if sources[name] != located[name]:
-                raise CheckpointError(f"not even 8 bits keep {recipe.least_decibels:g} dB in {name}; drop +head")
-            warn_of_dense(name, recipe)
-            continue
-        layer = replace(located[name], fused=located[name].fused and is_llama4(chosen[name]))
-        replaces = located[name].keys(source, None) + (dropped if tied and name == tied[0] else [])
-        scheme = replace(own.scheme, bits=weights[0].scheme.bits)
-        make: Any = partial(quantized, name, Recipe(scheme))
-        plan = Layer(scheme, [weight.shape for weight in weights])
-        jobs.append(_Job(layer, replaces, layer.outlines(format, weights), make, name, plan))
-    return jobs
+def _fused_layers_agree(schemes: Mapping[str, str], dense_names: Sequence[str]) -> bool:
+    """Return whether each set of layers that vLLM fuses has one scheme, or is all dense."""
+    schemes_by_group: dict[str, set[str | None]] = {}
+    for name in (*schemes, *dense_names):
+        schemes_by_group.setdefault(fused_name(name), set()).add(schemes.get(name))
+    return all(len(found) == 1 for found in schemes_by_group.values())
 
 
-def _blank(name: str, module: Any, recipe: Recipe) -> list[QuantWeight]:
-    shapes, meta = (matrix.shape for matrix in matrices_of(module)), torch.device("meta")
-    with with_layer_name(name):
-        return [random_weight(recipe.scheme, rows, columns, torch.float16, meta) for rows, columns in shapes]
-
-
-def _read_dense(source: Checkpoint, naming: Naming, layer: StoredLayer, module: Any) -> list[Tensor]:
-    if layer.fused:
-        keys = [f"{layer.name}.{leaf}" for leaf in FUSED_WEIGHTS]
-        converted = naming.convert({key: source.read(key) for key in keys})
-        matrices = split_fused(module, *(converted[naming.parameter(key)[0]] for key in keys))
-    else:
-        matrices = [source.read(f"{name}.weight") for name in layer.matrix_names]
-    check_shapes(module, [matrix.shape for matrix in matrices])
-    return matrices
-
-
-def _for_result(model_config: dict[str, Any]) -> dict[str, Any]:
-    """Without what holds for the source alone. No kernel takes float64."""
-    config = {key: value for key, value in sanitize_config(model_config).items() if key != WEIGHTS_KEY}
-    return config | {key: "float32" for key in ("dtype", "torch_dtype") if config.get(key) == "float64"}
+def _check_result(source: _Source, folder: Path, max_bytes: int | None) -> None:
+    """Raise if the written checkpoint would not load, or is larger than was asked for."""
+    if source.can_be_checked:
+        with with_layer_name("the result would not load"):
+            check_folder(folder, Checkpoint.in_folder(folder))
+    if max_bytes is not None and _folder_bytes(folder) > max_bytes:
+        raise OptionError(f"the result takes {_folder_bytes(folder):,} bytes, more than planned; ask for less")

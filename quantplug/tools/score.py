@@ -1,4 +1,4 @@
-"""How well models predict a text, and how far they are from a reference."""
+"""Measure how well models predict a text, and how far they are from a reference model."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,83 +9,98 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.errors import CheckpointError, as_checkpoint_error
-from quantplug.hf.source import check_length, check_tokens, longest_sequence, required_tokenizer, tokens_of
+from quantplug.errors import OptionError, as_checkpoint_error
+from quantplug.hf.text import check_length, check_token_ids, max_sequence_length, required_tokenizer, tokenize
 from quantplug.packing import row_chunks
 
 _DEFAULT_CONTEXT = 2048
-_FIRST_CHARACTERS = 1 << 14
+_FIRST_READ_CHARACTERS = 1 << 14
+_MAX_LOSS = 700  # `math.exp` overflows a little above this.
 
 
 @dataclass(frozen=True)
 class Score:
+    """One model's result. The last two fields compare it with the reference, and are None without one."""
+
     perplexity: float
-    kl_divergence: float | None  # in nats a token
-    same_top_token: float | None  # the share of positions
+    kl_divergence: float | None  # This is in nats a token.
+    same_top_token: float | None  # This is the share of positions where both models favour the same token.
 
 
 def read_tokens(model: str, config: Any, text: Path, max_tokens: int | None, context: int | None) -> tuple[Tensor, int]:
-    """The text's tokens, and the length of a window."""
+    """Return a text file's tokens, and the length of a window, which is `context` or else a default."""
     try:
         ids = torch.tensor(_first_tokens(required_tokenizer(model, config), text, max_tokens))
     except UnicodeError as error:
-        raise CheckpointError(f"{text} is not UTF-8: {error}") from error
+        raise OptionError(f"{text} is not UTF-8: {error}") from error
     if len(ids) < 2:
-        raise CheckpointError(f"{text} has fewer than 2 tokens")
-    context = context or min(_DEFAULT_CONTEXT, longest_sequence(config))
+        raise OptionError(f"{text} has fewer than 2 tokens")
+    context = context or min(_DEFAULT_CONTEXT, max_sequence_length(config))
     check_length(config, context)
-    check_tokens(config, ids.tolist())
+    check_token_ids(config, ids.tolist())
     return ids, context
 
 
 def _first_tokens(tokenizer: Any, text: Path, count: int | None) -> list[int]:
-    """Reads on until there are twice as many, so that the cut is too far off to change any of them."""
-    content = ""
+    """Return the file's first `count` tokens, or all of them, without tokenizing much more of it than that.
+
+    It reads on until there are twice as many, so that the cut is too far off to change any of them.
+    """
     with text.open(encoding="utf-8-sig") as file:
+        if not count:
+            return tokenize(tokenizer, file.read())[:count]
+        content = ""
         while True:
-            content += (more := file.read(max(len(content), _FIRST_CHARACTERS) if count else -1))
-            ids = tokens_of(tokenizer, content)
-            if not (count and more) or len(ids) > 2 * count:
+            more = file.read(max(len(content), _FIRST_READ_CHARACTERS))
+            content += more
+            ids = tokenize(tokenizer, content)
+            if not more or len(ids) > 2 * count:
                 return ids[:count]
 
 
 def windows_of(ids: Tensor, context: int) -> list[Tensor]:
-    """They share only their ends, so every token but the first is predicted once."""
+    """Cut the tokens into windows that overlap by one token, so that every token but the first is predicted once."""
     return [ids[start : start + context] for start in range(0, len(ids) - 1, context - 1)]
 
 
 @torch.no_grad()
 def score(models: Mapping[str, Any], reference: Any, windows: Iterable[Tensor]) -> dict[str, Score]:
-    """`reference` may be None, or one of the models."""
-    sums, count = {name: torch.zeros(3, dtype=torch.float64) for name in models}, 0
+    """Return each model's score on the windows. `reference` is a model, which may be one of `models`, or None."""
+    totals = {name: torch.zeros(3, dtype=torch.float64) for name in models}
+    positions = 0
     for window in windows:
-        expected = None if reference is None else _logits(reference, window)
+        reference_logits = None if reference is None else _logits(reference, window)
         for name, model in models.items():
-            logits = expected if model is reference else _logits(model, window)
-            sums[name] += _sums(logits, expected, window[1:].to(model.device))
-        count += len(window) - 1
-    means = {name: (total / count).tolist() for name, total in sums.items()}
-    return {
-        name: Score(math.exp(min(loss, 700)), *((None, None) if reference is None else (divergence, agreement)))
-        for name, (loss, divergence, agreement) in means.items()
-    }
+            logits = reference_logits if model is reference else _logits(model, window)
+            totals[name] += _window_totals(logits, reference_logits, window[1:].to(model.device))
+        positions += len(window) - 1
+
+    scores = {}
+    for name, total in totals.items():
+        loss, divergence, agreement = (total / positions).tolist()
+        perplexity = math.exp(min(loss, _MAX_LOSS))
+        scores[name] = Score(perplexity, None, None) if reference is None else Score(perplexity, divergence, agreement)
+    return scores
 
 
 def _logits(model: Any, window: Tensor) -> Any:
+    """Return the model's prediction of each token in the window but the first."""
     with as_checkpoint_error(f"this {type(model).__name__} does not run"):
         return model(input_ids=window[None, :-1].to(model.device), use_cache=False).logits[0]
 
 
-def _sums(logits: Any, expected: Tensor | None, targets: Tensor) -> Tensor:
-    """Of the loss, the divergence and the agreement."""
-    if expected is not None and expected.shape != logits.shape:
-        raise CheckpointError(f"the reference has {expected.shape[1]} tokens, but the model {logits.shape[1]}")
-    sums = [0.0, 0.0, 0.0]
+def _window_totals(logits: Any, reference_logits: Tensor | None, targets: Tensor) -> Tensor:
+    """Return three sums over a window: the loss, the KL divergence, and the positions with the same top token."""
+    if reference_logits is not None and reference_logits.shape != logits.shape:
+        raise OptionError(f"the reference has {reference_logits.shape[1]} tokens, but the model {logits.shape[1]}")
+    loss = 0.0
+    divergence = 0.0
+    agreement = 0.0
     for rows in row_chunks(*logits.shape):
-        own = logits[rows].float().log_softmax(-1)
-        sums[0] -= own.gather(-1, targets[rows, None]).sum().item()
-        if expected is not None:
-            wanted = expected[rows].float().log_softmax(-1)
-            sums[1] += (wanted.exp() * (wanted - own)).sum().item()
-            sums[2] += (wanted.argmax(-1) == own.argmax(-1)).sum().item()
-    return torch.tensor(sums, dtype=torch.float64)
+        logprobs = logits[rows].float().log_softmax(-1)
+        loss -= logprobs.gather(-1, targets[rows, None]).sum().item()
+        if reference_logits is not None:
+            reference_logprobs = reference_logits[rows].float().log_softmax(-1)
+            divergence += (reference_logprobs.exp() * (reference_logprobs - logprobs)).sum().item()
+            agreement += (reference_logprobs.argmax(-1) == logprobs.argmax(-1)).sum().item()
+    return torch.tensor([loss, divergence, agreement], dtype=torch.float64)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import quantplug
-from quantplug import CheckpointError, QuantLinear, load_model, quantize_model, save_model
+from quantplug import CheckpointError, OptionError, QuantLinear, load_model, quantize_model, save_model
 from quantplug.layers import PackedModule
 from tests.commands import as_json, command, failure
 from tests.support import assert_same_weights, save_tiny_llama, tiny_llama, tiny_moe
@@ -78,10 +78,11 @@ def test_command_and_functions_agree(kind, options, tmp_path):
     assert_loads_as(tmp_path / "saved", model)
 
 
-def test_tower_is_quantized_on_request(tmp_path):
+@pytest.mark.parametrize("save", [save_model, lambda model, folder: model.save_pretrained(folder)])
+def test_tower_is_quantized_on_request(save, tmp_path):
     model = tiny("llava")
     quantize_model(model.model.vision_tower, "int8")
-    save_model(model, tmp_path / "saved", "gptq")
+    save(model, tmp_path / "saved")
     assert_loads_as(tmp_path / "saved", model)
 
 
@@ -168,9 +169,9 @@ def test_models_that_cannot_be_served(tmp_path):
     assert "use quantize_model" in failure("quantize", tmp_path / "granite", tmp_path / "out")
     assert "kind local" in failure("generate", tmp_path / "gpt_neo", "--prompt-length", 4, "--kv-cache", "int8")
     assert not as_json("inspect", tmp_path / "hrm_text")["faults"]
-    with pytest.raises(CheckpointError, match="offloaded"):
+    with pytest.raises(OptionError, match="offloaded"):
         quantize_model(tiny_llama().to("meta"))
-    with pytest.raises(CheckpointError, match="no transformers model"):
+    with pytest.raises(OptionError, match="no transformers model"):
         save_model(quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64))), tmp_path / "out")
 
 

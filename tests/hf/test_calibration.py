@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from quantplug import CheckpointError, Scheme, quantize_model
+from quantplug import CheckpointError, OptionError, Scheme, quantize_model
 from quantplug.hf.calibration import samples, sequential
 from quantplug.hf.calibration.blocks import next_block, paused_passes
-from quantplug.hf.calibration.harm import fisher_information, harm_of
+from quantplug.hf.calibration.kl_estimate import estimate_kl, fisher_information
 from quantplug.hf.calibration.linear import trace
 from quantplug.hf.calibration.samples import read_samples, write_samples
 from quantplug.hf.calibration.sensitivity import mixing_gradients
@@ -84,7 +84,9 @@ def test_shared_inputs_and_the_residual_stream_are_found(kind, stages, terms):
         names = {module: name for name, module in next_block(passes).named_modules()}
         wiring = trace(next_block(passes), [each for each in names if isinstance(each, torch.nn.Linear)], passes[0])
     assert list(map(len, wiring.stages)) == stages
-    assert {names[module]: multiple for module, multiple in wiring.terms.items()} == pytest.approx(terms, rel=1e-3)
+    assert {names[module]: multiple for module, multiple in wiring.residual_scales.items()} == pytest.approx(
+        terms, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,14 +135,14 @@ def test_layers_that_nothing_calls_are_rounded_with_a_warning(caplog):
         assert relative_error(result.weights[0].dequantize(), model.get_submodule(name).weight) < 0.1
 
 
-def test_harm_is_the_divergence_that_a_layer_causes():
+def test_kl_estimate_is_the_divergence_that_a_layer_causes():
     dense, names = tiny_llama(), ["model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"]
     ids = torch.randint(208, (256, 16))
     fisher = fisher_information(dense, names, ids, CPU, 0)
     for name in names:
         results, model = calibrate(dense, {name: Scheme(4, 32)}, ids, CPU), copy.deepcopy(dense)
         model.get_submodule(name).weight.data = results[name].weights[0].dequantize(torch.float32)
-        assert 0.5 < harm_of(results, fisher)[name] / divergence(dense, model) < 2
+        assert 0.5 < estimate_kl(results, fisher)[name] / divergence(dense, model) < 2
     assert all(parameter.grad is None for parameter in dense.parameters())
 
 
@@ -159,7 +161,7 @@ def test_the_seed_alone_decides_the_result():
 def test_blocks_in_8_bits_write_nearly_the_same_samples(monkeypatch):
     model = tiny("llama")
     exact = write_samples(model, None, CPU, 0)
-    monkeypatch.setattr(samples, "_MIN_ROUNDED", 1024)
+    monkeypatch.setattr(samples, "_MIN_ROUNDED_VALUES", 1024)
     assert 0.8 < (write_samples(model, None, CPU, 0) == exact).float().mean() < 1
 
 
@@ -177,13 +179,14 @@ def test_a_failure_names_the_layer_and_leaves_the_model_as_it_was():
 def test_models_that_cannot_be_calibrated_are_refused():
     damaged = tiny("llama")
     damaged.model.norm.weight.data[3] = torch.nan
+    with pytest.raises(CheckpointError, match=r"model\.norm\.weight holds NaN"):
+        quantize_model(damaged, calibration="self")
     causes = {
-        "model.norm.weight holds NaN": damaged,
         "needs a causal language model": tiny("llama").model,
         "has quantized layers": quantize_model(tiny("llama"), skip=["mlp", "lm_head"]),
     }
     for cause, model in causes.items():
-        with pytest.raises(CheckpointError, match=cause):
+        with pytest.raises(OptionError, match=cause):
             quantize_model(model, calibration="self")
 
 
@@ -240,5 +243,5 @@ def test_a_long_file_is_sampled_to_its_end_and_a_short_one_warned_of(read, monke
     ],
 )
 def test_a_bad_file_is_refused(read, name, content, cause):
-    with pytest.raises(CheckpointError, match=cause):
+    with pytest.raises(OptionError, match=cause):
         read(name, content)

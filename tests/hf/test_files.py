@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-import quantplug
 from quantplug import CheckpointError, dequantize_model, load_model, quantize_model, save_model
 from tests.commands import as_json, command, failure
 from tests.hf.test_architectures import IDS, assert_loads_as, edit_config
@@ -254,11 +253,6 @@ def test_cached_model_needs_no_hub(monkeypatch):
     assert report["layers"] and not report["faults"]
     with pytest.raises(CheckpointError, match="neither a folder nor"):
         load_model(SMOLLM, revision="absent")
-
-
-def test_option_of_from_pretrained_is_answered_with_ours(source):
-    with pytest.raises(TypeError, match=r"no device_map\. Pass device="):
-        quantplug.load_model(source, device_map="auto")
 
 
 @pytest.mark.parametrize(("recipe", "format"), [("int4-g64-hqq", "hqq"), ("int3-g64", "gptq"), ("fp8", "fbgemm_fp8")])

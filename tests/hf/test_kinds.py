@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from quantplug import (
-    CheckpointError,
+    OptionError,
     QuantLinear,
     dequantize_model,
     hf,
@@ -20,6 +20,7 @@ from quantplug import (
     save_model,
 )
 from quantplug.formats import describe, format_of
+from quantplug.logs import log_once
 from tests.commands import as_json, command, failure
 from tests.hf.test_architectures import IDS, SIZES, TEXT, VISION, assert_loads_as, edit_config, packed_names
 from tests.hf.test_files import edit_tensors
@@ -171,19 +172,54 @@ def test_model_that_is_prepared_for_kbit_training_trains(make):
     assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.parametrize("modules", [[], ["q_proj"]])
-def test_lora_on_quantized_experts_is_refused_with_the_cure(modules):
+EXPERT_PARAMETERS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
+CURE = "skip=['experts', 'lm_head']"
+
+
+def test_lora_on_quantized_experts_alone_is_refused():
     peft = pytest.importorskip("peft")
-    parameters = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
-    config = peft.LoraConfig(target_modules=modules, target_parameters=parameters)
-    with pytest.raises(CheckpointError, match=r"skip=\['experts', 'lm_head'\]"):
+    config = peft.LoraConfig(target_modules=[], target_parameters=EXPERT_PARAMETERS)
+    with pytest.raises(ValueError, match="no `target_parameters` found"):
         peft.get_peft_model(quantize_model(tiny_moe()), config)
-    model = peft.get_peft_model(quantize_model(tiny_moe(), skip=["experts", "lm_head"]), config)
-    assert any("experts.lora_A" in name for name, _ in model.named_parameters())
 
 
-def test_lora_on_all_linear_layers_leaves_quantized_experts_alone(caplog):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("through_transformers", [False, True])
+@pytest.mark.parametrize(("modules", "parameters"), [(["q_proj"], EXPERT_PARAMETERS), ("all-linear", None)])
+def test_lora_that_passes_over_quantized_experts_is_warned_of(modules, parameters, through_transformers, caplog):
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(quantize_model(tiny_moe()), peft.LoraConfig(target_modules="all-linear"))
-    assert sum("self_attn" in name for name, each in model.named_parameters() if each.requires_grad) == 2 * 4 * 2
-    assert "cannot train quantized experts" in caplog.text
+    log_once.cache_clear()
+    model = quantize_model(tiny_moe())
+    config = peft.LoraConfig(target_modules=modules, target_parameters=parameters)
+    if through_transformers:
+        model.add_adapter(config)
+    else:
+        model = peft.get_peft_model(model, config)
+    loss = model(IDS, labels=IDS).loss
+    assert CURE not in caplog.text
+    loss.backward()
+    assert caplog.text.count("cannot train quantized experts") == 1 and CURE in caplog.text
+    attention = [each for name, each in model.named_parameters() if "self_attn" in name and "lora_B" in name]
+    assert len(attention) == (8 if modules == "all-linear" else 2) and all(each.grad.any() for each in attention)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("modules", "parameters"), [(["q_proj"], EXPERT_PARAMETERS), ("all-linear", None)])
+def test_adapter_that_was_trained_on_the_experts_is_refused_with_the_cure(modules, parameters, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=modules, target_parameters=parameters)
+    peft.get_peft_model(tiny_moe(), config).save_pretrained(tmp_path)
+    with pytest.raises(OptionError, match=re.escape(CURE)):
+        peft.PeftModel.from_pretrained(quantize_model(tiny_moe()), tmp_path)
+    cured = peft.PeftModel.from_pretrained(quantize_model(tiny_moe(), skip=["experts", "lm_head"]), tmp_path)
+    assert any("experts.lora_A" in name for name, _ in cured.named_parameters())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_adapter_that_was_trained_beside_quantized_experts_loads(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = quantize_model(tiny_moe())
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    trained = peft.get_peft_model(copy.deepcopy(base), config)
+    trained.save_pretrained(tmp_path)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(IDS).logits, trained(IDS).logits)

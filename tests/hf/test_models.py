@@ -18,9 +18,11 @@ from quantplug import (
     QuantLinear,
     dequantize_model,
     load_model,
+    quantize,
     quantize_model,
     save_model,
 )
+from quantplug.hf.modules import matrices_of
 from quantplug.layers import PackedModule
 from quantplug.module_names import ROUTERS
 from tests.checkpoints import with_act_order, write_gptq
@@ -70,8 +72,10 @@ def test_experts_are_quantized_saved_loaded_and_restored(kind, format, recipe, s
     dequantize_model(loaded)
     assert [type(module) for module in loaded.modules()] == [type(module) for module in dense.modules()]
     torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
-    for (name, restored), original in zip(loaded.named_parameters(), dense.parameters(), strict=True):
-        assert (restored - original).norm() <= 0.5 * original.norm(), name
+    for name in packed:  # The only error is the recipe's rounding, so rounding the dense model must leave none.
+        for matrix in matrices_of(dense.get_submodule(name)):
+            matrix.detach().copy_(quantize(matrix.detach(), recipe).dequantize(torch.float32))
+    torch.testing.assert_close(loaded.state_dict(), dense.state_dict(), rtol=0, atol=0)
 
 
 def test_experts_that_compute_more_stay_dense(caplog):
@@ -205,5 +209,5 @@ def test_fp8_activations_are_asked_for_as_a_model_loads(tmp_path):
         packed = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
         schemes = {(name == "lm_head", str(module.all_weights()[0].scheme)) for name, module in packed.items()}
         assert schemes == {(False, "int4-g32-a8"), (True, "int4-g32")}
-    with pytest.raises(CheckpointError, match="add a recipe"):
+    with pytest.raises(OptionError, match="add a recipe"):
         load_model(tmp_path / "dense", activations="fp8")

@@ -1,5 +1,8 @@
 """`from_pretrained` and `save_pretrained`, with quantplug registered."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -63,7 +66,17 @@ def test_save_pretrained_after_quantizing_a_part(part, tmp_path):
     quantplug.quantize_model(model.get_submodule(part))
     model.save_pretrained(tmp_path)
     assert torch.equal(quantplug.load_model(tmp_path, device="cpu")(IDS).logits, model(IDS).logits)
+    bystander.save_pretrained(tmp_path / "bystander")
     assert not hasattr(bystander, "hf_quantizer")
+
+
+def test_save_pretrained_after_unpickling_a_model_with_a_quantized_part(tmp_path):
+    model = tiny_llama()
+    quantplug.quantize_model(model.model.layers[0].mlp)
+    torch.save(model, tmp_path / "model.pt")
+    code = "import sys, torch; torch.load(sys.argv[1], weights_only=False).save_pretrained(sys.argv[2])"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt", tmp_path / "saved"], check=True)
+    assert torch.equal(quantplug.load_model(tmp_path / "saved", device="cpu")(IDS).logits, model(IDS).logits)
 
 
 def test_state_dict_in_the_place_of_a_checkpoint_is_refused(tmp_path):

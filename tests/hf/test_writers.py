@@ -91,7 +91,7 @@ def test_from_pretrained_takes_over_only_the_formats_that_are_named():
         quantplug.hf.register()
         taken = {name for name, cls in AUTO_QUANTIZER_MAPPING.items() if cls is not before.get(name)}
         assert taken - {"toy"} == {"gptq", "hqq", "fbgemm_fp8", "bitblas"}
-        with pytest.raises(CheckpointError, match=r"unknown format 'aqw'; the formats are .*awq"):
+        with pytest.raises(quantplug.OptionError, match=r"unknown format 'aqw'; the formats are .*awq"):
             quantplug.hf.register("aqw")
         quantplug.hf.register(*quantplug.formats.FORMATS)
         for name in (

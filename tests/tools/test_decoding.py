@@ -6,7 +6,7 @@ from transformers import MistralConfig, MistralForCausalLM
 
 from quantplug import quantize_model
 from quantplug.tools.decoding import Decoder, Int8Layer, Sampling
-from quantplug.tools.generate import Run, bytes_a_step, size_of, summarize, timed_run
+from quantplug.tools.generate import Run, size_of, summarize, timed_run, weight_bytes_per_step
 from tests.support import DEVICE, tiny_llama, tiny_moe
 
 
@@ -65,4 +65,4 @@ def test_figures_count_no_token_past_the_end():
     assert (figures["decode_tokens_per_s"], figures["total_tokens_per_s"]) == (3 / 2, 5 / 3)
     assert figures["achieved_gb_per_s"] * 1e9 == pytest.approx(size_of(model) - 208 * 128 * 4)
     mixture = tiny_moe()
-    assert bytes_a_step(mixture, 1) < bytes_a_step(mixture, 100) < size_of(mixture)
+    assert weight_bytes_per_step(mixture, 1) < weight_bytes_per_step(mixture, 100) < size_of(mixture)

@@ -1,9 +1,8 @@
-"""Calibration samples, as token ids `[samples, length]`: cut from a file, or written by the model itself."""
+"""Get calibration samples as `[samples, length]` token ids: cut them from a file, or have the model write them."""
 
 import json
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from quantplug.errors import CheckpointError, as_checkpoint_error
-from quantplug.hf.attention import attention_for_a_growing_cache
-from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercepting, outside, substituting
-from quantplug.hf.calibration.sequential import evaluating
+from quantplug.errors import CheckpointError, OptionError
+from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercept_calls, modules_outside, substitute_tensors
+from quantplug.hf.calibration.sequential import calibration_mode
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import can_pack, matrices_of
-from quantplug.hf.source import check_tokens, longest_sequence
+from quantplug.hf.text import check_token_ids, max_sequence_length, tokenize, without_cudnn_attention
 from quantplug.logs import warn_once
 from quantplug.packing import ceil_div
 from quantplug.progress import progress_bar
@@ -27,102 +25,149 @@ logger = logging.getLogger(__name__)
 
 SELF = "self"
 
-_LENGTH = 256  # many short samples give a better model than a few long ones
-_MIN_SAMPLES, _MAX_SAMPLES, _TOKENS_A_COLUMN = 16, 256, 16
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_MAX_CHARACTERS, _STRETCH = 1 << 22, 1 << 14  # of a longer text, only evenly spaced stretches are tokenized
-_CACHE_BYTES = 3 << 30  # for the keys and values of the samples written together. With more, 8B would not fit 16 GiB
-_MIN_ROUNDED = 1 << 20  # values. Smaller tensors, such as norms and routers, take little room and may be sensitive
+_SAMPLE_LENGTH = 256  # Many short samples give a better model than a few long ones.
+_MIN_SAMPLES = 16
+_MAX_SAMPLES = 256
+_TOKENS_PER_COLUMN = 16
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# Of a text that is longer than this, only evenly spaced excerpts are tokenized.
+_MAX_CHARACTERS = 1 << 22
+_EXCERPT_CHARACTERS = 1 << 14
+# This bounds the KV cache of the samples that are written together. With more, an 8B model would not fit 16 GiB.
+_KV_CACHE_BYTES = 3 << 30
+# Tensors with fewer values, such as norms and routers, are not rounded: they take little room and may be sensitive.
+_MIN_ROUNDED_VALUES = 1 << 20
 
 
 def sample_shape(model: Any) -> tuple[int, int]:
-    """Enough for the widest layer's Hessian, as far as time and memory allow. An expert sees only some tokens."""
-    modules: list[Any] = [module for block in find_blocks(model) for module in block.modules() if can_pack(module)]
-    columns = [max(w.shape[1] for w in matrices_of(m)) * (len(m.down_proj) if is_experts(m) else 1) for m in modules]
-    if (length := min(_LENGTH, longest_sequence(model.config))) < 4:
+    """Return the number of samples and their length.
+
+    They give enough tokens for the widest layer's Hessian, as far as time and memory allow.
+    """
+    length = min(_SAMPLE_LENGTH, max_sequence_length(model.config))
+    if length < 4:
         raise CheckpointError(f"the model's max_position_embeddings is {length}, which leaves no room for a sample")
-    return min(max(ceil_div(_TOKENS_A_COLUMN * max(columns, default=0), length), _MIN_SAMPLES), _MAX_SAMPLES), length
+    layers = [module for block in find_blocks(model) for module in block.modules() if can_pack(module)]
+    columns = max(map(_columns_to_calibrate, layers), default=0)
+    count = ceil_div(_TOKENS_PER_COLUMN * columns, length)
+    return min(max(count, _MIN_SAMPLES), _MAX_SAMPLES), length
+
+
+def _columns_to_calibrate(layer: Any) -> int:
+    """Return the layer's largest input width, times the number of its experts, since each sees only some tokens."""
+    columns = max(matrix.shape[1] for matrix in matrices_of(layer))
+    return columns * len(layer.down_proj) if is_experts(layer) else columns
 
 
 def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
-    """Evenly spaced windows of the file. Only the model's shapes are used."""
+    """Return evenly spaced windows of a file's tokens. The model's weights are not used, only its shapes."""
     if tokenizer is None:
-        raise CheckpointError(f"the model has no tokenizer for {path}; calibrate on '{SELF}'")
+        raise OptionError(f"the model has no tokenizer for {path}; calibrate on '{SELF}'")
+    ids = tokenize(tokenizer, _read_text(path, tokenizer), add_special_tokens=False)
+
+    wanted, length = sample_shape(model)
+    prefix = _bos_prefix(model.config, tokenizer)
+    window = length - len(prefix)
+    available = len(ids) // window
+    if available < _MIN_SAMPLES:
+        raise OptionError(
+            f"{path} has {len(ids)} tokens, but calibration needs {_MIN_SAMPLES * window}; add text, or use '{SELF}'"
+        )
+    if available < wanted:
+        logger.warning(
+            "%s has %d tokens; %d, or '%s', would give a better model", path, len(ids), wanted * window, SELF
+        )
+    check_token_ids(model.config, ids)
+
+    count = min(wanted, available)
+    # The windows are interleaved, so that the first batch, which some steps use alone, spans the whole file too.
+    stride = count // _MIN_SAMPLES
+    order = sorted(range(count), key=lambda index: index % stride)
+    offsets = [(index * available // count) * window for index in order]
+    return torch.tensor([prefix + ids[offset : offset + window] for offset in offsets])
+
+
+def _read_text(path: Path, tokenizer: Any) -> str:
+    """Return the text of a plain or JSON-lines file, cut down to excerpts if it is very long."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise CheckpointError(f"calibration takes '{SELF}' or a UTF-8 file, but cannot read {path}: {error}") from error
+        raise OptionError(f"calibration takes '{SELF}' or a UTF-8 file, but cannot read {path}: {error}") from error
     if "\0" in text:
-        raise CheckpointError(f"{path} is no UTF-8 text: it holds zero bytes")
-    if path.suffix.lower() in _JSON_LINES:
-        lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-        text = "\n\n".join(_document(line, tokenizer, f"{path}, line {number}") for number, line in lines)
-    if len(text := text.strip()) > _MAX_CHARACTERS:
-        starts = range(0, len(text), len(text) * _STRETCH // _MAX_CHARACTERS)
-        text = "\n".join(text[start : start + _STRETCH] for start in starts)
-    with as_checkpoint_error("the model's tokenizer fails"):
-        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-    (count, length), start = sample_shape(model), _start(model.config, tokenizer)
-    step = length - len(start)
-    if (found := len(ids) // step) < _MIN_SAMPLES:
-        raise CheckpointError(
-            f"{path} has {len(ids)} tokens, but calibration needs {_MIN_SAMPLES * step}; add text, or use '{SELF}'"
-        )
-    if found < count:
-        logger.warning("%s has %d tokens; %d, or '%s', would give a better model", path, len(ids), count * step, SELF)
-    check_tokens(model.config, ids)
-    count = min(count, found)
-    spread = sorted(range(count), key=lambda index: index % (count // _MIN_SAMPLES))  # the first ones span the file too
-    offsets = [index * found // count * step for index in spread]
-    return torch.tensor([start + ids[offset : offset + step] for offset in offsets])
+        raise OptionError(f"{path} is no UTF-8 text: it holds zero bytes")
+    if path.suffix.lower() in _JSON_LINES_SUFFIXES:
+        lines = enumerate(text.split("\n"), 1)
+        records = (_record_text(line, tokenizer, f"{path}, line {number}") for number, line in lines if line.strip())
+        text = "\n\n".join(records)
+    text = text.strip()
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    stride = len(text) * _EXCERPT_CHARACTERS // _MAX_CHARACTERS
+    return "\n".join(text[start : start + _EXCERPT_CHARACTERS] for start in range(0, len(text), stride))
 
 
-def _document(line: str, tokenizer: Any, place: str) -> str:
-    with as_checkpoint_error(f"{place} is not JSON"):
+def _record_text(line: str, tokenizer: Any, place: str) -> str:
+    """Return the text of one JSON line, which holds a text or a chat. `place` names the line in errors."""
+    try:
         record = json.loads(line)
-    match record:
-        case {"messages": [_, *_] as messages} | ([_, *_] as messages) if all(map(_is_message, messages)):
-            with as_checkpoint_error(f"{place}: the model's chat template does not take these messages"):
-                return tokenizer.apply_chat_template(messages, tokenize=False)
-        case {"text": str(text)} | str(text):
-            return text
-    raise CheckpointError(f'{place} needs "text", or "messages" that each have a "role" and a "content"')
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{place} is not JSON: {error}") from error
+    messages = record.get("messages") if isinstance(record, dict) else record
+    if isinstance(messages, list) and messages and all(map(_is_message, messages)):
+        try:
+            return tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise OptionError(
+                f"{place}: the model's chat template does not take these messages: {error!s:.300}"
+            ) from error
+    text = record.get("text") if isinstance(record, dict) else record
+    if isinstance(text, str):
+        return text
+    raise OptionError(f'{place} needs "text", or "messages" that each have a "role" and a "content"')
 
 
 def _is_message(message: object) -> bool:
     return isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)
 
 
-def _start(config: Any, tokenizer: Any) -> list[int]:
-    """The token that begins every text, if the model has one. Many configs name one that their tokenizer never adds."""
-    if tokenizer is None:
-        first: Any = getattr(config.get_text_config(), "bos_token_id", None)
-        return [first] if first in range(config.get_text_config().vocab_size) else []
-    return [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+def _bos_prefix(config: Any, tokenizer: Any) -> list[int]:
+    """Return a list of the token that begins every text, or an empty list if the model has none.
+
+    The tokenizer decides where there is one, because many configs name a token that their tokenizer never adds.
+    """
+    if tokenizer is not None:
+        added = tokenizer("")["input_ids"]
+        return added[:1] if added and added[0] == tokenizer.bos_token_id else []
+    text_config = config.get_text_config()
+    bos_token_id: Any = getattr(text_config, "bos_token_id", None)
+    return [bos_token_id] if bos_token_id in range(text_config.vocab_size) else []
 
 
 def write_samples(model: Any, tokenizer: Any, device: torch.device, seed: int) -> Tensor:
-    """Each continues a random token, at temperature 1."""
+    """Return samples that the model writes at temperature 1, each continuing a random token."""
     from transformers import GenerationConfig
 
-    (count, length), blocks, config = sample_shape(model), find_blocks(model), model.config.get_text_config()
-    dtype = torch.float32 if device.type == "cpu" else model.dtype  # most CPUs only emulate 16 bits
-    batches = ceil_div(count * length * len(blocks) * 2 * _key_width(config) * dtype.itemsize, _CACHE_BYTES)
-    start = torch.tensor(_start(model.config, tokenizer), dtype=torch.long).expand(count, -1)
-    steps = length - start.shape[1] - 1
-    # The model's own settings would narrow the samples, and end them early.
-    settings = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=steps)
+    count, length = sample_shape(model)
+    blocks = find_blocks(model)
+    config = model.config.get_text_config()
+    dtype = torch.float32 if device.type == "cpu" else model.dtype  # Most CPUs only emulate 16 bits.
+    cache_bytes = count * length * len(blocks) * 2 * _key_width(config) * dtype.itemsize
+    batches = ceil_div(cache_bytes, _KV_CACHE_BYTES)
+    prefix = torch.tensor(_bos_prefix(model.config, tokenizer), dtype=torch.long).expand(count, -1)
+    new_tokens = length - prefix.shape[1] - 1
+    # The model's generation config would narrow the samples, and end them early.
+    settings = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=new_tokens)
     with (
-        evaluating(model, device),
-        attention_for_a_growing_cache(),
+        calibration_mode(model, device),
+        without_cudnn_attention(),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         patch.object(model, "generation_config", settings),
-        # On a GPU, it would copy an expert's matrices for each of the many tokens.
-        patch.object(model, "_optimize_model_for_decode", nullcontext, create=True),
-        substituting(outside(model, blocks), partial(copy_to, device=device, dtype=dtype)),
-        intercepting(blocks, _Int8Blocks(blocks, device, dtype).run),
-        progress_bar(batches * steps, "Writing samples") as advance,
+        # The experts keep their implementation. On a GPU, `generate` in transformers 5.17 to 5.25 would switch them
+        # to "batched_mm", which copies an expert's matrices for each of the many tokens.
+        patch.object(model, "set_experts_implementation", lambda _: None),
+        substitute_tensors(modules_outside(model, blocks), partial(copy_to, device=device, dtype=dtype)),
+        intercept_calls(blocks, _Int8Blocks(blocks, device, dtype).run),
+        progress_bar(batches * new_tokens, "Writing samples") as advance,
     ):
 
         def count_step(_: Tensor, scores: Tensor) -> Tensor:
@@ -130,53 +175,67 @@ def write_samples(model: Any, tokenizer: Any, device: torch.device, seed: int) -
             return scores
 
         torch.manual_seed(seed)
-        common = torch.randint(ceil_div(config.vocab_size, 6), (count, 1))  # vocabularies start with frequent tokens
-        prompts = torch.cat([start, common], 1).to(device).chunk(batches)
-        generate = partial(model.generate, logits_processor=[count_step])
-        return torch.cat([generate(input_ids=ids, attention_mask=torch.ones_like(ids)) for ids in prompts]).cpu()
+        # Vocabularies start with their frequent tokens.
+        first_tokens = torch.randint(ceil_div(config.vocab_size, 6), (count, 1))
+        prompts = torch.cat([prefix, first_tokens], 1).to(device)
+        samples = [
+            model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[count_step])
+            for ids in prompts.chunk(batches)
+        ]
+        return torch.cat(samples).cpu()
 
 
 def _key_width(config: Any) -> int:
-    """Of a token in one block, roughly."""
-    stated = config.to_dict()  # as attributes, settings that vary by layer cannot be read
-    if not (heads := stated.get("num_key_value_heads")):
+    """Estimate how many values one token's keys take in one block."""
+    fields = config.to_dict()  # Settings that vary by layer cannot be read as attributes.
+    kv_heads = fields.get("num_key_value_heads")
+    if not kv_heads:
         return config.hidden_size
-    return heads * (stated.get("head_dim") or config.hidden_size // stated.get("num_attention_heads", heads))
+    head_dim = fields.get("head_dim") or config.hidden_size // fields.get("num_attention_heads", kv_heads)
+    return kv_heads * head_dim
 
 
 class _Int8Blocks:
-    """Every token needs every block. So they wait in 8 bits, on the device as far as they fit, and else on the host."""
+    """A store of the blocks' tensors in int8: on the device as far as they fit, and otherwise on the host.
+
+    Generating needs every block for every token, so loading them in full each time would be slow.
+    """
 
     def __init__(self, blocks: Sequence[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
-        largest = max(sum(each.numel() for each in block.parameters()) for block in blocks)
-        self._reserve = 3 * _CACHE_BYTES // 2 + 2 * largest * dtype.itemsize
+        self._device = device
+        self._dtype = dtype
+        largest_block = max(sum(parameter.numel() for parameter in block.parameters()) for block in blocks)
+        # This much of the device stays free, for the KV cache and for a dequantized block.
+        self._reserved_bytes = 3 * _KV_CACHE_BYTES // 2 + 2 * largest_block * dtype.itemsize
         self._stored: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
 
     def run(self, block: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        with substituting(block.modules(), self._load):
+        """Run a block with its tensors dequantized on the device."""
+        with substitute_tensors(block.modules(), self._load):
             return forward(*arguments, **options)
 
     def _load(self, tensor: Tensor) -> Tensor:
+        """Return the tensor's stand-in on the device, and store the tensor first if it is new."""
         if tensor not in self._stored:
-            self._stored[tensor] = self._store(tensor)
+            self._stored[tensor] = self._quantize(tensor)
         values, scales = self._stored[tensor]
         return values if scales is None else values.to(self._device) * scales
 
-    def _store(self, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _quantize(self, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return int8 codes and row scales, or a plain copy and None for a tensor that is small or no float."""
         values = copy_to(tensor, self._device, self._dtype)
-        if values.numel() < _MIN_ROUNDED or not values.is_floating_point():
+        if values.numel() < _MIN_ROUNDED_VALUES or not values.is_floating_point():
             return values, None
         scales = (values.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(values.dtype).tiny)
         codes = values.div_(scales).round_().clamp_(-127, 127).to(torch.int8)
-        if self._device.type == "cuda" and _free_bytes(self._device) < self._reserve:
+        if self._device.type == "cuda" and _free_bytes(self._device) < self._reserved_bytes:
             warn_once(logger, "The model does not fit the GPU in 8 bits, so writing samples is slow. A file is faster")
             codes = codes.cpu()
         return codes, scales
 
 
 def _free_bytes(device: torch.device) -> int:
-    """With what torch holds but does not use, and within the share that it may take."""
+    """Return how much more torch can allocate, counting its unused cache and respecting its memory fraction."""
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

@@ -1,10 +1,10 @@
-"""How the errors of a layer's outputs act together on the block's output.
+"""Measure how the errors of a layer's outputs act together on the block's output.
 
 An attention sees its queries only through the keys, so one output's error can cancel another's. Layers that do not mix
 tokens have little to gain from that, and are left out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,40 +18,49 @@ _BATCHES = 2
 
 
 def mixing_gradients(stages: Sequence[Sequence[nn.Module]], passes: Sequence[PausedPass]) -> dict[nn.Module, Tensor]:
-    """`[tokens, outputs]` for the layers of each stage that mixes tokens, from a random gradient of the block's output.
-
-    That gradient is zero for a sample's first token, so only mixing can give that token any.
-    """
+    """Return `[tokens, outputs]` gradients for the layers of each stage whose outputs the block mixes across tokens."""
     layers = [layer for stage in stages for layer in stage]
     generator = torch.Generator(passes[0].hidden_states.device).manual_seed(0)
-    batches = []
+    by_batch = []
     for batch in passes[:_BATCHES]:
-        found = _gradients(layers, batch, generator)
-        stages = [stage for stage in stages if all(layer in found and found[layer].isfinite().all() for layer in stage)]
-        stages = [stage for stage in stages if any(found[layer][:, 0].any() for layer in stage)]
+        gradients = _output_gradients(layers, batch, generator)
+        stages = [stage for stage in stages if _mixes_tokens(stage, gradients)]
         layers = [layer for stage in stages for layer in stage]
-        batches.append({layer: found[layer] for layer in layers})
-        del found  # before the next pass
-    return {layer: torch.cat([found[layer].flatten(0, 1) for found in batches]) for layer in layers}
+        by_batch.append({layer: gradients[layer] for layer in layers})
+        del gradients  # The other layers' gradients are freed before the next pass.
+    return {layer: torch.cat([kept[layer].flatten(0, 1) for kept in by_batch]) for layer in layers}
 
 
-def _gradients(layers: Sequence[nn.Module], batch: PausedPass, generator: torch.Generator) -> dict[nn.Module, Tensor]:
+def _mixes_tokens(stage: Sequence[nn.Module], gradients: Mapping[nn.Module, Tensor]) -> bool:
+    """Return whether the stage's gradients are all finite, and some reach a sample's first token.
+
+    The block's output has no gradient at that token, so only mixing across tokens can give it one.
+    """
+    if not all(layer in gradients and gradients[layer].isfinite().all() for layer in stage):
+        return False
+    return any(gradients[layer][:, 0].any() for layer in stage)
+
+
+def _output_gradients(
+    layers: Sequence[nn.Module], batch: PausedPass, generator: torch.Generator
+) -> dict[nn.Module, Tensor]:
+    """Backpropagate noise from the block's output, at all tokens but the first, to each layer's output."""
     outputs: dict[nn.Module, Tensor] = {}
 
-    def watch(layer: nn.Module, _: Any, output: Any) -> Tensor | None:
+    def watch_output(layer: nn.Module, _: Any, output: Any) -> Tensor | None:
         if layer in outputs or not isinstance(output, Tensor) or output.dim() != 3:
             return None
         outputs[layer] = output.requires_grad_()
-        return output.clone()  # which the model may change in place
+        return output.clone()  # The model may change the output in place.
 
     # On a GPU, the other attention kernels do not give the same gradient twice.
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(watch))
-        result = first_tensor(batch.call_block())
-    if not (outputs and result.requires_grad):
+            hooks.enter_context(layer.register_forward_hook(watch_output))
+        block_output = first_tensor(batch.call_block())
+    if not (outputs and block_output.requires_grad):
         return {}
-    noise = torch.randn(result.shape, generator=generator, device=result.device)
+    noise = torch.randn(block_output.shape, generator=generator, device=block_output.device)
     noise[..., 0, :] = 0
-    gradients = torch.autograd.grad(result, list(outputs.values()), noise, materialize_grads=True)
+    gradients = torch.autograd.grad(block_output, list(outputs.values()), noise, materialize_grads=True)
     return dict(zip(outputs, gradients, strict=True))

@@ -1,4 +1,4 @@
-"""Quantizes a model's blocks in order. Each sample runs through the dense model and the quantized one side by side."""
+"""Quantize a model's blocks in order. Each sample runs through the dense model and the quantized one side by side."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,14 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantplug.errors import CheckpointError, as_checkpoint_error, with_layer_name
-from quantplug.hf.calibration.blocks import PausedPass, copy_to, find_blocks, next_block, paused_passes, substituting
+from quantplug.errors import CheckpointError, OptionError, as_checkpoint_error, with_layer_name
+from quantplug.hf.calibration.blocks import (
+    PausedPass,
+    copy_to,
+    find_blocks,
+    next_block,
+    paused_passes,
+    substitute_tensors,
+)
 from quantplug.hf.calibration.experts import calibrate_experts
-from quantplug.hf.calibration.linear import add_batch, joined_gradients, run_up_to, trace
+from quantplug.hf.calibration.linear import LayerInput, add_batch, join_gradients, run_up_to, trace
 from quantplug.hf.calibration.sensitivity import mixing_gradients
 from quantplug.hf.experts import is_experts
-from quantplug.hf.modules import matrices_of, output_head
-from quantplug.layers import PackedModule
+from quantplug.hf.modules import has_quantized_layers, matrices_of, output_head
 from quantplug.logs import warn_once
 from quantplug.module_names import has_parts
 from quantplug.progress import progress_bar
@@ -29,62 +35,69 @@ from quantplug.weight import QuantWeight
 logger = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 4096
-_UNREACHED = "The samples do not reach some layers, so those are rounded and not calibrated"
+_UNREACHED = "The samples do not reach some layers, so they are rounded and not calibrated"
 
-Memo = Callable[[str, Callable[[], Any]], Any]  # gives a step's result by its name: computed now, or by an earlier run
+# `run_step(name, compute)` returns a step's result: either from `compute()`, or as an earlier run stored it.
+StepRunner = Callable[[str, Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
 class Calibrated:
-    """One layer, on the CPU."""
+    """The result for one layer, on the CPU."""
 
     weights: list[QuantWeight]
-    errors: Tensor  # for each output: the mean square of what rounding adds to it
-    token_errors: Tensor  # for each token of the first batch: that square, summed over the outputs. Empty for experts
-    group: str  # the first of the layers with the same input, which vLLM may fuse
+    errors: Tensor  # This is each output's mean squared rounding error.
+    token_errors: Tensor  # This is each token's total squared error in the first batch. It is empty for experts.
+    group: str  # This names the first of the layers that share this layer's input, which vLLM may fuse.
 
 
 def check_calibratable(model: Any) -> None:
+    """Raise unless the model is a dense causal language model whose weights are all loaded and finite."""
     if not (output_head(model) and model.can_generate()) or model.config.is_encoder_decoder:
-        raise CheckpointError(f"calibration needs a causal language model, not a {type(model).__name__}")
-    if any(isinstance(module, PackedModule) for module in model.modules()):
-        raise CheckpointError("calibration needs the dense model, but this one has quantized layers")
+        raise OptionError(f"calibration needs a causal language model, not a {type(model).__name__}")
+    if has_quantized_layers(model):
+        raise OptionError("calibration needs the dense model, but this one has quantized layers")
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
-            raise CheckpointError(f"{name} is offloaded or was never loaded; load the model on the CPU")
+            raise OptionError(f"{name} is offloaded or was never loaded; load the model on the CPU")
         if parameter.numel() and not all(bound.isfinite() for bound in parameter.detach().aminmax()):
             raise CheckpointError(f"{name} holds NaN or infinite values, so the model cannot be calibrated")
 
 
 def layers_in_blocks(model: nn.Module, names: Sequence[str]) -> list[str]:
-    """Those that calibration covers: not the head, nor the embedding."""
-    inside = {module for block in find_blocks(model) for module in block.modules()}
-    layers = ((name, model.get_submodule(name)) for name in names)
-    if not (found := [name for name, layer in layers if layer in inside and not isinstance(layer, nn.Embedding)]):
-        raise CheckpointError("none of the layers to quantize is in a list of blocks, so none can be calibrated")
-    return found
+    """Return the names that calibration covers: layers inside the blocks, and so neither the head nor an embedding."""
+    in_blocks = {module for block in find_blocks(model) for module in block.modules()}
+    layers = {name: model.get_submodule(name) for name in names}
+    covered = [name for name, layer in layers.items() if layer in in_blocks and not isinstance(layer, nn.Embedding)]
+    if not covered:
+        raise OptionError("none of the layers to quantize is in a list of blocks, so none can be calibrated")
+    return covered
 
 
 @contextmanager
-def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """With no dropout, and whatever mode of autograd or autocast the caller is in.
+def calibration_mode(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Turn off dropout, gradients, inference mode and autocast for a while, whatever mode the caller is in.
 
-    GEMMs on a GPU use TF32, which is faster, and whose error is far below that of any code.
+    GEMMs on a GPU use TF32, which is faster, and whose error is far below that of any quantization. An error from the
+    model's code becomes a CheckpointError.
     """
-    modes, matmul = {module: module.training for module in model.modules()}, torch.backends.cuda.matmul
-    precision, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    was_training = {module: module.training for module in model.modules()}
+    matmul = torch.backends.cuda.matmul
+    previous_precision = matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             model.eval()
             with as_checkpoint_error(f"this {type(model).__name__} cannot be calibrated"):
                 yield
     finally:
-        matmul.fp32_precision = precision
-        for module, mode in modes.items():
-            module.training = mode
+        matmul.fp32_precision = previous_precision
+        for module, training in was_training.items():
+            module.training = training
 
 
 def batches_of(samples: Tensor) -> tuple[Tensor, ...]:
+    """Split the samples into batches of about `_BATCH_TOKENS` tokens."""
     return samples.split(max(_BATCH_TOKENS // samples.shape[1], 1))
 
 
@@ -93,30 +106,38 @@ def calibrate(
     schemes: Mapping[str, Scheme],
     samples: Tensor,
     device: torch.device,
-    memo: Memo = lambda _, compute: compute(),
-    stage: str = "Calibrating",
+    run_step: StepRunner = lambda _, compute: compute(),
+    label: str = "Calibrating",
 ) -> dict[str, Calibrated]:
-    """For each layer that `schemes` names. `memo` is asked for each block."""
+    """Calibrate each layer that `schemes` names, and return the results by name. The model is not changed.
+
+    Each block is one step of `run_step`. `label` is the title of the progress bar, and starts each step's name.
+    """
     names = {model.get_submodule(name): name for name in schemes}
     batches = batches_of(samples)
     done: dict[str, Calibrated] = {}
     with (
-        evaluating(model, device),
-        progress_bar(len(find_blocks(model)), stage) as advance,
-        paused_passes(model, batches * 2, device) as passes,
+        calibration_mode(model, device),
+        progress_bar(len(find_blocks(model)), label) as advance,
+        # Each batch has one pass through the dense model, and one through the quantized model.
+        paused_passes(model, [*batches, *batches], device) as passes,
     ):
-        while len(done) < len(schemes) and (module := next_block(passes)) is not None:
-            dtype = next((each.dtype for each in module.parameters() if each.dim() > 1), torch.float32)
-            with substituting(module.modules(), partial(copy_to, device=device)):
+        while len(done) < len(schemes):
+            module = next_block(passes)
+            if module is None:
+                break
+            dtype = next((parameter.dtype for parameter in module.parameters() if parameter.dim() > 1), torch.float32)
+            with substitute_tensors(module.modules(), partial(copy_to, device=device)):
                 block = _Block(module, names, passes, dtype)
-                # A model may run a block twice, or share a layer among blocks.
-                if new := {layer: schemes[name] for layer, name in block.names.items() if name not in done}:
-                    done |= memo(f"{stage} {len(done)}", partial(block.calibrate, new, done))
-                block.finish(done)
-                del block  # before the next one is loaded
+                # Some layers may be done already: a model may run a block twice, or share a layer among blocks.
+                remaining = {layer: schemes[name] for layer, name in block.names.items() if name not in done}
+                if remaining:
+                    done |= run_step(f"{label} {len(done)}", partial(block.calibrate, remaining, done))
+                block.advance_passes(done)
+                del block  # This frees the block's tensors before the next block is loaded.
             advance()
     for layer, name in names.items():
-        if name not in done:  # its block is for images, for instance
+        if name not in done:  # Its block may be for images, for instance.
             warn_once(logger, _UNREACHED)
             weights = [quantize(matrix.to(device), schemes[name]).to("cpu") for matrix in matrices_of(layer)]
             done[name] = Calibrated(weights, torch.zeros((), device="cpu"), torch.zeros(0, device="cpu"), name)
@@ -124,86 +145,106 @@ def calibrate(
 
 
 class _Block:
-    """A block on the device, and the passes that wait at it."""
+    """A block on the device, and the passes that wait at it. The first half of the passes is the dense model's."""
 
     def __init__(
         self, module: nn.Module, names: Mapping[nn.Module, str], passes: Sequence[PausedPass], dtype: torch.dtype
     ) -> None:
-        self.module, self.dtype = module, dtype
+        self.module = module
+        self.dtype = dtype
         self.names = {layer: names[layer] for layer in module.modules() if layer in names}
-        self.dense_passes, self.our_passes = passes[: len(passes) // 2], passes[len(passes) // 2 :]
-        self._rounded: dict[Tensor, Tensor] = {}  # by dense parameter
+        self.dense_passes = passes[: len(passes) // 2]
+        self.quantized_passes = passes[len(passes) // 2 :]
+        self._dequantized: dict[Tensor, Tensor] = {}  # This maps a dense parameter to its values after rounding.
 
     def calibrate(self, schemes: Mapping[nn.Module, Scheme], done: Mapping[str, Calibrated]) -> dict[str, Calibrated]:
-        self._adopt(done)
+        """Calibrate these layers in the order of their calls, so that each sees the error of the earlier ones."""
+        self._use_results(done)
         wiring = trace(self.module, schemes, self.dense_passes[0])
         gradients = mixing_gradients(wiring.stages, self.dense_passes)
+        tokens = sum(paused.hidden_states.shape[:-1].numel() for paused in self.quantized_passes)
         results: dict[str, Calibrated] = {}
-        tokens = sum(each.hidden_states.shape[:-1].numel() for each in self.our_passes)
         for stage in wiring.stages:
+            group = self.names[stage[0]]
             for scheme in dict.fromkeys(schemes[layer] for layer in stage):
-                layers, group = [layer for layer in stage if schemes[layer] == scheme], self.names[stage[0]]
+                layers = [layer for layer in stage if schemes[layer] == scheme]
                 with with_layer_name(group):
-                    rounded = self._round(layers, scheme, wiring.terms, gradients)
-                for layer, own in zip(layers, rounded, strict=True):
-                    weights, errors = [weight.to("cpu") for weight in own.weights], own.errors.cpu() / tokens
-                    results[self.names[layer]] = Calibrated(weights, errors, own.token_errors.cpu(), group)
-                self._adopt(results)
+                    if is_experts(layers[0]):
+                        rounded = [self._round_experts(layers[0], scheme)]
+                    else:
+                        rounded = self._round_linear(layers, scheme, wiring.residual_scales, gradients)
+                for layer, result in zip(layers, rounded, strict=True):
+                    weights = [weight.to("cpu") for weight in result.weights]
+                    mean_errors = result.errors.cpu() / tokens
+                    results[self.names[layer]] = Calibrated(weights, mean_errors, result.token_errors.cpu(), group)
+                self._use_results(results)
         return results
 
-    def finish(self, done: Mapping[str, Calibrated]) -> None:
-        """Sends every pass on to the next block."""
-        self._adopt(done)
-        torch.cuda.empty_cache()  # or the new hidden states would pin the Hessians' segments
-        for each in self.dense_passes:
-            each.resume(each.call_block())
-        for each in self.our_passes:
+    def advance_passes(self, done: Mapping[str, Calibrated]) -> None:
+        """Run the block for every pass, dense or quantized, and send the pass on to the next block."""
+        self._use_results(done)
+        torch.cuda.empty_cache()  # Otherwise the new hidden states would pin the Hessians' segments.
+        for paused in self.dense_passes:
+            paused.resume(paused.call_block())
+        for paused in self.quantized_passes:
             with self._quantized():
-                result = each.call_block()
-            each.resume(result)
+                result = paused.call_block()
+            paused.resume(result)
 
-    def _round(
+    def _round_experts(self, experts: nn.Module, scheme: Scheme) -> Rounded:
+        """Round a layer of fused experts, on its inputs in the quantized model."""
+        with self._quantized():
+            calls = [run_up_to(experts, {}, paused)[0] for paused in self.quantized_passes]
+        return calibrate_experts(experts, calls, scheme, self.dtype)
+
+    def _round_linear(
         self,
         layers: Sequence[Any],
         scheme: Scheme,
-        terms: Mapping[nn.Module, float],
+        residual_scales: Mapping[nn.Module, float],
         gradients: dict[nn.Module, Tensor],
     ) -> list[Rounded]:
+        """Round linear layers that share an input. Their entries are removed from `gradients`, to free the memory."""
         first = layers[0]
-        if is_experts(first):
-            with self._quantized():
-                calls = [run_up_to(first, {}, each)[0] for each in self.our_passes]
-            return [calibrate_experts(first, calls, scheme, self.dtype)]
         is_expert = has_parts(self.names[first], "experts")
-        statistics, multiple = Statistics([layer.weight for layer in layers], is_expert), terms.get(first)
+        statistics = Statistics([layer.weight for layer in layers], is_expert)
         if first in gradients:
-            statistics.gradients = joined_gradients([gradients.pop(layer) for layer in layers])
-        multiple, terms = (multiple, terms) if multiple and len(layers) == 1 else (None, {})
-        for dense_pass, our_pass in zip(self.dense_passes, self.our_passes, strict=True):
+            statistics.gradients = join_gradients([gradients.pop(layer) for layer in layers])
+        # Only a lone layer that writes to the residual stream can make up for the stream's error.
+        if len(layers) > 1 or first not in residual_scales:
+            residual_scales = {}
+
+        for dense_pass, quantized_pass in zip(self.dense_passes, self.quantized_passes, strict=True):
             with self._quantized():
-                inputs, stream = run_up_to(first, terms, our_pass)
-            if not (inputs and inputs[0].numel()):
+                arguments, residual = run_up_to(first, residual_scales, quantized_pass)
+            if not arguments or not arguments[0].numel():
                 continue
-            # The two models may route other tokens to an expert that is a module, so its rows do not pair up.
-            wanted, dense_stream = ([], stream) if is_expert else run_up_to(first, terms, dense_pass)
-            x, is_paired = inputs[0].flatten(0, -2), bool(wanted) and wanted[0].shape == inputs[0].shape
-            if not (statistics.tokens or is_expert):
-                statistics.probe = x.clone()
-            add_batch(
-                statistics, (x, stream), (wanted[0].flatten(0, -2), dense_stream) if is_paired else None, multiple
-            )
+            quantized = LayerInput(arguments[0].flatten(0, -2), residual)
+            dense = None
+            # The two models may route different tokens to an expert, so an expert's rows do not pair up.
+            if not is_expert:
+                dense_arguments, dense_residual = run_up_to(first, residual_scales, dense_pass)
+                if dense_arguments and dense_arguments[0].shape == arguments[0].shape:
+                    dense = LayerInput(dense_arguments[0].flatten(0, -2), dense_residual)
+                if not statistics.tokens:
+                    statistics.probe = quantized.x.clone()
+            add_batch(statistics, quantized, dense, residual_scales.get(first))
         if not statistics.tokens:
             warn_once(logger, _UNREACHED)
         return quantize_calibrated([statistics], scheme, self.dtype)[0]
 
-    def _adopt(self, results: Mapping[str, Calibrated]) -> None:
+    def _use_results(self, results: Mapping[str, Calibrated]) -> None:
+        """Dequantize any new results for this block's layers, so that `_quantized` applies them from now on."""
         for layer, name in self.names.items():
-            matrices = [each for each in layer.parameters() if each.dim() > 1]
-            if name in results and matrices[0] not in self._rounded:
-                self._rounded |= {each: torch.empty_like(each) for each in matrices}
-                with self._quantized():
-                    for matrix, weight in zip(matrices_of(layer), results[name].weights, strict=True):
-                        matrix.copy_(weight.to(matrix.device).dequantize(torch.float32))
+            parameters = [parameter for parameter in layer.parameters() if parameter.dim() > 1]
+            if name not in results or parameters[0] in self._dequantized:
+                continue
+            self._dequantized |= {parameter: torch.empty_like(parameter) for parameter in parameters}
+            # Inside this context the matrices are views of the new tensors, whatever the layer's layout.
+            with self._quantized():
+                for matrix, weight in zip(matrices_of(layer), results[name].weights, strict=True):
+                    matrix.copy_(weight.to(matrix.device).dequantize(torch.float32))
 
     def _quantized(self) -> AbstractContextManager[None]:
-        return substituting(self.names, lambda tensor: self._rounded.get(tensor, tensor))
+        """Return a context in which the layers that have been rounded so far compute with their rounded weights."""
+        return substitute_tensors(self.names, lambda tensor: self._dequantized.get(tensor, tensor))

@@ -1,0 +1,36 @@
+"""Load the model that `generate` or `eval` runs, under a recipe of ours or of torchao's."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantplug.checkpoint.config import read_configs
+from quantplug.checkpoint.reader import local_folder
+from quantplug.errors import OptionError
+from quantplug.hf.load import load_model
+from quantplug.quantizers.recipes import Recipe
+from quantplug.tools.torchao import TORCHAO_PREFIX, TorchaoRecipe
+
+
+def check_recipe(recipe: str) -> None:
+    """Raise unless the recipe is one of ours, or one of torchao's with torchao installed."""
+    if recipe.startswith(TORCHAO_PREFIX):
+        TorchaoRecipe(recipe)
+    else:
+        Recipe.parse(recipe)
+
+
+def load_by_recipe(
+    model: str | Path, dtype: torch.dtype | None, device: torch.device, recipe: str | None, kernel: str | None = None
+) -> Any:
+    """Load a model as `load_model` does, but take torchao's recipes too."""
+    if recipe is None or not recipe.startswith(TORCHAO_PREFIX):
+        return load_model(model, dtype, device, recipe, kernel=kernel)
+    torchao_recipe = TorchaoRecipe(recipe)
+    if kernel:
+        raise OptionError(f"{recipe} runs on torchao's kernels, so it takes no --kernel")
+    read_configs(local_folder(model, ["*.json"]), recipe)  # This refuses a model that is already quantized.
+    loaded = load_model(model, dtype, device)
+    torchao_recipe.apply(loaded)
+    return loaded
