@@ -4,20 +4,32 @@ BIN := .venv/bin
 # Without cached bytecode, each start of vLLM takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint sanitize
+# With more threads, the two processes would fight for two cores.
+test test-previous test-newest: export OMP_NUM_THREADS = 1
+PARALLEL := --numprocesses 2 --dist worksteal
+TEST_TOOLS := pytest pytest-xdist hypothesis hqq --editable . --editable dev/cpu-standins
+
+.PHONY: demo test test-previous test-newest lint sanitize
 
 demo: .venv/installed
 	$(BIN)/python dev/demo.py
 
-# With more threads, the two processes would fight for two cores.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
 
-# The tests of the plugin, on the oldest vLLM that it supports, in an environment of their own.
-test-oldest: .venv/installed
-	$(BIN)/uv venv --quiet --allow-existing .venv-oldest
-	$(BIN)/uv pip install --quiet --python .venv-oldest vllm==0.26.0 pytest hypothesis hqq -e . -e dev/cpu-standins
-	.venv-oldest/bin/pytest tests/methods --deselect tests/methods/test_server.py
+# The plugin's tests on the older of the two supported vLLM releases, in an environment of their own.
+test-previous: .venv/installed
+	$(BIN)/uv venv --quiet --allow-existing .venv-previous
+	$(BIN)/uv pip install --quiet --python .venv-previous vllm==0.35.0 $(TEST_TOOLS)
+	.venv-previous/bin/pytest $(PARALLEL) tests/serving tests/methods tests/tools/test_doctor.py
+
+# All tests on the newest releases, whatever our own pins and vLLM's say.
+test-newest: .venv/installed
+	$(BIN)/uv venv --quiet --allow-existing .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade vllm peft torchao matplotlib $(TEST_TOOLS)
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade-package transformers transformers
+	$(BIN)/uv pip freeze --python .venv-newest | grep -E '^(vllm|torch|transformers|peft)=='
+	.venv-newest/bin/pytest $(PARALLEL)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

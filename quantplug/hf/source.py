@@ -20,7 +20,7 @@ _MAX_LAYERS = 1024  # transformers builds as many layers as the config says, bef
 _LAYER_COUNT_KEY = re.compile(r"(n|num|num_hidden|encoder|decoder)_layers?|depth")
 _IMPLEMENTATION_KEY = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 # Any other implementation may be fetched from the hub. That includes FlashAttention, where it is not installed.
-_BUILT_IN_IMPLEMENTATIONS = (None, "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
+_BUILT_IN_IMPLEMENTATIONS = (None, "auto", "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
 
 
 def load_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, Any] | None]:

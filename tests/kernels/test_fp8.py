@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantplug import CheckpointError, QuantLinear, Scheme, decode, decode_experts, encode, quantize
+from quantplug import CheckpointError, OptionError, QuantLinear, Scheme, decode, decode_experts, encode, quantize
 from quantplug.kernels import KERNELS, Spec
 from tests.support import DEVICE, MAIN_KERNELS, TOLERANCE, assert_right, read_fixture, relative_error
 
@@ -128,7 +128,7 @@ def test_packed_rows_hold_a_lanes_codes_in_one_word():
 
 def test_unknown_setting(monkeypatch):
     monkeypatch.setenv("QUANTPLUG_FP8_ACTIVATIONS", "yes")
-    with pytest.raises(CheckpointError, match="auto or always"):
+    with pytest.raises(OptionError, match="auto or always"):
         QuantLinear.from_weight(fp8_weight(8, 64), dtype=torch.float16)
 
 

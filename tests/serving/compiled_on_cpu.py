@@ -6,6 +6,7 @@ import tempfile
 import torch
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode
 from vllm.platforms.cpu import CpuPlatform
 
@@ -26,6 +27,7 @@ def update_config(vllm_config):
     compilation.mode = CompilationMode.VLLM_COMPILE
     compilation.backend = "inductor"
     compilation.ir_enable_torch_wrap = True
+    compilation.compile_sizes = []
     compilation.splitting_ops = []  # one graph, so that like layers are not compiled, and counted, only once
 
 
@@ -42,4 +44,6 @@ def configure_passes(self, config):
 
 
 CpuPlatform.check_and_update_config = staticmethod(update_config)
+CpuPlatform.use_custom_op_collectives = lambda *_: True
 PostGradPassManager.configure = configure_passes
+FixFunctionalizationPass.__call__ = lambda self, graph: None  # it names CUDA ops, and runs after our pass

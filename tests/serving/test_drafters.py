@@ -130,16 +130,17 @@ def engine_options(pair, head):
 
 def load_drafter(pair, head):
     """Load both as the GPU's model runner does. Return the drafter's layer, and whether it uses the target's head."""
-    from vllm.config import set_current_vllm_config
+    from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
+    VllmConfig._validate_model_runner = lambda self: None  # it refuses speculation on a CPU
     target = architectures.load(pair.target, 0, 1, **engine_options(pair, head))
     config = target.quantplug.state.vllm_config
     architectures.use_cuda_class(config.speculative_config.draft_model_config.architectures[0])
     with set_current_vllm_config(config), architectures.without_dense_kernels():
         drafter = load_eagle_model(target, config)
     (layer,) = (module for name, module in drafter.named_modules() if name.endswith(pair.drafter_layer))
-    held = layer.quant_method.apply(layer, torch.eye(layer.input_size)).T
+    held = layer.quant_method.apply(layer, torch.eye(layer.input_size)).T.tolist()
     heads = {module for name, module in drafter.named_modules() if name.endswith("head") and hasattr(module, "weight")}
     return (
         held,
@@ -154,7 +155,7 @@ def load_drafter(pair, head):
 def test_a_drafter_loads_and_takes_the_targets_head(engines, kind, is_quantized, head, tmp_path):
     pair = write_pair(tmp_path, kind, is_quantized)
     held, is_packed, shares_head, has_int8_head = engines.call(load_drafter, pair, head)
-    torch.testing.assert_close(held.half(), pair.drafter_weight)
+    torch.testing.assert_close(torch.tensor(held).half(), pair.drafter_weight)
     assert (is_packed, shares_head, has_int8_head) == (is_quantized, True, head is not None)
 
 

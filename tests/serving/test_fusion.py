@@ -183,7 +183,7 @@ def test_on_the_graph_that_vllm_compiles(engines, kind, ranks, tmp_path):
     """Llama runs on vLLM's transformers back end, and Qwen3 on a class of its own. Each has two layers."""
     model = tiny_model(kind)
     folder = write_gptq(tmp_path / "model", model, in_layers("int4-g32"))
-    options = {"enforce_eager": False, "tensor_parallel_size": ranks, "imports": ["tests.serving.compiled_on_cpu"]}
+    options = {"tensor_parallel_size": ranks, "imports": ["tests.serving.compiled_on_cpu"]}
     (served,) = engines.run(folder, IDS, **options)
     assert largest_gap(served, logits_of(model, IDS)) <= LOGPROB_TOLERANCE
     assert fusion_counts(engines.log) == [4 * ranks, 2 * ranks, 8 * ranks]

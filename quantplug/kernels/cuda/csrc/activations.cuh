@@ -1,4 +1,4 @@
-// The activations of a gated MLP, in the order of GATES in kernels/base.py.
+// The activations of a gated MLP, in the order of GATES in kernels/activations.py.
 #pragma once
 
 inline float gated(float x, float up, int activation) {
