@@ -6,7 +6,6 @@ or None if it has no kernel for that weight.
 
 import copy
 import ctypes
-import inspect
 import json
 import os
 from functools import partial
@@ -92,33 +91,22 @@ def _vllm_type(weight):
     return {4: scalar_types.uint4b8, 8: scalar_types.uint8b128}.get(weight.scheme.bits)
 
 
-def call_with_known(function, **arguments):
-    """vLLM has dropped the act-order arguments from release to release."""
-    return function(
-        **{name: value for name, value in arguments.items() if name in inspect.signature(function).parameters}
-    )
-
-
 def marlin(weight):
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.quantization.utils import marlin_utils
 
     if (kind := _vllm_type(weight)) is None:
         return None
-    (rows, columns), none = weight.shape, torch.empty(0, dtype=torch.int32, device="cuda")
-    words, sizes = as_words(weight.codes, torch.int32).T.contiguous(), {"size_k": columns, "size_n": rows}
-    codes = call_with_known(ops.gptq_marlin_repack, b_q_weight=words, perm=none, num_bits=weight.scheme.bits, **sizes)
-    scales = marlin_utils.marlin_permute_scales(
-        weight.scales.T.contiguous(), group_size=weight.scheme.group_size, **sizes
+    rows, columns = weight.shape
+    codes = ops.gptq_marlin_repack(
+        as_words(weight.codes, torch.int32).T.contiguous(), columns, rows, weight.scheme.bits
     )
-    fixed = {"weight_zp": none, "g_idx": none, "g_idx_sort_indices": none, "wtype": kind, "is_k_full": True}
-    fixed |= {"output_size_per_partition": rows, "input_size_per_partition": columns}
-    fixed["workspace"] = marlin_utils.marlin_make_workspace_new(weight.device)
+    scales = marlin_utils.marlin_permute_scales(weight.scales.T.contiguous(), columns, rows, weight.scheme.group_size)
+    no_zeros = torch.empty(0, dtype=torch.int32, device="cuda")
+    workspace = marlin_utils.marlin_make_workspace_new(weight.device)
 
     def run(codes, scales, x):
-        return call_with_known(
-            marlin_utils.apply_gptq_marlin_linear, input=x, weight=codes, weight_scale=scales, **fixed
-        )
+        return marlin_utils.apply_gptq_marlin_linear(x, codes, scales, no_zeros, workspace, kind, rows, columns)
 
     return lambda: partial(run, codes.clone(), scales.clone())
 

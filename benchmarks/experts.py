@@ -10,7 +10,7 @@ import copy
 from functools import partial
 
 import torch
-from contenders import DTYPE, call_with_known
+from contenders import DTYPE
 from gemm import random_dense, symmetric_weight, take_turns
 from report import markdown
 
@@ -38,8 +38,7 @@ def marlin(gate_up, down):
     def repack(experts):
         sizes = dict(zip(("size_n", "size_k"), experts[0].shape, strict=True))
         words = torch.stack([as_words(expert.codes, torch.int32).T for expert in experts])
-        no_order = torch.empty(EXPERTS, 0, dtype=torch.int32, device="cuda")
-        codes = call_with_known(ops.gptq_marlin_moe_repack, b_q_weight=words, perm=no_order, num_bits=4, **sizes)
+        codes = ops.gptq_marlin_moe_repack(words, num_bits=4, **sizes)
         scales = torch.stack([expert.scales.T for expert in experts])
         return codes, marlin_utils.marlin_moe_permute_scales(scales, group_size=128, **sizes)
 

@@ -1,4 +1,4 @@
-"""Runs a function in a process of its own. With no GPU, it forks from one that has imported vLLM and transformers."""
+"""Runs a function in a process of its own. It forks from one that has imported vLLM and transformers."""
 
 import os
 import runpy
@@ -13,10 +13,14 @@ from local_server import COMMAND_MODULE, CPU_ENVIRONMENT, HAS_GPU, PRIVATE_ENVIR
 ENVIRONMENT = PRIVATE_ENVIRONMENT | ({} if HAS_GPU else CPU_ENVIRONMENT)
 
 
-@cache
 def context():
-    if HAS_GPU:  # CUDA does not survive a fork
-        return get_context("spawn")
+    # A test that sets VLLM_PLUGINS wants a process that has never loaded ours.
+    is_stock = HAS_GPU and "VLLM_PLUGINS" in os.environ
+    return get_context("spawn") if is_stock else _forkserver()
+
+
+@cache
+def _forkserver():
     forkserver.set_forkserver_preload(["tests.preload"])
     with mock.patch.dict(os.environ, ENVIRONMENT, PYTHONPATH=os.pathsep.join(sys.path), PYTHONDONTWRITEBYTECODE=""):
         forkserver.ensure_running()

@@ -165,7 +165,7 @@ def _allow_experts_with_no_gate(config_class):
     config_class.__post_init__ = lenient
 
 
-def platform():  # vllm.platform_plugins: old releases ignore VLLM_TARGET_DEVICE
+def platform():  # vllm.platform_plugins
     return "vllm.platforms.cpu.CpuPlatform" if os.environ.get("CPU_STANDINS") == "1" else None
 
 
