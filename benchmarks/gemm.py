@@ -35,7 +35,7 @@ MAIN_MODEL, *OTHER_MODELS = MODELS
 BATCHES = (1, 16, 32, 64, 128, 256, 1024, 4096)
 BETWEEN = (2, 8, 24, 48, 100, 500)
 TOLERANCE = 4e-3
-A8_TOLERANCES = {"FP8": 3e-2, "fp8-block": 3e-2, "W4A8": base.FP8_TOLERANCE}  # what rounding to 8 bits costs
+A8_TOLERANCES = {"FP8": 3e-2, "fp8-block": 3e-2, "W4A8": base.TOLERANCE_8BIT}  # what rounding to 8 bits costs
 INT8_BITS = {"W8A8": 8, "W2A8, as BitNet": 2}
 A8_TOLERANCES |= dict.fromkeys(INT8_BITS, 1.5e-2)
 ROUNDS = 9
@@ -154,7 +154,7 @@ def measure(case, shape):
             # A peer may round its partial sums; the limit for it only proves that it got the right weight.
             limit = A8_TOLERANCES.get(case.bits, TOLERANCE * (5 if name in PEER_NAMES else 1))
             if name == OURS_A8 or name in W4A8_PEERS or name.startswith("stock"):  # DeepGEMM rounds weights again
-                limit = base.FP8_TOLERANCE * (1.5 if name in PEER_NAMES else 1)
+                limit = base.TOLERANCE_8BIT * (1.5 if name in PEER_NAMES else 1)
             if not errors[name] <= limit:
                 raise SystemExit(f"{name} is wrong by {errors[name]:.2g} at {tokens} tokens, {case.bits} bits, {shape}")
         for chained in (False, True) if case.thorough and tokens <= 256 else (False,):

@@ -22,7 +22,7 @@ from quantplug import (
     save_model,
 )
 from quantplug.hadamard import hadamard
-from quantplug.kernels.base import FP8_TOLERANCE
+from quantplug.kernels.base import TOLERANCE_8BIT
 from quantplug.quantizers import Recipe, signal_to_noise
 from quantplug.quantizers.calibrated import Statistics, quantize_calibrated
 from quantplug.rotation import Rotation
@@ -109,7 +109,7 @@ def test_fp8_activations_are_rounded_after_the_rotation(kernel, monkeypatch):
     weight = rotated(make_weight(64, 256, zero="symmetric", device=DEVICE))
     layer = QuantLinear.from_weight(weight, kernel=kernel, activations="fp8")
     x = torch.randn(200, 256, dtype=torch.float16, device=DEVICE)
-    assert 1e-2 < relative_error(layer(x), x.float() @ weight.dequantize(torch.float32).T) <= FP8_TOLERANCE
+    assert 1e-2 < relative_error(layer(x), x.float() @ weight.dequantize(torch.float32).T) <= TOLERANCE_8BIT
 
 
 @each_kernel

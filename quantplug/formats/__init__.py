@@ -151,7 +151,7 @@ def named(format: str) -> type[Format]:
 
 def written_formats() -> list[str]:
     """Return the names of the formats that quantplug can write."""
-    return [name for name, cls in FORMATS.items() if cls.is_written()]
+    return [name for name, cls in FORMATS.items() if cls.is_writable()]
 
 
 def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False, expert_biases: bool = False) -> str:

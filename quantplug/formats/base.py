@@ -124,10 +124,6 @@ class Format(ABC):
         """Decode the tensors of `fused_names` into `gate_up_proj` and `down_proj`, with one weight per expert."""
         raise CheckpointError(f"{self.config.layout} files store each expert as a layer; decode them one by one")
 
-    def unfused_tensor(self, name: str, tensor: Tensor) -> Tensor:
-        """One expert's slice of a fused tensor, as vLLM cuts it -> the tensor that `decode` takes."""
-        return tensor
-
     # Writing.
 
     @classmethod
@@ -151,7 +147,7 @@ class Format(ABC):
         raise NotImplementedError
 
     @classmethod
-    def is_written(cls) -> bool:
+    def is_writable(cls) -> bool:
         """Return whether the format can be written. One that defines no `describe` and `encode` is only read."""
         return any("describe" in vars(base) for base in cls.__mro__ if base is not Format)
 

@@ -64,10 +64,6 @@ class FbgemmFp8Format(Format):
             raise CheckpointError("'gate_up_proj' and 'down_proj' hold different numbers of experts")
         return decoded
 
-    def unfused_tensor(self, name: str, tensor: Tensor) -> Tensor:
-        """The down projection's scales are on the other axis."""
-        return tensor.squeeze(0) if name == self.marker_name else tensor
-
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         if not self.holds(weight.scheme, is_embedding=False) or weight.scales.shape[1] > 1:
             raise CheckpointError(f"an FBGEMM FP8 file cannot hold {weight.scheme}; quantize with the recipe fp8")

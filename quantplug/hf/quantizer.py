@@ -91,7 +91,7 @@ class Quantizer(HfQuantizer):
                 )
 
         fmt = formats.format_of(fields)
-        self.format = fmt.name if fmt.is_written() and not fmt.config.rotated else None
+        self.format = fmt.name if fmt.is_writable() and not fmt.config.rotated else None
         self._config = fmt.config
         method = fields.get("quant_method", fmt.config.method)
         self.quantization_config = StoredConfig(**fields | {"quant_method": method})

@@ -18,8 +18,8 @@ from quantplug.weight import QuantWeight
 
 # The largest relative error that a correct kernel may have, by the dtype of the activations.
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}
-# The same with FP8 activations. Rounding them costs 2.6e-2, and rounding integer weights to FP8 as much again.
-FP8_TOLERANCE = 4e-2
+# The same with FP8 or int8 activations. Rounding them to FP8 costs 2.6e-2, and rounding integer weights as much again.
+TOLERANCE_8BIT = 4e-2
 
 # The name of a rotation's scales in `Prepared.tensors`. They are `[1 or experts, in]`, and all rows are equal.
 ROTATION_SCALES = "rotation_scales"

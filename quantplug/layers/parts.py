@@ -13,7 +13,7 @@ from quantplug import kernels
 from quantplug.weight import QuantWeight, concat_rows
 
 Weight = QuantWeight | Tensor
-Join = Callable[[Tensor], Tensor]  # an all-gather along the last dimension, for a layer whose input is sharded
+AllGather = Callable[[Tensor], Tensor]  # joins the ranks along the last dimension, for a layer whose input is sharded
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Part:
         """Return the part's tensors. They are looked up on every call, because offloading and compiling swap them."""
         return [getattr(host, name) for name in self.attributes]
 
-    def apply(self, host: nn.Module, x: Tensor, bias: Tensor | None, join: Join | None = None) -> Tensor:
-        """Return `x @ weight.T + bias` for this part's rows. Only `int8_input` needs `join`."""
+    def apply(self, host: nn.Module, x: Tensor, bias: Tensor | None, all_gather: AllGather | None = None) -> Tensor:
+        """Return `x @ weight.T + bias` for this part's rows. Only `int8_input` needs `all_gather`."""
         if self.spec is None:
             return nn.functional.linear(x, self.tensors(host)[0], bias)
         if self.int8_input:
-            x = rounded_to_int8(x, join)
+            x = rounded_to_int8(x, all_gather)
         return kernels.linear(x, self.tensors(host), bias, self.spec)
 
     def lookup(self, host: nn.Module, ids: Tensor) -> Tensor:
@@ -90,13 +90,13 @@ def register_tensors(host: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[st
 
 
 def apply_parts(
-    host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None, join: Join | None = None
+    host: nn.Module, parts: Sequence[Part], x: Tensor, bias: Tensor | None, all_gather: AllGather | None = None
 ) -> Tensor:
     """Return `x @ weight.T + bias` for a whole layer. `x` may have any leading dimensions and strides."""
     if len(parts) == 1:
-        return parts[0].apply(host, x, bias, join)
+        return parts[0].apply(host, x, bias, all_gather)
     biases = [None] * len(parts) if bias is None else bias.split([part.out_features for part in parts])
-    results = [part.apply(host, x, part_bias, join) for part, part_bias in zip(parts, biases, strict=True)]
+    results = [part.apply(host, x, part_bias, all_gather) for part, part_bias in zip(parts, biases, strict=True)]
     return torch.cat(results, dim=-1)
 
 
@@ -105,15 +105,15 @@ def has_int8_input(weight: Weight) -> bool:
     return isinstance(weight, QuantWeight) and weight.scheme.int8_input
 
 
-def rounded_to_int8(x: Tensor, join: Join | None = None) -> Tensor:
+def rounded_to_int8(x: Tensor, all_gather: AllGather | None = None) -> Tensor:
     """Round each token to int8 steps, as BitNet's training did, and keep its dtype. Gradients pass straight through.
 
-    With `join`, a token's scale comes from its columns on all ranks.
+    With `all_gather`, a token's scale comes from its columns on all ranks.
     """
     wide = x.detach().float()
     peaks = wide.abs().amax(-1, keepdim=True)
-    if join:
-        peaks = join(peaks).amax(-1, keepdim=True)
+    if all_gather:
+        peaks = all_gather(peaks).amax(-1, keepdim=True)
     factors = 127 / peaks.clamp(min=1e-5)
     return ((wide * factors).round() / factors).to(x.dtype) + (x - x.detach())
 

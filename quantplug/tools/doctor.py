@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantplug import kernels
-from quantplug.kernels.base import FP8_TOLERANCE, TOLERANCE, Kernel, Prepared
+from quantplug.kernels.base import TOLERANCE, TOLERANCE_8BIT, Kernel, Prepared
 from quantplug.quantizers import random_weight
 from quantplug.quantizers.recipes import parse_recipe
 from quantplug.scheme import FLOAT_SCHEMES, MXFP4, ActivationQuant, Scheme, ZeroPoint
@@ -97,5 +97,5 @@ def _measure(prepared: Prepared, dense: Tensor, tokens: int) -> tuple[float, flo
     expected = (x.float() @ dense.mT)[experts, torch.arange(tokens)]
     error = ((y.cpu() - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf).item()
     if spec.quantizes(tokens):
-        return error, FP8_TOLERANCE
+        return error, TOLERANCE_8BIT
     return error, _CPU_KERNEL_TOLERANCE if spec.kernel == "cpu" else TOLERANCE[spec.activation_dtype]

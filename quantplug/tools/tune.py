@@ -16,7 +16,7 @@ from quantplug.errors import CheckpointError, KernelError, OptionError
 from quantplug.hf.modules import output_head
 from quantplug.hf.source import build_empty_model, load_configs
 from quantplug.kernels import KERNELS, prepare
-from quantplug.kernels.base import FP8_TOLERANCE, TOLERANCE
+from quantplug.kernels.base import TOLERANCE, TOLERANCE_8BIT
 from quantplug.kernels.cuda import CudaKernel
 from quantplug.kernels.cuda.columns import plan_columns
 from quantplug.kernels.cuda.gemm import Gemm
@@ -119,7 +119,7 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
         x = torch.randn(tokens, weight.in_features, dtype=dtype, device=weight.device)
         gemm = kernel.gemm_for(prepared, tokens)
         reference = x.float() @ dense.T
-        tolerance = FP8_TOLERANCE if gemm.shape.encoding.quantized_x else TOLERANCE[dtype]
+        tolerance = TOLERANCE_8BIT if gemm.shape.encoding.quantized_x else TOLERANCE[dtype]
         tiles = tiles_to_try(gemm.shape, tokens, gemm.gpu)
         gemm.load(tiles)
         times = {}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quantplug import QuantExperts, QuantLinear, quantize
-from quantplug.kernels.base import FP8_TOLERANCE
+from quantplug.kernels.base import TOLERANCE_8BIT
 from quantplug.kernels.cuda import gemm as launch
 from tests.checkpoints import with_act_order
 from tests.kernels.test_moe import inputs, make_experts
@@ -33,7 +33,7 @@ def test_linear_layers(kernel, recipe, rows):
     dense, x = (torch.randn(count, 4096, dtype=torch.bfloat16, device="cuda") for count in (rows, 1000))
     weight = with_act_order(dense.cpu(), "int3-g32").to("cuda") if recipe == "act-order" else quantize(dense, recipe)
     layer = QuantLinear.from_weight(weight, dtype=x.dtype, kernel=kernel)
-    limit = FP8_TOLERANCE if weight.scheme.activations else TOLERANCE[x.dtype]
+    limit = TOLERANCE_8BIT if weight.scheme.activations else TOLERANCE[x.dtype]
     assert relative_error(layer(x), x.float() @ weight.dequantize(torch.float32).T) <= limit
     assert_invariant(layer, x)
     own = layer.parts[0].tensors(layer), None, layer.parts[0].spec

@@ -204,7 +204,7 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
         if isinstance(tile, WgmmaTile):
             assert gpu.uses_hopper and rows % 8 == 0 and tile.ways <= steps
         else:
-            assert tile.block_tiles <= shape.row_tiles
+            assert tile.block_height <= shape.row_tiles
 
 
 @given(ENCODINGS, st.integers(1, 20_000), st.integers(1, 300), st.sampled_from(GPUS))

@@ -9,7 +9,7 @@ from torch.nn import functional
 from quantplug import OptionError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.kernels import Spec
 from quantplug.kernels.cuda import gemm as launch
-from quantplug.kernels.cuda.layout import fp8_row_scales
+from quantplug.kernels.cuda.layout import row_scales_for_8bit
 from quantplug.kernels.cuda.tiles import tiles_to_try
 from tests.kernels.test_fp8 import HALVES, check, fp8_weight, on_the_fp8_grid
 from tests.kernels.test_moe import inputs, make_experts, reference
@@ -60,7 +60,7 @@ def test_row_scales_fill_the_range_of_e4m3(zero):
     weight = make_weight(20, 256, 4, 32, zero)
     weight.scales[0] = 0
     weight.scales[1] = -weight.scales[1]
-    scales = fp8_row_scales([weight])
+    scales = row_scales_for_8bit([weight])
     peaks = (weight.dequantize(torch.float32) / scales[:20, None]).abs().amax(1)
     assert len(scales) == 32 and peaks[0] == 0 and ((peaks[1:] > 150) & (peaks[1:] <= 448)).all()
 

@@ -1,4 +1,8 @@
-"""The host side of a GEMM: builds the kernels of one shape ahead, then picks a tile and launches it on each call."""
+"""The host side of a GEMM: builds the kernels of one shape ahead, then picks a tile and launches it on each call.
+
+`tensors` are a prepared weight's. `qweight` holds the codes, and `scales` the zero-points as well as the scales. If the
+columns are reordered, as with act-order, the entry "gather" holds `sources`: the column of `x` for each stored column.
+"""
 
 import ctypes
 from bisect import bisect_left
@@ -58,8 +62,8 @@ class Gemm:
         assert prepared.rotation
         x = prepared.tensors["qweight"].new_zeros(1, prepared.spec.input_width, dtype=prepared.spec.activation_dtype)
         for gathers in {bool(launcher and launcher.gathers) for launcher in self._by_bound}:
-            sources = None if gathers else prepared.tensors.get("gather")
-            run_prologue(x, Rotated(prepared.rotation), sources, self._quantization, self.gpu)
+            early_sources = None if gathers else prepared.tensors.get("gather")
+            run_prologue(x, Rotated(prepared.rotation), early_sources, self._quantization, self.gpu)
 
     def __call__(self, x: Tensor, tensors: Tensors, bias: Tensor | None, prologue: Prologue | None = None) -> Tensor:
         """Return `prologue(x) @ weight.T + bias`, on the tile for this batch size."""
@@ -95,13 +99,13 @@ class Gemm:
         """Bring `x` into the form that the GEMM reads, and multiply with `launcher` or with cuBLAS."""
         shape = self.shape
         out_dtype = x.dtype
-        column_order = tensors.get("gather")
-        gather_first = None if launcher and launcher.gathers else column_order
+        sources = tensors.get("gather")
+        early_sources = None if launcher and launcher.gathers else sources  # for a gather ahead of the GEMM
         token_scales = None
         if prologue or self._quantization:
-            x, token_scales = run_prologue(x, prologue, gather_first, self._quantization, self.gpu)
-        elif gather_first is not None:
-            x = gather(aligned(x), gather_first, self.gpu, launcher.function.shared_bytes if launcher else 0)
+            x, token_scales = run_prologue(x, prologue, early_sources, self._quantization, self.gpu)
+        elif early_sources is not None:
+            x = gather(aligned(x), early_sources, self.gpu, launcher.function.shared_bytes if launcher else 0)
         else:
             x = aligned(x)
         bias = None if bias is None else bias.contiguous()
@@ -110,7 +114,7 @@ class Gemm:
             return y if bias is None else y.add_(bias)  # cuBLAS refuses a bias for some shapes, such as one long token.
         tokens = x.shape[0]
         y = x.new_empty(tokens, shape.rows, dtype=out_dtype)
-        problem = make_problem(shape, x, tensors, y, bias=bias, sources=column_order, token_scales=token_scales)
+        problem = make_problem(shape, x, tensors, y, bias=bias, sources=sources, token_scales=token_scales)
         if launcher:
             launcher(problem, tokens)
         else:
@@ -145,16 +149,16 @@ class Gemm:
 
     def _unpack(self, problem: ctypes.Structure, rows: slice, scratch: Tensor) -> None:
         """Unpack the next chunk of rows into `scratch`, and advance the addresses in `problem` past that chunk."""
-        tiles = ceil_div(rows.stop - rows.start, TILE_ROWS)
+        row_tiles = ceil_div(rows.stop - rows.start, TILE_ROWS)
         problem.y = scratch.data_ptr()
-        grid = tiles, ceil_div(self.shape.steps, UNPACK_WARPS)
+        grid = row_tiles, ceil_div(self.shape.steps, UNPACK_WARPS)
         self._unpacker.launch(grid, 32 * UNPACK_WARPS, 0, ctypes.addressof(problem))
         encoding = self.shape.encoding
-        problem.codes += tiles * encoding.code_tile_bytes * (self.shape.steps if encoding.is_row_major else 1)
-        problem.groups += tiles * encoding.group_tile_bytes
-        problem.row_scales += tiles * TILE_ROWS * 4
+        problem.codes += row_tiles * encoding.code_tile_bytes * (self.shape.steps if encoding.is_row_major else 1)
+        problem.groups += row_tiles * encoding.group_tile_bytes
+        problem.row_scales += row_tiles * TILE_ROWS * 4
         if encoding.has_global_scales:
-            problem.global_scales += tiles * TILE_ROWS * 4
+            problem.global_scales += row_tiles * TILE_ROWS * 4
 
 
 def _bounds_covering(batches: range) -> tuple[int, ...]:

@@ -1,4 +1,7 @@
-"""The `cuda` and `cuda_hopper` kernels: which weights they take, and how they prepare, run and restore them."""
+"""The `cuda` and `cuda_hopper` kernels: which weights they take, and how they prepare, run and restore them.
+
+Of a prepared weight's tensors, `qweight` holds the codes, and `scales` holds the zero-points as well as the scales.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -10,21 +13,21 @@ from torch import Tensor
 
 from quantplug import settings
 from quantplug.errors import KernelError
-from quantplug.kernels.base import FP8_TOLERANCE, FastPath, Kernel, Prepared, Spec
+from quantplug.kernels.base import TOLERANCE_8BIT, FastPath, Kernel, Prepared, Spec
 from quantplug.kernels.cuda.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device
 from quantplug.kernels.cuda.gemm import Gemm
 from quantplug.kernels.cuda.layout import (
     Shape,
-    fp8_row_scales,
     is_fp8_by_row,
     pack_weights,
     rejects_dtypes_or_range,
+    row_scales_for_8bit,
     shape_of,
     unpack_weight,
 )
 from quantplug.kernels.cuda.moe import GroupedGemm
-from quantplug.kernels.cuda.tiles import smallest_fp8_batch, widest_gather
+from quantplug.kernels.cuda.tiles import smallest_8bit_batch, widest_gather
 from quantplug.kernels.prologues import Gate, Prologue
 from quantplug.kernels.reference import rounded_to_fp8
 from quantplug.logs import warn_once
@@ -41,9 +44,9 @@ _MAX_INT8_COLUMNS = 1 << 17  # More columns could overflow the int32 sums.
 _MIN_FP8_GROUP_SCALE = 1e-20
 _MAX_FP8_GROUP_SCALE = 128
 _MIN_FP4_SCALE_IN_FLOAT16 = 2**-10  # If the largest scale reaches this, scales up to 64 times smaller stay exact.
-_FP8_TOKENS_PER_EXPERT = 96  # From this many tokens per expert on average, quantizing them is faster.
+_8BIT_TOKENS_PER_EXPERT = 96  # From this many tokens per expert on average, quantizing them is faster.
 _HUGE_BATCH = 1 << 40  # larger than any real batch
-_CHECKED_ROWS = 64  # the rows of a weight on which the FP8 GEMM is checked
+_CHECKED_ROWS = 64  # the rows of a weight on which the 8-bit GEMM is checked
 
 
 class CudaKernel(Kernel):
@@ -59,12 +62,12 @@ class CudaKernel(Kernel):
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         gpu = self._gpu(weight.device, weight.out_features, settings.is_batch_invariant())
         has_8bit_gemm = _has_8bit_gemm([weight], gpu)
-        prepared = self.pack(weight, dtype, smallest_fp8_batch(weight.scheme, gpu) if has_8bit_gemm else None)
+        prepared = self.pack(weight, dtype, smallest_8bit_batch(weight.scheme, gpu) if has_8bit_gemm else None)
         _synchronize(prepared)
         self.gemm_for(prepared, 1)  # This compiles the kernels.
         if not has_8bit_gemm:
             return prepared
-        if fault := _fp8_gemm_fault(self.gemm_for(prepared, _HUGE_BATCH), prepared, weight):
+        if fault := _8bit_gemm_fault(self.gemm_for(prepared, _HUGE_BATCH), prepared, weight):
             if settings.always_quantizes_activations():
                 raise KernelError(fault)
             warn_once(logger, f"{weight.description} keeps 16-bit activations: {fault}")
@@ -119,7 +122,7 @@ class CudaKernel(Kernel):
     def prepare_stack(self, experts: Sequence[QuantWeight], dtype: torch.dtype) -> Prepared:
         gpu = gpu_of(experts[0].device, self.uses_hopper)
         has_8bit_gemm = gpu.uses_hopper and _has_8bit_gemm(experts, gpu)
-        prepared = self.pack_stack(experts, dtype, _FP8_TOKENS_PER_EXPERT * len(experts) if has_8bit_gemm else None)
+        prepared = self.pack_stack(experts, dtype, _8BIT_TOKENS_PER_EXPERT * len(experts) if has_8bit_gemm else None)
         _synchronize(prepared)
         for pairs in (1, _HUGE_BATCH):
             self.grouped_gemm_for(prepared, pairs)  # This compiles the kernels.
@@ -283,7 +286,7 @@ def _pack(weights: Sequence[QuantWeight], quantizes_from: int | None) -> tuple[d
     """Return the result of `pack_weights`, with the row scales added if any batch has 8-bit activations."""
     tensors, granule = pack_weights(weights)
     if quantizes_from and not is_fp8_by_row(weights[0].scheme):
-        tensors["row_scales"] = fp8_row_scales(weights)
+        tensors["row_scales"] = row_scales_for_8bit(weights)
     return tensors, granule
 
 
@@ -294,7 +297,7 @@ def _emulate_fp8_if_needed(x: Tensor, spec: Spec, shape: Shape, tokens: int) -> 
     return x
 
 
-def _fp8_gemm_fault(gemm: Gemm, prepared: Prepared, weight: QuantWeight) -> str | None:
+def _8bit_gemm_fault(gemm: Gemm, prepared: Prepared, weight: QuantWeight) -> str | None:
     """Run one GEMM with 8-bit activations against the reference, and return what is wrong with it, or None.
 
     Which GPUs and dtypes torch's FP8 GEMM takes, and gets right, varies with its build, so it is the one that runs
@@ -312,10 +315,10 @@ def _fp8_gemm_fault(gemm: Gemm, prepared: Prepared, weight: QuantWeight) -> str 
     except (torch.OutOfMemoryError, KernelError):
         raise  # 16-bit activations would not cure these.
     except (RuntimeError, ValueError) as error:
-        return f"torch's FP8 GEMM fails here ({error})"
+        return f"the 8-bit GEMM fails here ({error})"
     expected = rounded_to_fp8(x, spec) @ sample.dequantize(torch.float32).T
     gap = (y[:, : sample.out_features] - expected).norm() / expected.norm().clamp(min=1e-3)
-    return None if gap <= 4 * FP8_TOLERANCE else f"the FP8 GEMM is wrong here by {gap:.2g}"
+    return None if gap <= 4 * TOLERANCE_8BIT else f"the 8-bit GEMM is wrong here by {gap:.2g}"
 
 
 def _synchronize(prepared: Prepared) -> None:

@@ -50,7 +50,7 @@ class Launcher:
         if self._maps_codes:
             rows = problem.stored_tiles * TILE_ROWS
             pairs = problem.steps * STEP_COLUMNS // 2  # A map counts 16-bit values, and each is a pair of codes.
-            codes_map = driver.tensor_map(device, problem.codes, rows, pairs, pairs, self.tile.block_tiles * TILE_ROWS)
+            codes_map = driver.tensor_map(device, problem.codes, rows, pairs, pairs, self.tile.block_height * TILE_ROWS)
             maps = [maps[0], codes_map] if maps else [codes_map]
         addresses = [tensor_map.getPtr() for tensor_map in maps]
         self.function.launch(

@@ -89,7 +89,7 @@ class Encoding:
     activation_dtype: torch.dtype
     code: Code = Code.INTEGER
     stacked: bool = False  # whether the weight is a stack of experts
-    quantized_x: bool = False  # whether `x` is quantized for the 8-bit tensor cores; the sources call it FP8_X
+    quantized_x: bool = False  # whether `x` is quantized to FP8 or int8, for the 8-bit tensor cores
     fp8_groups: bool = False  # whether FP8 codes have scales by group, and not by row
     int8_x: bool = False  # whether a quantized `x` is int8, and not FP8
 
@@ -138,7 +138,7 @@ class Encoding:
             "E2M1": int(self.code is Code.E2M1),
             "FP8_BY_ROW": int(self.is_fp8_by_row),
             "GLOBAL_SCALES": int(self.has_global_scales),
-            "FP8_X": int(self.quantized_x),
+            "FP8_X": int(self.quantized_x),  # Despite its name, this macro is set for an int8 `x` too.
             "INT8_X": int(self.int8_x),
             "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
@@ -210,11 +210,12 @@ def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int
     return tensors, plan.granule
 
 
-def fp8_row_scales(weights: Sequence[QuantWeight]) -> Tensor:
+def row_scales_for_8bit(weights: Sequence[QuantWeight]) -> Tensor:
     """Return the scale of each stored row, for a GEMM with 8-bit activations. FP8 weights by row need none.
 
-    Integer and 4-bit float weights are rounded to E4M3 under this scale, so it maps each row onto E4M3's range. It is
-    a power of two apart from the row's largest group scale, which keeps that group exact for integers and FP4.
+    For FP8 activations, integer and 4-bit float weights are rounded to E4M3 under this scale, so it maps each row onto
+    E4M3's range. It is a power of two apart from the row's largest group scale, which keeps that group exact for
+    integers and FP4.
     """
     first = weights[0]
     if first.scheme.fp8:  # The scales are by block, and the kernel's sums start from this scale.
@@ -353,8 +354,8 @@ def _pack_codes(weight: QuantWeight, plan: ColumnPlan) -> Tensor:
         strings = codes.view(-1, 2, 8, steps, 16, 4, 2).permute(3, 0, 2, 5, 6, 4, 1).reshape(steps, -1, 32, 2, 32)
         # The result's axes are step, tile, lane, column parity, vector, word and byte.
         halves = pack(strings, bits).unflatten(-1, (-1, _vector_words(bits), 2))
-        tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
-        packed[:, tiles] = _move_bits(halves.permute(0, 1, 4, 2, 5, 3, 6).flatten(2), weight.scheme.code)
+        row_tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
+        packed[:, row_tiles] = _move_bits(halves.permute(0, 1, 4, 2, 5, 3, 6).flatten(2), weight.scheme.code)
     return packed
 
 
@@ -365,8 +366,8 @@ def _unpack_codes(packed: Tensor, encoding: Encoding, rows: int, sources: Tensor
     if encoding.is_row_major:
         return packed.reshape(-1, 4, 2, 2).transpose(1, 2).reshape(-1, len(sources))[:rows].index_select(1, positions)
     chunks = []
-    for tiles in row_chunks(packed.shape[1], TILE_ROWS * len(sources)):
-        words = _move_bits(packed[:, tiles], encoding.code, back=True)
+    for row_tiles in row_chunks(packed.shape[1], TILE_ROWS * len(sources)):
+        words = _move_bits(packed[:, row_tiles], encoding.code, back=True)
         halves = words.unflatten(-1, (-1, 32, _vector_words(bits), 2, 2)).permute(0, 1, 3, 5, 2, 4, 6)
         strings = unpack(halves.flatten(4), bits, 32).reshape(len(packed), -1, 8, 4, 2, 16, 2)
         codes = strings.permute(1, 6, 2, 0, 5, 3, 4).reshape(-1, len(sources))

@@ -1,7 +1,9 @@
 """The tiles of the GEMM kernels: the resources that each needs, and which serves a shape and a batch size.
 
 A `Tile` is one configuration of a kernel. Its fields become the kernel's macros, and are stored in the tuning file.
-A tile of None stands for cuBLAS. Heights count row tiles of 16 rows, and widths count steps of 128 columns.
+A tile of None stands for cuBLAS.
+
+A row tile is another thing: 16 rows of the weight. Heights count row tiles, and widths count steps of 128 columns.
 """
 
 from collections.abc import Sequence
@@ -73,7 +75,7 @@ class MmaTile:
         return 32 * self.warps
 
     @property
-    def block_tiles(self) -> int:
+    def block_height(self) -> int:
         """Return the row tiles of a block."""
         return self.tiles
 
@@ -118,17 +120,17 @@ class BatchMmaTile:
         return 32 * self.warps * self.teams
 
     @property
-    def block_tiles(self) -> int:
+    def block_height(self) -> int:
         """Return the row tiles of a block."""
         return self.warps * self.tiles
 
     def stage_bytes(self, encoding: Encoding) -> int:
         """Return the size of a stage, which holds one step of the block's weights and tokens."""
-        return round_up(self.block_tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2, 128)
+        return round_up(self.block_height * encoding.tile_bytes + self.tokens * STEP_COLUMNS * 2, 128)
 
     def shared_bytes(self, encoding: Encoding) -> int:
         """Return the shared memory of a block. The teams reuse their rings for their sums."""
-        sums = self.tokens * (self.block_tiles * TILE_ROWS + 4) * 4
+        sums = self.tokens * (self.block_height * TILE_ROWS + 4) * 4
         return self.teams * max(self.depth * self.stage_bytes(encoding), sums)
 
     def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
@@ -138,7 +140,7 @@ class BatchMmaTile:
 
     def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
         """Return the launch grid, as blocks of tokens by blocks of rows."""
-        return ceil_div(tokens, self.tokens), ceil_div(row_tiles, self.block_tiles)
+        return ceil_div(tokens, self.tokens), ceil_div(row_tiles, self.block_height)
 
     def defines(self, encoding: Encoding) -> dict[str, int | str]:
         """Return the macros that the kernel is compiled with."""
@@ -147,7 +149,7 @@ class BatchMmaTile:
 
 @dataclass(frozen=True)
 class WgmmaTile:
-    """A configuration of csrc/wgmma_gemm.cu, the Hopper kernel. A patch is `block_tiles` by `tokens` of the output."""
+    """A configuration of csrc/wgmma_gemm.cu, the Hopper kernel. A patch is `block_height` by `tokens` of the output."""
 
     source: ClassVar[str] = "wgmma_gemm"
     bulk: ClassVar[bool] = True
@@ -171,7 +173,7 @@ class WgmmaTile:
         return self.split * self.teams
 
     @property
-    def block_tiles(self) -> int:
+    def block_height(self) -> int:
         """Return the row tiles of a block."""
         return 4 * self.warpgroups * self.tiles
 
@@ -194,7 +196,7 @@ class WgmmaTile:
         """Return the shared memory of a block: the rings, the inbox of partial sums, staged outputs and barriers."""
         stages = self.teams * self.depth
         x_itemsize = 1 if encoding.quantized_x else 2
-        ring = stages * (self.block_tiles * encoding.tile_bytes + self.tokens * STEP_COLUMNS * x_itemsize)
+        ring = stages * (self.block_height * encoding.tile_bytes + self.tokens * STEP_COLUMNS * x_itemsize)
         pieces = round_up(4 * self.warpgroups * self.tokens // 16, self.split)
         inbox = self.teams * pieces * self.tiles * TILE_ROWS * 16 * 4 if self.ways > 1 else 0
         ring_and_inbox = ring + inbox if self.own_inbox else max(ring, inbox)
@@ -210,7 +212,7 @@ class WgmmaTile:
 
     def patches(self, tokens: int, row_tiles: int) -> int:
         """Return the number of patches that cover the output."""
-        return ceil_div(row_tiles, self.block_tiles) * ceil_div(tokens, self.tokens)
+        return ceil_div(row_tiles, self.block_height) * ceil_div(tokens, self.tokens)
 
     def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
         """Return the launch grid: one cluster a patch with split-K, or else blocks that loop over the patches."""
@@ -253,6 +255,11 @@ class WgmmaTile:
 
 
 Tile = MmaTile | BatchMmaTile | WgmmaTile
+"""One configuration of a GEMM kernel.
+
+Its field `tiles` is a height, in row tiles of 16 rows, and has that name in the tuning file and as the macro TILES.
+Any other `tiles`, such as `Gemm.tiles`, holds configurations.
+"""
 
 
 def _operand_vector(first: int, count: int) -> str:
@@ -273,7 +280,7 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
         for tile in _wgmma_tiles(shape, tokens, gpu):
             if tile.ways == 1:
                 return tile
-        return _make_mma_tile(shape, 32, gpu, tiles=_mma_heights(shape, 32)[-1], warps=4, blocks_per_sm=2)
+        return _make_mma_tile(shape, 32, gpu, height=_mma_heights(shape, 32)[-1], warps=4, blocks_per_sm=2)
     if shape.encoding.quantized_x:
         if shape.encoding.is_fp8_by_row and tokens > _LARGEST_FP8_WEIGHT_BATCH:
             return None
@@ -292,7 +299,7 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
     return _choose_mma_tile(shape, tokens, gpu) if tokens <= _LARGEST_MMA_BATCH else None
 
 
-def smallest_fp8_batch(scheme: Scheme, gpu: Gpu) -> int:
+def smallest_8bit_batch(scheme: Scheme, gpu: Gpu) -> int:
     """Return the batch size from which quantizing the activations for the 8-bit tensor cores is faster."""
     if gpu.uses_hopper:
         return 97 if scheme.bits == 8 else 49
@@ -328,14 +335,14 @@ def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
         else:
             best_height = (2, 1)
         options = (
-            WgmmaTile(tokens, warpgroups, tiles, split=1, teams=1, depth=depth, own_inbox=False)
-            for warpgroups, tiles in (best_height, (2, 1))
+            WgmmaTile(tokens, warpgroups, height, split=1, teams=1, depth=depth, own_inbox=False)
+            for warpgroups, height in (best_height, (2, 1))
             for depth in (4, 3)
         )
         return next(tile for tile in options if tile.fits(encoding, gpu))
     warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
-    tiles = min(_mma_heights(shape, tokens)[-1], 4)
-    return _make_mma_tile(shape, tokens, gpu, tiles, warps, _resident_warps(tokens) // warps)
+    height = min(_mma_heights(shape, tokens)[-1], 4)
+    return _make_mma_tile(shape, tokens, gpu, height, warps, _resident_warps(tokens) // warps)
 
 
 def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
@@ -385,12 +392,12 @@ def _mma_heights(shape: Shape, tokens: int, registers: int = 49) -> range:
     return range(1, tallest + 1)
 
 
-def _make_mma_tile(shape: Shape, tokens: int, gpu: Gpu, tiles: int, warps: int, blocks_per_sm: int) -> MmaTile:
+def _make_mma_tile(shape: Shape, tokens: int, gpu: Gpu, height: int, warps: int, blocks_per_sm: int) -> MmaTile:
     """Return the `MmaTile` of these sizes, and decide whether it gathers `x` itself."""
     # Every block would gather every token anew, which beats a separate launch only for one token.
     gathers = shape.gathers and tokens == 1 and shape.steps * STEP_COLUMNS * 2 <= gpu.shared_bytes // 4
     gathered_steps = shape.steps if gathers and not shape.encoding.stacked else 0
-    return MmaTile(min(tokens, 32), tiles, warps, blocks_per_sm, bulk=gpu.uses_hopper, gathered_steps=gathered_steps)
+    return MmaTile(min(tokens, 32), height, warps, blocks_per_sm, bulk=gpu.uses_hopper, gathered_steps=gathered_steps)
 
 
 def _choose_mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> MmaTile:
@@ -409,30 +416,30 @@ def _choose_mma_sizes(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, in
     heights = _mma_heights(shape, tokens)
     warps = _resident_warps(tokens)
 
-    def waves(tiles: int, blocks_per_sm: int) -> int:
-        blocks = ceil_div(shape.row_tiles, tiles) * ceil_div(tokens, 32)
+    def waves(height: int, blocks_per_sm: int) -> int:
+        blocks = ceil_div(shape.row_tiles, height) * ceil_div(tokens, 32)
         return ceil_div(blocks, gpu.multiprocessors * blocks_per_sm)
 
-    # FP8's tiles are large, so a short layer is served soonest by twice the warps, with one tile each.
+    # FP8's row tiles are large, so a short layer is served soonest by twice the warps, with one row tile each.
     if shape.encoding.code is Code.E4M3 and tokens == 1 and warps // 2 < shape.steps <= 2 * warps and waves(1, 4) == 1:
         return (1, warps, 2) if waves(1, 2) == 1 else (1, warps // 2, 4)
     # Float codes of 4 bits take longer to unpack, so they gain from more and smaller blocks.
     if shape.encoding.code in (Code.E2M1, Code.NF4) and tokens <= 8 and shape.steps <= 2 * warps:
-        for tiles in heights:
-            if waves(tiles, 1) == 1:
-                return tiles, 8, 2
+        for height in heights:
+            if waves(height, 1) == 1:
+                return height, 8, 2
         return max(heights[-1] // 2, 1), 4, 4
     occupancies = (1, 2) if shape.steps > warps // 2 else (2,)
-    for blocks_per_sm, tiles in product(occupancies, heights):
-        if waves(tiles, blocks_per_sm) == 1:
-            return tiles, warps // blocks_per_sm, blocks_per_sm
+    for blocks_per_sm, height in product(occupancies, heights):
+        if waves(height, blocks_per_sm) == 1:
+            return height, warps // blocks_per_sm, blocks_per_sm
     # One token costs nothing to read again, so many small blocks keep the memory busiest. They leave no
     # registers for zero-points.
     if tokens == 1 and shape.encoding.zero_dtype is None:
         small_heights = _mma_heights(shape, tokens, registers=20)
-        height = next((tiles for tiles in small_heights if waves(tiles, 7) == 1), 1)
-        return height, 4, 7
-    cheapest = min(heights, key=lambda tiles: waves(tiles, 2) * (tiles + 0.5 * ceil_div(tokens, 8)))
+        lowest = next((height for height in small_heights if waves(height, 7) == 1), 1)
+        return lowest, 4, 7
+    cheapest = min(heights, key=lambda height: waves(height, 2) * (height + 0.5 * ceil_div(tokens, 8)))
     return cheapest, warps // 2, 2
 
 
@@ -441,20 +448,20 @@ def _batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
     if gpu.uses_hopper or not 32 <= tokens <= 512:
         return []
     fitting = []
-    for block_tokens, tiles, warps in product((32, 48, 64), (2, 3, 4), (2, 4, 8)):
-        if block_tokens > tokens or tiles * warps > shape.row_tiles:
+    for block_tokens, height, warps in product((32, 48, 64), (2, 3, 4), (2, 4, 8)):
+        if block_tokens > tokens or height * warps > shape.row_tiles:
             continue
         for depth in (4, 3, 2):
-            tile = BatchMmaTile(block_tokens, tiles, warps, teams=8 // warps, depth=depth)
+            tile = BatchMmaTile(block_tokens, height, warps, teams=8 // warps, depth=depth)
             if tile.fits(shape.encoding, gpu):
                 fitting.append(tile)
                 break
 
     def nanoseconds(tile: BatchMmaTile) -> float:
         """Estimate the tile's time. The constants are fitted to timings on an H100, within 5%."""
-        step = tile.block_tiles * (0.83 * tile.tokens + 22) + 0.45 * tile.warps * tile.tokens
+        step = tile.block_height * (0.83 * tile.tokens + 22) + 0.45 * tile.warps * tile.tokens
         waves = ceil_div(prod(tile.grid(tokens, shape.row_tiles, gpu)), gpu.multiprocessors)
-        return waves * (shape.steps * step + 0.6 * tile.block_tiles * tile.tokens + 2200)
+        return waves * (shape.steps * step + 0.6 * tile.block_height * tile.tokens + 2200)
 
     return sorted(fitting, key=nanoseconds)
 
@@ -480,7 +487,7 @@ def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
 def _fitting_wgmma_tiles(encoding: Encoding, gpu: Gpu) -> list[WgmmaTile]:
     """Return every `WgmmaTile` that fits on the GPU, each with the best use of shared memory that does."""
     fitting = []
-    for tokens, (warpgroups, tiles), split, teams in product(_WGMMA_TOKENS, _WGMMA_HEIGHTS, _CLUSTER_REACH, (1, 2, 3)):
+    for tokens, (warpgroups, height), split, teams in product(_WGMMA_TOKENS, _WGMMA_HEIGHTS, _CLUSTER_REACH, (1, 2, 3)):
         if warpgroups * teams > 3:
             continue
         has_split_k = split * teams > 1
@@ -488,7 +495,7 @@ def _fitting_wgmma_tiles(encoding: Encoding, gpu: Gpu) -> list[WgmmaTile]:
         if encoding.quantized_x:  # Its stages are smaller and are used up sooner, so a deeper ring comes first.
             memory_plans.insert(0, (5, has_split_k))
         for depth, own_inbox in memory_plans:
-            tile = WgmmaTile(tokens, warpgroups, tiles, split, teams, depth, own_inbox)
+            tile = WgmmaTile(tokens, warpgroups, height, split, teams, depth, own_inbox)
             if tile.fits(encoding, gpu):
                 fitting.append(tile)
                 break

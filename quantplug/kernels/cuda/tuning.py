@@ -99,7 +99,7 @@ def _layer_key(shape: Shape, gpu: Gpu) -> dict[str, Any]:
     }
     # The other fields are written only where they apply, so that stored keys without them still match.
     if encoding.quantized_x:
-        key["fp8_activations"] = True
+        key["fp8_activations"] = True  # Despite its name, this key is set for int8 activations too.
     if encoding.int8_x:
         key["int8_activations"] = True
     if encoding.code is Code.E4M3:
