@@ -38,7 +38,8 @@ def base_order(order: int) -> int | None:
 def factors(order: int, device: torch.device) -> list[Tensor]:
     """Return the float32 matrices whose Kronecker product is the orthonormal Hadamard matrix of this order.
 
-    They are cached, because nothing may be copied to a GPU while a CUDA graph is captured.
+    They are cached, because nothing may be copied to a GPU while a CUDA graph is captured. Raise ValueError if no
+    matrix of this order is known.
     """
     base = base_order(order)
     if order < 1 or base is None:

@@ -211,7 +211,8 @@ class Scheme:
     def with_activations(self, name: str | None) -> "Scheme":
         """Return this scheme with FP8 activations permitted, if `name` is "fp8".
 
-        None changes nothing, and a scheme that already permits quantized activations keeps its setting.
+        None changes nothing, and a scheme that already permits quantized activations keeps its setting. Raise if the
+        name is not valid.
         """
         check_activations(name)
         return replace(self, activations=ActivationQuant()) if name and not self.activations else self

@@ -13,7 +13,10 @@ def forced_kernel() -> str | None:
 
 
 def always_quantizes_activations() -> bool:
-    """Return whether layers that may quantize their activations do so at every batch size."""
+    """Return whether layers that may quantize their activations do so at every batch size.
+
+    Despite its name, QUANTPLUG_FP8_ACTIVATIONS covers int8 too. An unknown value raises OptionError.
+    """
     value = os.environ.get("QUANTPLUG_FP8_ACTIVATIONS") or "auto"
     if value not in ("auto", "always"):
         raise OptionError(f"QUANTPLUG_FP8_ACTIVATIONS is {value!r}, but must be auto or always")
@@ -26,7 +29,7 @@ def is_batch_invariant() -> bool:
 
 
 def tunes_bitblas() -> bool:
-    """Return whether the BitBLAS library may tune the operators that it builds."""
+    """Return whether the BitBLAS library may tune the operators that it builds. Refuse an unknown setting."""
     value = os.environ.get("QUANTPLUG_BITBLAS_TUNING") or "0"
     if value not in ("0", "1"):
         raise OptionError(f"QUANTPLUG_BITBLAS_TUNING is {value!r}, but must be 0 or 1")

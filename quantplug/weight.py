@@ -328,7 +328,10 @@ def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
 
 
 def split_gate_up(gate_up: QuantWeight) -> tuple[QuantWeight, QuantWeight]:
-    """Split a fused weight into its top half, the gate projection, and its bottom half, the up projection."""
+    """Split a fused weight into its top half, the gate projection, and its bottom half, the up projection.
+
+    Refuse an odd number of rows.
+    """
     rows = gate_up.out_features
     if rows % 2:
         raise CheckpointError(f"{gate_up} has an odd number of rows, so it cannot be split into gate and up")
@@ -359,5 +362,6 @@ def _append_zero_rows(tensor: Tensor, count: int) -> Tensor:
 
 
 def _check_range(axis: str, start: int, stop: int, length: int) -> None:
+    """Raise ValueError unless `start:stop` is a range within `0:length` that is not empty."""
     if not 0 <= start < stop <= length:
         raise ValueError(f"{axis} {start}:{stop} are not within 0:{length}")

@@ -68,11 +68,15 @@ def _holds_codes(key: str, dtype: torch.dtype) -> bool:
 
 
 def _kind(dtype: torch.dtype) -> str:
+    """Return the word for codes of this dtype in an error message."""
     return "FP8" if dtype == FP8 else "quantized"
 
 
 class CheckpointIndex:
-    """Answers under a model's own names for its modules, as well as the checkpoint's. Empty until it has read one."""
+    """An index of which modules a checkpoint stores quantized, and with which tensors.
+
+    A module is found by the checkpoint's name for it, or by the model's after `rename`. It is empty until `read`.
+    """
 
     def __init__(self) -> None:
         self.has_cache_scales = False

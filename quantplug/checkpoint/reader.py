@@ -87,7 +87,10 @@ class Checkpoint:
         return {key: entry.dtype for key, entry in self.entries.items()}
 
     def add(self, shard: Path) -> None:
-        """Read the header of one more file, and add its tensors to `entries`."""
+        """Read the header of one more file, and add its tensors to `entries`.
+
+        Refuse a repeated or unsupported tensor.
+        """
         with _reading(shard):
             header = self._read_header(shard)
         if repeated := sorted(self.entries.keys() & header.keys()):
@@ -98,7 +101,7 @@ class Checkpoint:
         self.entries |= {key: Entry(DTYPES[dtype], tuple(shape), shard) for key, (dtype, shape) in header.items()}
 
     def read(self, key: str) -> Tensor:
-        """Read one tensor into CPU memory."""
+        """Read one tensor into CPU memory. Raise CheckpointError if it is missing."""
         if key not in self.entries:
             raise CheckpointError(f"tensor {key!r} is missing. Is a shard absent?")
         entry = self.entries[key]

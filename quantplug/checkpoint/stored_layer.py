@@ -112,7 +112,8 @@ class StoredLayer:
     def outlines(self, format: str, weights: Sequence[QuantWeight | Tensor]) -> dict[str, QuantWeight]:
         """Return the quantized weights as `formats.describe` needs them, by matrix name.
 
-        All tensors but the group indices are on the meta device, so the result takes almost no memory.
+        All tensors but the group indices are on the meta device, so the result takes almost no memory. Raise
+        CheckpointError if the format cannot hold the layer.
         """
         if self.has_biases != formats.named(format).has_expert_biases:
             kind = "experts with biases" if self.has_biases else "anything but fused experts with biases"
@@ -131,7 +132,8 @@ class StoredLayer:
 def stored_layers(checkpoint: Checkpoint, fmt: formats.Format) -> list[StoredLayer]:
     """Return the checkpoint's quantized layers.
 
-    The model is not known here, so each matrix of an expert that is not fused counts as a separate layer.
+    The model is not known here, so each matrix of an expert that is not fused counts as a separate layer. Refuse an FP8
+    tensor that belongs to no such layer.
     """
     quantized = quantized_modules(checkpoint.dtypes, fmt)
     for key, entry in checkpoint.entries.items():

@@ -70,4 +70,5 @@ def main() -> None:
 
 
 def _error_line(message: str) -> str:
+    """Return the message as one printable line that starts with "error:"."""
     return " ".join(["error:", *printable(message).split()])

@@ -55,7 +55,10 @@ DEFAULT_FORMAT = BitBLASFormat.name  # what `save_model` writes unless it is tol
 
 
 def register_format(cls: FormatClass) -> FormatClass:
-    """Make a format known to every function, command and vLLM method in this process. This works as a decorator."""
+    """Make a format known to every function, command and vLLM method in this process. This works as a decorator.
+
+    Refuse a class that is incomplete, or whose name is taken.
+    """
     defined = {name for base in cls.__mro__ if base is not Format for name in vars(base)}
     needed = list(_NEEDED_TO_READ)
     if defined.intersection(_NEEDED_TO_WRITE):
@@ -87,7 +90,7 @@ for _format in (
 
 
 def format_of(config: Mapping[str, Any]) -> Format:
-    """Return the `Format` instance that reads a checkpoint with this `quantization_config`."""
+    """Return the `Format` instance that reads a checkpoint with this `quantization_config`. Raise if there is none."""
     check_limits(config, "quantization_config")
     keys = Keys(config, "quantization_config")
     for cls in FORMATS.values():
@@ -131,7 +134,10 @@ def encode(weight: QuantWeight, format: str) -> tuple[dict[str, Tensor], dict[st
 
 
 def describe(weights: Mapping[str, QuantWeight], format: str, dense: Iterable[str] = ()) -> dict[str, Any]:
-    """Return the `quantization_config` of a file with these weights, by module name, and these dense linear layers."""
+    """Return the `quantization_config` of a file with these weights, by module name, and these dense linear layers.
+
+    Raise CheckpointError if a weight has a rotation that the format cannot hold.
+    """
     cls = named(format)
     for weight in weights.values():
         if weight.scheme.rotation and not cls.holds_rotation:
@@ -158,7 +164,7 @@ def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False, 
     """Return the name of the first format that can hold all these schemes.
 
     With `embedding_by_token`, it must also hold an embedding that has scales for each token. With `expert_biases`, it
-    must be made for fused experts with biases.
+    must be made for fused experts with biases. Raise CheckpointError if none can.
     """
     is_rotated = any(scheme.rotation for scheme in schemes)
     # quantplug's format holds everything, so it comes after any that a user has registered.

@@ -105,7 +105,7 @@ class Format(ABC):
         return name == "weight" and dtype.is_floating_point and dtype.itemsize > 1
 
     def is_complete(self, names: Collection[str]) -> bool:
-        """Whether a layer with these tensors can have no more."""
+        """Return whether `names` has every tensor that a layer can have, so that no more are to come."""
         return all(tensor.name in names for tensor in self.stored_tensors())
 
     @abstractmethod
@@ -121,7 +121,10 @@ class Format(ABC):
         return LayerInfo(weight.scheme, weight.shape)
 
     def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
-        """Decode the tensors of `fused_names` into `gate_up_proj` and `down_proj`, with one weight per expert."""
+        """Decode the tensors of `fused_names` into `gate_up_proj` and `down_proj`, with one weight per expert.
+
+        A format that stores each expert as a layer raises CheckpointError.
+        """
         raise CheckpointError(f"{self.config.layout} files store each expert as a layer; decode them one by one")
 
     # Writing.

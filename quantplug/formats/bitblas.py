@@ -116,7 +116,10 @@ class BitBLASFormat(GPTQFamily):
     def _checked_tensors(
         self, tensors: Mapping[str, Tensor], module: str | None
     ) -> tuple[GPTQSettings, Tensor, Tensor, Tensor | None]:
-        """Return the settings that fit the tensors, and the codes, scales and zero-points as they are stored."""
+        """Return the settings that fit the tensors, and the codes, scales and zero-points as they are stored.
+
+        Raise if no settings fit, or if the tensors are tiled or are GPTQ's.
+        """
         if "qweight" in tensors and tensors["qweight"].dim() == 4:
             raise CheckpointError(
                 "'qweight' is tiled (BitBLAS's propagate_b), and nothing records in which order; "
@@ -157,7 +160,10 @@ class BitBLASFormat(GPTQFamily):
         return interleaved
 
     def _stored_zeros(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
-        """Return the zero-points as they are stored, or None if their tensor is absent or empty."""
+        """Return the zero-points as they are stored, or None if their tensor is absent or empty.
+
+        Raise if their dtype contradicts `zeros_mode`.
+        """
         name = next((name for name in _ZERO_NAMES if name in tensors and tensors[name].numel()), None)
         if name is None:
             return None
@@ -170,7 +176,10 @@ class BitBLASFormat(GPTQFamily):
         return require(tensors, name, dtypes)
 
     def _from_original(self, zeros: Tensor, scheme: Scheme) -> Tensor:
-        """Return float zero-points of the mode `original`, as uint8 if they are all valid codes."""
+        """Return float zero-points of the mode `original`, as uint8 if they are all valid codes.
+
+        Raise if the file leaves their mode in doubt.
+        """
         whole = bool(((zeros == zeros.round()) & (zeros >= 0) & (zeros <= scheme.largest_code + 1)).all())
         if not whole and self.config.zeros_mode is None:
             raise CheckpointError(
@@ -207,7 +216,10 @@ def _from_rescale(codes: Tensor, scales: Tensor, offsets: Tensor, scheme: Scheme
 
 
 def _unless_symmetric(zeros: Tensor | None, settings: GPTQSettings) -> Tensor | None:
-    """Return the zero-points, or None if they are all the middle code and the config allows a symmetric layer."""
+    """Return the zero-points, or None if they are all the middle code and the config allows a symmetric layer.
+
+    Raise if the config says symmetric and they are not.
+    """
     if zeros is None or settings.symmetric is False:
         return zeros
     if (zeros == settings.scheme.middle_code).all():

@@ -163,4 +163,5 @@ def _swap_nibbles(packed: Tensor) -> Tensor:
 
 
 def _nf4_values(device: torch.device) -> Tensor:
+    """Return the 16 values of NF4 in float32, by code."""
     return Code.NF4.values(torch.arange(16, device=device), torch.float32)

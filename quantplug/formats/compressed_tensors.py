@@ -79,7 +79,8 @@ class CompressedTensorsFormat(Format):
     ) -> Result:
         """Return `read` under the first config group that fits the tensors, starting with the module's own group.
 
-        The others are tried because a config has transformers' names for modules, which the file may not have.
+        The others are tried because a config has transformers' names for modules, which the file may not have. If none
+        fits, raise the first group's error.
         """
         stated = self.config.settings_for(module) if module else None
         candidates = [stated, *self.config.groups] if stated else self.config.groups
@@ -220,7 +221,10 @@ def _decode_integers(tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantWeig
 
 
 def _unpack_fields(stored: Tensor, bits: int, count: int, is_padded: bool) -> Tensor:
-    """Return unsigned codes: the first `count` fields of each row of int32 words, or all values of an int8 tensor."""
+    """Return unsigned codes: the first `count` fields of each row of int32 words, or all values of an int8 tensor.
+
+    Raise if a value does not fit the width.
+    """
     if stored.dtype == torch.int8:
         fields = stored.view(torch.uint8) + (1 << (bits - 1))
         if int(fields.max()) >> bits:
@@ -252,7 +256,10 @@ def _is_padded(tensors: Mapping[str, Tensor], bits: int) -> bool:
 
 
 def _encode_fp4(weight: QuantWeight) -> dict[str, Tensor]:
-    """Return the tensors of an NVFP4 or MXFP4 layer. The file holds the reciprocal of NVFP4's global scale."""
+    """Return the tensors of an NVFP4 or MXFP4 layer. The file holds the reciprocal of NVFP4's global scale.
+
+    Raise if the file cannot hold the scales exactly.
+    """
     dtype = _FP4_SCALES[replace(weight.scheme, activations=None)]
     is_nvfp4 = dtype == FP8
     has_global_scale = weight.row_scale is not None

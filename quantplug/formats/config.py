@@ -141,7 +141,7 @@ class Keys:
         raise self.invalid(name, text, "a positive number, from 1e-30 to 1e30")
 
     def names(self, name: str) -> tuple[str, ...] | None:
-        """Return a list of names."""
+        """Return a list of names. Refuse any other value."""
         value = self.first(name)
         if not isinstance(value, list | tuple | None):
             raise self.invalid(name, value, "a list of names")
@@ -158,7 +158,7 @@ class Keys:
         return {str(key): Keys(value or {}, f"{key!r:.80} of {name!r}") for key, value in members.items()}
 
     def sizes(self, name: str) -> tuple[int, int] | None:
-        """Return a number of rows and of columns, written as a list or as `128x128`."""
+        """Return a number of rows and of columns, written as a list or as `128x128`. Refuse any other value."""
         value = self.first(name)
         texts = value.split("x") if isinstance(value, str) else self.names(name)
         if texts is None:

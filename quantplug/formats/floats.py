@@ -40,7 +40,10 @@ def decode_fp4(
 
 
 def scalar(tensors: Mapping[str, Tensor], name: str, divides: bool = False) -> Tensor:
-    """Return a layer's single scale as a float32 factor of shape `[1]`. With `divides`, the file holds its inverse."""
+    """Return a layer's single scale as a float32 factor of shape `[1]`. With `divides`, the file holds its inverse.
+
+    Refuse a factor that is not finite.
+    """
     stored = require(tensors, name, FLOAT_DTYPES, None)
     require_shape(name, stored.flatten(), (1,), "one scale a layer")
     factor = stored.float().flatten().reciprocal() if divides else stored.float().flatten()

@@ -154,7 +154,10 @@ class GPTQFormat(GPTQFamily):
         return _transposed(weight, scheme, column_group=unless_consecutive(weight.row_group, scheme))
 
     def _match_settings(self, tensors: Mapping[str, Tensor], module: str | None) -> tuple[GPTQSettings, int, int, int]:
-        """Return the first of the module's settings that fit the tensors, with the rows, columns and group size."""
+        """Return the first of the module's settings that fit the tensors, with the rows, columns and group size.
+
+        Raise CheckpointError if none fit, if act-order lacks `g_idx`, or if the layout cannot hold the width.
+        """
         qweight = require(tensors, "qweight", _WORDS)
         qzeros = require(tensors, "qzeros", _WORDS)
         scales = require(tensors, "scales", FLOAT_DTYPES)
@@ -173,7 +176,10 @@ class GPTQFormat(GPTQFamily):
         return settings, rows, columns, group_size
 
     def _rotation_order(self, module: str | None, columns: int) -> int:
-        """Return the order of the Hadamard matrix that this layer's input passes, or 0 if it is not rotated."""
+        """Return the order of the Hadamard matrix that this layer's input passes, or 0 if it is not rotated.
+
+        Raise if the config asks for a rotation, but the layer's name or width does not tell which.
+        """
         if not self.config.rotated:
             return 0
         if not (module and ("." in module or HEAD.search(module))):
@@ -196,7 +202,11 @@ class GPTQFormat(GPTQFamily):
             raise CheckpointError(f"{bits}-bit planes need sizes that are multiples of 32, not {rows} x {columns}")
 
     def _zero_points(self, qzeros: Tensor, settings: GPTQSettings, rows: int) -> Tensor | None:
-        """Return the zero-points as uint8 `[groups, rows]`, or None if the layer is symmetric."""
+        """Check the zero-points against the config, and return them as uint8 `[groups, rows]`, or None if symmetric.
+
+        This is where v1 and v2 are told apart. A symmetric layer that is labelled v1 but stored as v2 is read as v2,
+        with a warning. Zero-points that otherwise contradict the config raise CheckpointError.
+        """
         bits = settings.bits
         middle = settings.scheme.middle_code
         packed = as_bytes(qzeros)
@@ -219,7 +229,8 @@ class GPTQFormat(GPTQFamily):
     def _undo_v1_offset(self, qzeros: Tensor, stored: Tensor, bits: int) -> Tensor:
         """Add back the 1 that v1 subtracts from each zero-point. `stored` holds the unpacked fields of `qzeros`.
 
-        Most writers subtract from each field. GPTQModel subtracts from whole words, so a borrow crosses fields.
+        Most writers subtract from each field. GPTQModel subtracts from whole words, so a borrow crosses fields. Raise
+        if GPTQModel applied an offset that cannot be undone.
         """
         writer = self._writer_version()
         by_field = (stored + 1) & ((1 << bits) - 1)
@@ -240,7 +251,10 @@ class GPTQFormat(GPTQFamily):
         return unpack(as_bytes(words), bits, stored.shape[1])
 
     def _writer_version(self) -> tuple[int, ...] | None:
-        """Return the version of GPTQModel that wrote the file, or None if the config names no such writer."""
+        """Return the version of GPTQModel that wrote the file, or None if the config names no such writer.
+
+        Raise if the version cannot be parsed.
+        """
         version = self.config.gptqmodel_version
         try:
             return None if version is None else Version(version).release

@@ -217,7 +217,7 @@ def _stated_layout(keys: Keys) -> str | None:
 
 
 def layer_settings(keys: Keys, base: GPTQSettings) -> GPTQSettings:
-    """Return `base` with the settings that `keys` overrides."""
+    """Return `base` with the settings that `keys` overrides. Refuse invalid values."""
     bits = keys.whole("bits", "wbits", "w_bit")
     group_size = keys.whole("group_size", "q_group_size")
     if bits is not None and not 1 <= bits <= 8:

@@ -243,7 +243,10 @@ def _number(tensors: Mapping[str, Tensor], name: str) -> float:
 
 
 def _read_header(tensors: Mapping[str, Tensor]) -> tuple[int, int, int, int, int]:
-    """Return the layer's rows, columns, bits, group size and axis, from its tiny tensors."""
+    """Return the layer's rows, columns, bits, group size and axis, from its tiny tensors.
+
+    Refuse invalid values, and options that current hqq has dropped.
+    """
     for name in ("quant_scale", "quant_zero"):
         if name in tensors and _number(tensors, name):
             raise CheckpointError(f"{name!r} is set; quantize again without it, as current hqq does")
@@ -285,7 +288,10 @@ def _checked_tensors(
 
 
 def _packed_words(tensors: Mapping[str, Tensor], bits: int) -> Tensor:
-    """Return `W_q` as integer words, also if `view_as_float` stored its bytes in a float tensor."""
+    """Return `W_q` as integer words, also if `view_as_float` stored its bytes in a float tensor.
+
+    Raise if `packing` contradicts the width.
+    """
     packing = _PACKINGS[bits]
     words = require_present(tensors, "W_q")
     if "packing" in tensors and tensors["packing"].flatten()[:16].tolist() != list(packing.name.encode()):
@@ -321,7 +327,8 @@ def _along_rows(codes: Tensor, bits: int, columns: int, scale: Tensor, zero: Ten
 def _down_columns(codes: Tensor, bits: int, columns: int, scale: Tensor, zero: Tensor) -> QuantWeight:
     """Build the weight of an axis-0 layer.
 
-    Element `i` of the flattened matrix has the scale `i % groups`, so the rows of scales repeat.
+    Element `i` of the flattened matrix has the scale `i % groups`, so the rows of scales repeat. Warn if its groups do
+    not divide its rows, since its scales then take more memory.
     """
     groups = scale.numel()
     repeats = math.lcm(groups, columns) // groups
@@ -335,7 +342,7 @@ def _down_columns(codes: Tensor, bits: int, columns: int, scale: Tensor, zero: T
 
 
 def _grouping(weight: QuantWeight) -> tuple[int, int]:
-    """Return the group size and the axis under which HQQ stores this weight."""
+    """Return the group size and the axis under which HQQ stores this weight. Raise if HQQ cannot hold its groups."""
     rows, columns = weight.shape
     group_size = min(weight.scheme.group_size or columns, columns)
     if weight.column_group is not None or columns % group_size:

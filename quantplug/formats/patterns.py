@@ -48,7 +48,7 @@ class Pattern:
         return plain["start"].replace("\\", "") if plain else ""
 
     def match(self, module: str) -> bool:
-        """Return whether the pattern matches at the start of the module's name."""
+        """Return whether the pattern matches at the start of the module's name. Raise if matching takes too long."""
         try:
             return self._compiled.match(module, timeout=_MATCH_SECONDS) is not None
         except (TimeoutError, MemoryError) as error:

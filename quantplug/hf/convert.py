@@ -76,7 +76,10 @@ def _unwrap(model: Any) -> nn.Module:
 
 
 def _recipes_by_layer(model: nn.Module, recipe: Recipe, skip: Sequence[str] | None) -> dict[str, Recipe]:
-    """Choose the layers to quantize, and return the recipe for each by name."""
+    """Choose the layers to quantize, and return the recipe for each by name.
+
+    Warn if `skip` makes the head quantized, by replacing the default that skips it.
+    """
     if skip and isinstance(skip, str):
         skip = [skip]
     head = output_head(model)

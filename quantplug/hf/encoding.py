@@ -46,7 +46,10 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
 
 
 def _collect_tensors(model: Any) -> tuple[dict[str, Tensor], dict[str, list[Weight]]]:
-    """Return the model's dense tensors by key, and the weights of its packed modules by module name."""
+    """Return the model's dense tensors by key, and the weights of its packed modules by module name.
+
+    Refuse a module that is under an adapter or wrapped by torch.compile.
+    """
     tensors: dict[str, Tensor] = {}
     weights: dict[str, list[Weight]] = {}
     for name, module in model.named_modules(remove_duplicate=False):

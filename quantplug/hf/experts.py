@@ -95,6 +95,7 @@ class ModelExperts(QuantExperts):
 
 
 def _warn_of_training(_gradient: Tensor) -> None:
+    """Warn that LoRA cannot train quantized experts. This is a gradient hook."""
     warn_once(logger, f"LoRA cannot train quantized experts, even if it targets them. To train them, {_LEAVE_DENSE}")
 
 

@@ -108,7 +108,7 @@ def tied_pair(model: nn.Module) -> tuple[str, str] | None:
 def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
     """Return the modules that `targets` asks to quantize, by name, and warn of others that must stay dense.
 
-    A tied head is chosen together with its embedding. It is an error if no module is chosen.
+    A tied head is chosen together with its embedding. Raise CheckpointError if no module is chosen.
     """
     embedding = _plain_embedding(model) if targets.embeddings else None
     heads = _head_modules(model)

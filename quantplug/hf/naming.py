@@ -162,7 +162,10 @@ class Naming:
         return EXPERT_PROJECTIONS[0]
 
     def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
-        """Map each module's name to the name that `save_pretrained` will store it under."""
+        """Map each module's name to the name that `save_pretrained` will store it under.
+
+        Raise if transformers would join such modules as it saves.
+        """
         # Each module gets a marker tensor, which transformers renames, and which is then found again by its identity.
         markers = {module: torch.zeros((), device="cpu") for module in modules}
         state = {f"{module}.mark": marker for module, marker in markers.items()}

@@ -53,7 +53,10 @@ class PlaceholderLayers:
         self._hide_quantized_keys(model)
 
     def fill(self, model: Any, dtype: torch.dtype, device: torch.device | str | None, kernel: str | None) -> None:
-        """Load the quantized layers into the model. With no `device`, each goes where its placeholder is."""
+        """Load the quantized layers into the model. With no `device`, each goes where its placeholder is.
+
+        Warn of stored biases that the model has no place for.
+        """
         replacements = {}
         for name in self._layers:
             module: Any = model.get_submodule(name)

@@ -120,7 +120,10 @@ class Quantizer(HfQuantizer):
         return model
 
     def _recipes(self, model: Any) -> dict[str, Recipe]:
-        """Return the recipe for each layer of a dense model that the quantization config selects."""
+        """Return the recipe for each layer of a dense model that the quantization config selects.
+
+        Refuse groups that run down the columns.
+        """
         recipes = {}
         for name in choose_modules(model, Targets.of_config(self._config)):
             settings = self._config.settings_for(name)
@@ -217,7 +220,10 @@ def _disable_hub_kernels(model: Any) -> None:
 
 
 def _merge_side_file(fields: dict[str, Any], model: Any, checkpoint_files: list[str] | None) -> dict[str, Any]:
-    """Return the quantization config, completed by a file such as `quantize_config.json` beside the weights."""
+    """Return the quantization config, completed by a file such as `quantize_config.json` beside the weights.
+
+    That file may be downloaded. Refuse a checkpoint that is not in safetensors files.
+    """
     if not checkpoint_files or not str(checkpoint_files[0]).endswith(".safetensors"):
         raise CheckpointError("quantplug reads a quantized checkpoint only from safetensors files")
     folder = Path(checkpoint_files[0]).parent

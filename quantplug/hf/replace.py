@@ -57,7 +57,10 @@ def warn_stays_dense(name: str, recipe: Recipe) -> None:
 
 
 def dequantize_modules(model: nn.Module) -> None:
-    """Replace each packed module with a dense one, and tie the head again if it was tied."""
+    """Replace each packed module with a dense one, and tie the head again if it was tied.
+
+    A module that was not made from a dense one stays, with a warning.
+    """
     tied = tied_pair(model)
     # Only the names are kept, so that each packed module is freed as soon as it is replaced.
     packed_names = [name for name, module in model.named_modules() if name and isinstance(module, PackedModule)]

@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 def save_model(model: Any, folder: str | Path, format: str | None = None, tokenizer: Any = None) -> None:
     """Save a quantized model into a new or empty folder, with the tokenizer and other files from its source.
 
-    By default the format is BitBLAS. If that cannot hold the model, one that can is used, with a warning.
+    By default the format is BitBLAS. If that cannot hold the model, one that can is used, with a warning. Refuse a
+    model that has an adapter or no quantized layer, or is not from transformers.
     """
     from quantplug.hf.quantizer import attach_quantizer
 

@@ -51,7 +51,10 @@ def load_causal_lm_configs(folder: Path, recipe: object = None) -> tuple[Any, di
 
 
 def sanitize_config(content: Any) -> Any:
-    """Return a config's JSON without what would make transformers fetch code, drive a terminal or return tuples."""
+    """Return a config's JSON without what would make transformers fetch code, drive a terminal or return tuples.
+
+    Warn of a dropped key that names code, and refuse a config with too many layers.
+    """
     if isinstance(content, str):
         return printable(content)
     if isinstance(content, list):
@@ -101,7 +104,8 @@ def build_empty_model(config: Any, cls: Any = None) -> Any:
 def _model_class(config: Any) -> Any:
     """Return the class that wrote the checkpoint, or transformers' default class for the config if that is unknown.
 
-    For a multimodal model that generates text, the class for the text part alone is preferred where there is one.
+    For a multimodal model that generates text, the class for the text part alone is preferred where there is one. Raise
+    if transformers has no class for the model.
     """
     import transformers
 

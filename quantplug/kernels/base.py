@@ -110,7 +110,8 @@ class Kernel(ABC):
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
         """Convert the weight to the kernel's layout, or raise KernelError.
 
-        It also does all compiling, so that `matmul` is safe inside a CUDA graph capture.
+        It also compiles all that `matmul` needs, so that `matmul` is safe inside a CUDA graph capture. The fused
+        norms and gates of `matmul_after` are compiled later, on their first call.
         """
 
     @abstractmethod

@@ -17,7 +17,7 @@ _DIGEST_BYTES = 32
 def cached_code(name: str, key: object, build: Callable[[], bytes]) -> bytes:
     """Return compiled code from the cache, or else call `build` and store its result.
 
-    `repr(key)` must hold all that the code depends on.
+    `repr(key)` must hold all that the code depends on. Warn if the cache cannot be used.
     """
     key_hash = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     path = settings.cache_folder() / "kernels" / f"{name}-{key_hash}.bin"

@@ -90,6 +90,7 @@ class CpuKernel(Kernel):
 
 
 def _pack_for_op(codes: Tensor) -> Tensor:
+    """Pack 4-bit codes into the layout of torch's int4 matmul for the CPU."""
     return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
 
 

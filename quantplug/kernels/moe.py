@@ -119,6 +119,7 @@ def _reassemble_stacks(tensors: list[Tensor], specs: str) -> list[Prepared]:
 
 
 def _check_routed_input(x: Tensor, stack: Prepared, expert_ids: Tensor, routing_weights: Tensor | None) -> None:
+    """Raise if `x` does not fit the stack, or the ids or weights are not `[tokens, slots]` on its device."""
     check_input(x, stack, None)
     if expert_ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"expert ids are int32 or int64, not {expert_ids.dtype}")
@@ -199,6 +200,7 @@ def _fake_experts(
 
 
 def _setup_experts_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Save what `_experts_backward` needs to run the layer again."""
     x, expert_ids, routing_weights, tensors, specs, gate_activation, biases = inputs
     ctx.specs = specs
     ctx.gate_activation = gate_activation
@@ -227,6 +229,7 @@ def _experts_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 def _stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:
+    """Run the op `stack_matmul`: a grouped matmul on a prepared stack, or with no `spec` on one dense tensor."""
     if spec:
         return grouped_matmul(x, reassemble(tensors, spec), expert_ids)
     (dense,) = tensors
@@ -234,6 +237,7 @@ def _stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: st
 
 
 def _differentiable_stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spec: str | None) -> Tensor:
+    """Compute `_stack_matmul` in ops that torch can differentiate."""
     if spec:
         return _dequantized_matmul(x, reassemble(tensors, spec), expert_ids)
     return _stack_matmul(x, expert_ids, tensors, None) + x[:0].sum()  # See `_dequantized_matmul` for this zero.
@@ -245,6 +249,7 @@ def _fake_stack_matmul(x: Tensor, expert_ids: Tensor, tensors: list[Tensor], spe
 
 
 def _setup_stack_matmul_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Save what `_stack_matmul_backward` needs to run the matmul again."""
     x, expert_ids, tensors, spec = inputs
     ctx.spec = spec
     ctx.save_for_backward(x, expert_ids, *tensors)

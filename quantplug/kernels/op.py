@@ -126,12 +126,14 @@ def check_input(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
 
 
 def _check_device(device: torch.device, prepared: Prepared) -> None:
+    """Raise ValueError unless all of the weight's tensors are on the input's device."""
     for tensor in prepared.tensors.values():
         if tensor.device != device:
             raise ValueError(f"the input is on {device}, but the layer is on {tensor.device}")
 
 
 def _remember_fast_path(key: tuple[Any, ...], x: Tensor, prepared: Prepared) -> None:
+    """Store the kernel's fast path for calls like this one, or None if it has none. A full table is emptied first."""
     if len(_fast_paths) >= _MAX_FAST_PATHS:
         _fast_paths.clear()
     kernel = KERNELS[prepared.spec.kernel]
@@ -142,6 +144,7 @@ def _remember_fast_path(key: tuple[Any, ...], x: Tensor, prepared: Prepared) -> 
 
 
 def _matmul(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    """Run the op `matmul`: check the input, rotate it if the weight needs that, and multiply on the weight's kernel."""
     prepared = reassemble(tensors, spec)
     check_input(x, prepared, bias)
     if x.shape[0] == 0:
@@ -162,7 +165,10 @@ def _norm_matmul(
     bias: Tensor | None,
     spec: str,
 ) -> tuple[Tensor, Tensor]:
-    """Return the matmul of the normalized input, and `x + residual`, which is empty if there is no residual."""
+    """Run the op `norm_matmul`: check the inputs, normalize `x + residual`, and multiply.
+
+    Return the product and `x + residual`, which is empty if there is no residual.
+    """
     if (weight.shape, weight.dtype, weight.device) != (x.shape[1:], x.dtype, x.device):
         raise ValueError(f"the norm's weight must be {x.dtype} [{x.shape[1]}] on {x.device}")
     residual_out = x.new_empty(0 if residual is None else x.shape)
@@ -173,6 +179,7 @@ def _norm_matmul(
 def _gated_matmul(
     gate: Tensor, up: Tensor, activation: str, tensors: list[Tensor], bias: Tensor | None, spec: str
 ) -> Tensor:
+    """Run the op `gated_matmul`: check the inputs, and multiply `activation(gate) * up` by the weight."""
     return _matmul_after(Gate(up, activation), gate, tensors, bias, spec)
 
 
@@ -191,6 +198,7 @@ def _matmul_after(step: Norm | Gate, x: Tensor, tensors: list[Tensor], bias: Ten
 
 
 def _lookup(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
+    """Run the op `lookup`: check the ids' shape, dtype and device, and dequantize their rows with any rotation."""
     prepared = reassemble(tensors, spec)
     if ids.dim() != 1 or ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"ids must be a vector of int32 or int64, not {ids.dtype} {list(ids.shape)}")
@@ -201,6 +209,7 @@ def _lookup(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
 
 
 def _dequantize(tensors: list[Tensor], spec: str) -> Tensor:
+    """Run the op `dequantize`: unpack the whole weight, and fold in any rotation."""
     prepared = reassemble(tensors, spec)
     return _fold_rotation(KERNELS[prepared.spec.kernel].dequantize(prepared), prepared)
 
@@ -248,6 +257,7 @@ def _fake_dequantize(tensors: list[Tensor], spec: str) -> Tensor:
 
 
 def _setup_matmul_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Save the packed weight for `_matmul_backward`, which does not need `x`."""
     _, tensors, bias, spec = inputs
     ctx.spec = spec
     ctx.has_bias = bias is not None

@@ -19,7 +19,7 @@ from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
-# The fastest comes first. The torch kernel refuses nothing, so a kernel after it serves only if it is requested.
+# In order of preference. The torch kernel refuses nothing, so a kernel after it serves only if it is requested.
 _IN_ORDER = HopperKernel, CudaKernel, UnpackingKernel, BitBLASKernel, CpuKernel, TorchKernel, DenseKernel
 KERNELS: dict[str, Kernel] = {kernel.name: kernel() for kernel in _IN_ORDER}
 
@@ -35,7 +35,10 @@ def requested_kernel(name: str | None = None) -> str | None:
 def prepare(
     weight: QuantWeight, dtype: torch.dtype, kernel: str | None = None, *, for_lookups: bool = False
 ) -> Prepared:
-    """Prepare `weight` on its device, for activations of `dtype`. Pass `for_lookups` for an embedding."""
+    """Prepare `weight` on its device, for activations of `dtype`. Pass `for_lookups` for an embedding.
+
+    This may compile kernels. Raise KernelError if a requested kernel cannot serve the weight.
+    """
     forced, candidates = _candidates(kernel, for_lookups)
     unrotated = weight.with_rotation(None)
 
@@ -46,7 +49,10 @@ def prepare(
 
 
 def prepare_stack(experts: Sequence[QuantWeight], dtype: torch.dtype, kernel: str | None = None) -> Prepared:
-    """Prepare one projection of many experts, which may differ only in their values and their order of columns."""
+    """Prepare one projection of many experts, which may differ only in their values and their order of columns.
+
+    Refuse experts that differ in more.
+    """
     if not experts:
         raise ValueError("a stack needs at least one expert")
     # An expert with tiny weights may have its scales in a dtype of wider range than the others.
@@ -92,6 +98,7 @@ def _stacking_key(weight: QuantWeight) -> tuple[object, ...]:
 
 
 def _check_stackable(experts: Sequence[QuantWeight]) -> None:
+    """Raise CheckpointError unless the experts share a `_stacking_key`, and if rotated their input scales."""
     for index, expert in enumerate(experts):
         if _stacking_key(expert) != _stacking_key(experts[0]):
             raise CheckpointError(
@@ -120,7 +127,7 @@ def _select(
 ) -> Prepared:
     """Return the result of the first kernel that accepts the weight, with the rotation attached, and log the choice.
 
-    `attempt` returns a kernel's prepared weight, or its reason for refusing.
+    `attempt` returns a kernel's prepared weight, or its reason for refusing. Raise KernelError if no kernel accepts it.
     """
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"activations are float16, bfloat16 or float32, not {dtype}")
@@ -167,7 +174,7 @@ def _describe_choice(weight: QuantWeight, spec: Spec, refusals: Mapping[str, str
     elif forced:
         why = "as requested"
     else:
-        why = "the fastest for this GPU"
+        why = "the first choice for this GPU"
     what = f"{weight.description} experts" if spec.experts else weight.description
     message = f"Kernel {spec.kernel} serves {what} in {spec.activation_dtype} on {weight.device} ({why})"
     if weight.scheme.activations:

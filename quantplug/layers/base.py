@@ -138,6 +138,7 @@ class PackedModule(nn.Module, ABC):
             self._buffers.update(packed)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Save each weight in canonical form, so that the state does not depend on the kernel."""
         for name, weight in zip(self._weight_shapes(), self.all_weights(), strict=True):
             destination |= {prefix + name + leaf: tensor for leaf, tensor in state_of(weight).items()}
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -152,7 +153,10 @@ class PackedModule(nn.Module, ABC):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Load the weights, which may have another scheme than the present ones, and leave the rest to torch."""
+        """Load the weights, which may have another scheme than the present ones, and leave the rest to torch.
+
+        Refuse a state that has only some of the weights.
+        """
         shapes = self._weight_shapes()
         assigns = local_metadata.get("assign_to_params_buffers", False)
         try:
@@ -198,6 +202,7 @@ def _buffer_name(name: str) -> str:
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors have the same shape, dtype and device."""
     return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
 
 

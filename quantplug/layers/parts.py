@@ -119,7 +119,10 @@ def rounded_to_int8(x: Tensor, all_gather: AllGather | None = None) -> Tensor:
 
 
 def _merge_like_neighbours(weights: Sequence[Weight]) -> Iterator[Weight]:
-    """Concatenate each run of weights that one kernel call can serve, such as q, k and v of the same scheme."""
+    """Concatenate each run of weights that one kernel call can serve, such as q, k and v of the same scheme.
+
+    Raise ValueError if the weights differ in their input width.
+    """
     if len({weight.shape[1] for weight in weights}) != 1:
         raise ValueError(f"a layer's parts need one input width, not shapes {[tuple(w.shape) for w in weights]}")
     runs: list[list[Weight]] = []
@@ -134,6 +137,7 @@ def _merge_like_neighbours(weights: Sequence[Weight]) -> Iterator[Weight]:
 
 
 def _are_like(first: Weight, second: Weight) -> bool:
+    """Return whether two weights can share one part: both are dense, or both are quantized alike."""
     if isinstance(first, QuantWeight) and isinstance(second, QuantWeight):
         return first.is_like(second)
     return isinstance(first, Tensor) and isinstance(second, Tensor)

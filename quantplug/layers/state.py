@@ -22,8 +22,9 @@ def state_of(weight: Weight) -> dict[str, Tensor]:
 def read_weight(state: MutableMapping[str, Tensor], prefix: str, shape: tuple[int, int]) -> Weight | None:
     """Remove one weight's entries from `state` and return the weight, or return None if there are none.
 
-    A trainer that resumes passes a checkpoint's tensors, and not a state dict. Those must not be taken for a weight,
-    so `scales` alone is ignored, and so is a `weight` of one byte a value, such as unscaled FP8.
+    A trainer that resumes passes a checkpoint's tensors, and not a state dict. Those must not be taken for a weight, so
+    `scales` alone is ignored, and so is a `weight` of one byte a value, such as unscaled FP8. Raise CheckpointError if
+    an entry is missing or the shape differs.
     """
     weight: Weight | None = None
     if prefix + "scheme" in state or prefix + "codes" in state:

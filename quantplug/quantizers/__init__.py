@@ -23,7 +23,8 @@ __all__ = ["Recipe", "quantize", "quantize_alike", "random_weight", "signal_to_n
 def quantize(dense: Tensor, recipe: str | Scheme = DEFAULT_RECIPE) -> QuantWeight:
     """Quantize a float `[out, in]` matrix, on the device that holds it.
 
-    A scheme with float zero-points (`-hqq`) is fitted to the weights. Any other is rounded to nearest.
+    A scheme with float zero-points (`-hqq`) is fitted to the weights. Any other is rounded to nearest. Raise if an
+    `auto` recipe finds no width that is good enough.
     """
     parsed = Recipe.parse(recipe)
     if parsed.embeddings or parsed.head:

@@ -99,6 +99,7 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
     """Quantize every matrix of every input in `batch`, and return one list of results for each input.
 
     All inputs have one shape, so that they share the kernel launches of the column loop. `dtype` is the model's dtype.
+    Raise if an input's statistics are not finite.
     """
     orders = []
     factors = []
@@ -151,7 +152,8 @@ def quantize_calibrated(batch: Sequence[Statistics], scheme: Scheme, dtype: torc
 def _factorize(hessian: Tensor, tokens: int, evenness: float = 1.0) -> tuple[Tensor, Tensor]:
     """Return the columns by rising importance, and the lower Cholesky factor of the damped Hessian in that order.
 
-    With an `evenness` of 1 all columns are damped alike, and with 0 each in proportion to its importance.
+    With an `evenness` of 1 all columns are damped alike, and with 0 each in proportion to its importance. Raise
+    CheckpointError if it cannot be factorized.
     """
     order = hessian.diagonal().argsort(stable=True)
     hessian = hessian[order][:, order]  # indexed in one step, CUDA would expand both indices to the Hessian's size

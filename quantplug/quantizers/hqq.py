@@ -76,6 +76,7 @@ def _fit_groups(groups: Tensor, largest_code: int, table_dtype: torch.dtype) -> 
 
 
 def _nearest_codes(values: Tensor, scale: Tensor, zero: Tensor, largest_code: int) -> Tensor:
+    """Round the values to codes, as floats. A scale of 0 counts as 1."""
     return torch.addcdiv(zero, values, scale.masked_fill(scale == 0, 1)).round_().clamp_(0, largest_code)
 
 

@@ -80,7 +80,7 @@ class Recipe:
 
 
 def split_options(recipe: str) -> tuple[str, dict[str, bool]]:
-    """Split a recipe into the part before any `+`, and the options after it."""
+    """Split a recipe into the part before any `+`, and the options after it. Refuse an unknown or repeated option."""
     base, *options = recipe.split("+")
     if not set(options) <= set(_OPTIONS) or len(set(options)) < len(options):
         raise CheckpointError(f"unknown recipe {recipe!r}; it may end in +rotate, +embeddings and +head, once each")

@@ -12,7 +12,10 @@ _LARGEST_SCALE = 32.0
 
 
 def plain_rotation(order: int, columns: int, device: torch.device) -> Rotation:
-    """Return the rotation by Hadamard blocks alone. Its scales are all 1, so it needs no calibration data."""
+    """Return the rotation by Hadamard blocks alone. Its scales are all 1, so it needs no calibration data.
+
+    Refuse a width that is no multiple of the blocks' order.
+    """
     if columns % order:
         raise CheckpointError(f"+rotate needs a multiple of {order} inputs, not {columns}; skip the layer or +rotate")
     return Rotation(order, torch.ones(columns, dtype=torch.float16, device=device))

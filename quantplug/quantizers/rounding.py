@@ -75,7 +75,8 @@ def _round_to_floats(dense: Tensor, scheme: Scheme) -> QuantWeight:
 def _global_scale(largest_scale: Tensor) -> Tensor:
     """Return NVFP4's global scale: a power of two, so that its reciprocal is exact too.
 
-    Stock vLLM needs the same global scale in q, k and v, so every matrix that can take the usual value gets it.
+    Stock vLLM needs the same global scale in q, k and v, so every matrix that can take the usual value gets it. Warn of
+    a matrix that needs another.
     """
     needed = (largest_scale / FP8_MAX).log2().ceil().clamp(min=-100).exp2()
     is_in_range = (needed <= _USUAL_GLOBAL_SCALE) & (needed > _USUAL_GLOBAL_SCALE / 4096)
@@ -113,6 +114,7 @@ def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _check_finite(scales: Tensor) -> None:
+    """Refuse a weight with NaN or infinite values, which show in its scales."""
     if not scales.is_meta and not scales.isfinite().all():
         raise CheckpointError("the weight holds NaN or infinite values, so it cannot be quantized")
 

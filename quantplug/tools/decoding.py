@@ -62,7 +62,7 @@ class Decoder:
 
     @torch.no_grad()
     def stream(self, prompts: Tensor, new_tokens: int) -> Iterator[list[int]]:
-        """Yield each step's new tokens, one for each prompt."""
+        """Yield each step's new tokens, one for each prompt. Raise if they would not fit the cache."""
         if prompts.shape[1] + new_tokens > self.capacity:
             raise OptionError(f"{prompts.shape[1]} + {new_tokens} tokens do not fit a cache of {self.capacity}")
         self._reset_cache()
@@ -175,7 +175,7 @@ def _static_cache(config: Any, capacity: int, int8: bool) -> Any:
     """Build a KV cache of a fixed size, in which every layer holds all tokens.
 
     Sliding windows are left to the masks, because transformers' sliding layers count tokens on the host, which a CUDA
-    graph cannot replay.
+    graph cannot replay. Raise OptionError for a kind of layer that it cannot serve.
     """
     config = config.get_text_config(decoder=True)
     layer_types = set(getattr(config, "layer_types", None) or ())

@@ -67,6 +67,7 @@ def run_trials(kernel: str, device: torch.device, dtype: torch.dtype) -> Iterato
 
 
 def _version(package: str) -> str | None:
+    """Return the installed version of a package, or None if it is not installed."""
     return next((each.version for each in metadata.distributions(name=package)), None)
 
 

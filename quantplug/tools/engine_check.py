@@ -90,6 +90,7 @@ def _run_probe(folder: str) -> tuple[dict[str, Any], str]:
 
 
 def _cure_for_missing_names() -> str:
+    """Return what the user should do when vLLM does not know quantplug's methods."""
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and "quantplug" not in allowed.split(","):
         return "add quantplug to VLLM_PLUGINS"

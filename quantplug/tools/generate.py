@@ -40,7 +40,10 @@ class Run:
 def prompt_tokens(
     config: Any, tokenizer: Any, prompt: str | None, is_chat: bool, random_length: int | None, seed: int
 ) -> list[int]:
-    """Return `random_length` random tokens if that is given, and otherwise the tokens of the prompt or the default."""
+    """Return `random_length` random tokens if that is given, and otherwise the tokens of the prompt or the default.
+
+    Refuse a `random_length` that the model cannot take.
+    """
     if random_length:
         check_length(config, random_length)
         generator = torch.Generator().manual_seed(seed)
@@ -52,7 +55,7 @@ def prompt_tokens(
 
 
 def chat_tokens(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
-    """Return the tokens of a chat, ending where the assistant is to answer."""
+    """Return the tokens of a chat, ending where the assistant is to answer. Raise if there is no chat template."""
     if not tokenizer.chat_template:
         raise OptionError("this model has no chat template; give it a plain --prompt")
     with as_checkpoint_error("the model's chat template fails"):
@@ -65,7 +68,10 @@ def detokenize(tokenizer: Any, tokens: list[int]) -> str:
 
 
 def eos_token_ids(model: Any, tokenizer: Any) -> set[int]:
-    """Return the tokens that end a sequence, according to the generation config or the tokenizer."""
+    """Return the tokens that end a sequence, according to the generation config or the tokenizer.
+
+    Refuse a config whose value is no token or list of tokens.
+    """
     configured = model.generation_config.eos_token_id
     tokens = configured if isinstance(configured, list) else [configured]
     tokens = [token for token in (*tokens, tokenizer.eos_token_id) if token is not None]

@@ -24,7 +24,7 @@ def check_recipe(recipe: str) -> None:
 def load_by_recipe(
     model: str | Path, dtype: torch.dtype | None, device: torch.device, recipe: str | None, kernel: str | None = None
 ) -> Any:
-    """Load a model as `load_model` does, but take torchao's recipes too."""
+    """Load a model as `load_model` does, but take torchao's recipes too. Those refuse a `kernel`."""
     if recipe is None or not recipe.startswith(TORCHAO_PREFIX):
         return load_model(model, dtype, device, recipe, kernel=kernel)
     torchao_recipe = TorchaoRecipe(recipe)

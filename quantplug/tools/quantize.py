@@ -65,7 +65,7 @@ class _Source:
 
     @property
     def can_be_checked(self) -> bool:
-        """Return False for a quantized model that transformers does not know, which is converted unchecked."""
+        """Return whether `check_folder` applies: the model is dense, or transformers knows its type."""
         return self.stored_config is None or is_known_to_transformers(self.model_config)
 
 
@@ -140,7 +140,10 @@ def _recipe_or_default(recipe: str | None, format: str | None) -> Recipe:
 
 
 def _open_source(model: str | Path, recipe: str | None) -> _Source:
-    """Find or download the checkpoint, and raise if it would not load, or is quantized although a recipe is given."""
+    """Find or download the checkpoint, and raise if it is quantized although a recipe is given.
+
+    If it `can_be_checked`, also raise if it would not load. Warn of an adapter beside it.
+    """
     folder = local_folder(model, MODEL_FILES)
     model_config, stored_config = read_configs(folder, recipe)
     source = _Source(str(model), folder, Checkpoint.in_folder(folder), model_config, stored_config)
@@ -156,7 +159,10 @@ def _open_source(model: str | Path, recipe: str | None) -> _Source:
 def _plan_converting(
     tensors: Checkpoint, source_format: formats.Format, format: str, device: torch.device | str, track: Track
 ) -> list[_Job]:
-    """Return a job for each layer of a quantized checkpoint. Each is decoded here, and again when it is written."""
+    """Return a job for each layer of a quantized checkpoint. Each is decoded here, and again when it is written.
+
+    Refuse a checkpoint with KV-cache scales, which would be lost.
+    """
     for key in tensors.entries:
         if key.endswith(CACHE_SCALES):
             raise CheckpointError(f"converting would lose the KV-cache scales, such as {key}")
@@ -191,7 +197,10 @@ class _QuantizingPlanner:
         self._dropped_keys: dict[str, list[str]] = {}  # A quantized embedding makes a stored tied head needless.
 
     def plan(self, track: Track) -> list[_Job]:
-        """Return a job for each layer to quantize. This unties the head in the source's `model_config` if need be."""
+        """Return a job for each layer to quantize. This unties the head in the source's `model_config` if need be.
+
+        Refuse a layer that is stored in a layout of its own. An `auto` recipe quantizes every layer here.
+        """
         tied = tied_pair(self._model)
         if tied and any(name in self._chosen for name in tied):
             self._settle_tie(*tied)
@@ -204,7 +213,10 @@ class _QuantizingPlanner:
         return [job for job in jobs if job is not None]
 
     def _settle_tie(self, embedding: str, head: str) -> None:
-        """Keep the head tied if it is quantized along with an equal embedding, and otherwise untie it."""
+        """Keep the head tied if it is quantized along with an equal embedding, and otherwise untie it.
+
+        Raise if it cannot be untied.
+        """
         tensors = self._source.tensors
         stored_head_keys = self._read_from[head].keys(tensors, None) if head in self._read_from else []
         source_keys = self._naming.source_keys(tensors.entries)
@@ -231,7 +243,11 @@ class _QuantizingPlanner:
         self._write_to.setdefault(head, StoredLayer(head))
 
     def _plan_layer(self, name: str) -> _Job | None:
-        """Return the layer's job, or None if an `auto` recipe leaves the layer dense."""
+        """Plan the layer's job. An `auto` recipe quantizes the whole layer here, to find its width.
+
+        If no width is good enough, warn and return None, which leaves the layer dense. Raise instead for an untied head
+        that has no stored weight of its own.
+        """
         module = self._chosen[name]
         stored = self._write_to[name]
         recipe = self._recipe
@@ -314,7 +330,10 @@ def _folder_bytes(folder: Path) -> int:
 
 
 def _write(source: _Source, jobs: Sequence[_Job], format: str, folder: Path, track: Track) -> Written:
-    """Write the jobs' layers, the source's other tensors and the configs into the folder."""
+    """Make the jobs' weights, and write them, the source's other tensors and the configs into the folder.
+
+    Warn of a copied tensor that is not finite.
+    """
     entries = source.tensors.entries
     kept_keys = _kept_keys(source, jobs)
     dense_names = dense_modules({key: entries[key].shape for key in kept_keys})
@@ -358,7 +377,10 @@ def _fused_layers_agree(schemes: Mapping[str, str], dense_names: Sequence[str]) 
 
 
 def _check_result(source: _Source, folder: Path, max_bytes: int | None) -> None:
-    """Raise if the written checkpoint would not load, or is larger than was asked for."""
+    """Raise if the written checkpoint is over `max_bytes`, or would not load.
+
+    The test of loading is skipped unless `source.can_be_checked`.
+    """
     if source.can_be_checked:
         with with_layer_name("the result would not load"):
             check_folder(folder, Checkpoint.in_folder(folder))

@@ -28,7 +28,10 @@ class Score:
 
 
 def read_tokens(model: str, config: Any, text: Path, max_tokens: int | None, context: int | None) -> tuple[Tensor, int]:
-    """Return a text file's tokens, and the length of a window, which is `context` or else a default."""
+    """Return a text file's tokens, and the length of a window, which is `context` or else a default.
+
+    Raise if the text is not UTF-8 or too short, or if its tokens or the window do not fit the model.
+    """
     try:
         ids = torch.tensor(_first_tokens(required_tokenizer(model, config), text, max_tokens))
     except UnicodeError as error:

@@ -43,7 +43,10 @@ class TorchaoRecipe:
         self._includes_head = "head" in options
 
     def apply(self, model: Any) -> None:
-        """Quantize or prune a dense model's linear layers in place, and raise if torchao passes over any."""
+        """Quantize or prune a dense model's linear layers in place, and raise if torchao passes over any.
+
+        Experts stay dense, with a warning.
+        """
         chosen = choose_modules(model, Targets(head=self._includes_head)).values()
         linears = {module for module in chosen if isinstance(module, nn.Linear)}
         if len(linears) < len(chosen):

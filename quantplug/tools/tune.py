@@ -67,7 +67,10 @@ class LayerShape:
 def layer_shapes(
     model: str | Path, recipe: str | None, ranks: int, fused: bool
 ) -> tuple[list[LayerShape], torch.dtype]:
-    """Return the distinct shapes of a model's quantized linear layers on one rank, and the activations' dtype."""
+    """Return the distinct shapes of a model's quantized linear layers on one rank, and the activations' dtype.
+
+    Raise if the model has none.
+    """
     config, stored_config = load_configs(local_folder(model, ["*.json"]), recipe)
     fmt = None if stored_config is None else formats.format_of(stored_config)
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
@@ -100,7 +103,8 @@ def layer_shapes(
 def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[int]) -> Iterator[Finding]:
     """Time every candidate tile at each batch size, save the best, and yield the finding.
 
-    Each result is saved as it is found, so an interrupted search keeps what it has.
+    Each result is saved as it is found, so an interrupted search keeps what it has. Raise KernelError if the kernel has
+    no tiles, or if a tile gives a wrong result.
     """
     weight = weight.with_rotation(None)  # A rotation happens before the GEMM.
     prepared = prepare(weight, dtype)
@@ -135,7 +139,10 @@ def tune_layer(weight: QuantWeight, dtype: torch.dtype, batch_bounds: Iterable[i
 
 
 def _shape_on_rank(name: str, linear: nn.Linear, ranks: int, head_dim: int) -> tuple[int, int]:
-    """Return the rows and the columns of a layer that one of `ranks` tensor-parallel ranks holds."""
+    """Return the rows and the columns of a layer that one of `ranks` tensor-parallel ranks holds.
+
+    Raise if the layer does not divide among them.
+    """
     leaf = name.rpartition(".")[2]
     if leaf in ("k_proj", "v_proj"):
         ranks = min(ranks, linear.out_features // head_dim)  # Any further ranks hold copies of a head.

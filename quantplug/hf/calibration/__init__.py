@@ -20,7 +20,8 @@ def calibrated_weights(
 ) -> dict[str, list[QuantWeight]]:
     """Return calibrated weights, by name, for each layer in `recipes` that is inside one of the model's blocks.
 
-    A layer that an `auto` recipe leaves dense is left out too. `source` is "self" or a file of samples.
+    A layer that an `auto` recipe leaves dense is left out too. `source` is "self" or a file of samples. This runs the
+    whole calibration, and refuses what cannot be calibrated.
     """
     check_calibratable(model)
     device = torch.device(device or model.device)

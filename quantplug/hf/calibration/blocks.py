@@ -187,7 +187,10 @@ def paused_passes(model: Any, batches: Sequence[Tensor], device: torch.device) -
 
 
 def next_block(passes: Sequence[PausedPass]) -> nn.Module | None:
-    """Return the block at which all the passes are waiting, or None if they have ended."""
+    """Return the block at which all the passes are waiting, or None if they have ended.
+
+    Raise if they wait at different blocks.
+    """
     if len({paused.block for paused in passes}) > 1:
         raise OptionError("the order of this model's blocks depends on its input, so it cannot be calibrated")
     return passes[0].block

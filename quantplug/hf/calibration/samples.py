@@ -42,7 +42,8 @@ _MIN_ROUNDED_VALUES = 1 << 20
 def sample_shape(model: Any) -> tuple[int, int]:
     """Return the number of samples and their length.
 
-    They give enough tokens for the widest layer's Hessian, as far as time and memory allow.
+    They give enough tokens for the widest layer's Hessian, as far as time and memory allow. Raise if the model's
+    context has no room for a sample.
     """
     length = min(_SAMPLE_LENGTH, max_sequence_length(model.config))
     if length < 4:
@@ -60,7 +61,10 @@ def _columns_to_calibrate(layer: Any) -> int:
 
 
 def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
-    """Return evenly spaced windows of a file's tokens. The model's weights are not used, only its shapes."""
+    """Return evenly spaced windows of a file's tokens. The model's weights are not used, only its shapes.
+
+    Raise if there is no tokenizer or far too little text, and warn if more text would help.
+    """
     if tokenizer is None:
         raise OptionError(f"the model has no tokenizer for {path}; calibrate on '{SELF}'")
     ids = tokenize(tokenizer, _read_text(path, tokenizer), add_special_tokens=False)
@@ -88,7 +92,10 @@ def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
 
 
 def _read_text(path: Path, tokenizer: Any) -> str:
-    """Return the text of a plain or JSON-lines file, cut down to excerpts if it is very long."""
+    """Return the text of a plain or JSON-lines file, cut down to excerpts if it is very long.
+
+    Raise OptionError if it cannot be read as UTF-8.
+    """
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

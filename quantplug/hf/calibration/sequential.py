@@ -65,7 +65,10 @@ def check_calibratable(model: Any) -> None:
 
 
 def layers_in_blocks(model: nn.Module, names: Sequence[str]) -> list[str]:
-    """Return the names that calibration covers: layers inside the blocks, and so neither the head nor an embedding."""
+    """Return the names that calibration covers: layers inside the blocks, and so neither the head nor an embedding.
+
+    Raise OptionError if there are none.
+    """
     in_blocks = {module for block in find_blocks(model) for module in block.modules()}
     layers = {name: model.get_submodule(name) for name in names}
     covered = [name for name, layer in layers.items() if layer in in_blocks and not isinstance(layer, nn.Embedding)]
@@ -112,6 +115,7 @@ def calibrate(
     """Calibrate each layer that `schemes` names, and return the results by name. The model is not changed.
 
     Each block is one step of `run_step`. `label` is the title of the progress bar, and starts each step's name.
+    Warn of layers that the samples never reach.
     """
     names = {model.get_submodule(name): name for name in schemes}
     batches = batches_of(samples)

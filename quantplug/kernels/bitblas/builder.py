@@ -53,6 +53,7 @@ def build(problem: Problem, target: str) -> bytes:
 
 
 def _import_library() -> Any:
+    """Import and return BitBLAS, with the patches and the log level that a build needs."""
     search_path = os.environ.get("PYTHONPATH", "")
     inspect.getmodule = _quick_getmodule  # type: ignore[assignment]
     import bitblas
@@ -86,6 +87,7 @@ def _load_or_tune(bitblas: Any, config: Any, target: str) -> Any:
 
 
 def _compile(bitblas: Any, config: Any, target: str, tuned: bool) -> Any:
+    """Build the library's operator, and tune it if `tuned`. Raise KernelError if it does not build."""
     # The library's default back end does not compile under CUDA 13. `from_database` skips the untuned build.
     operator = bitblas.Matmul(config, target=target, backend="tir", enable_tuning=tuned, from_database=tuned)
     if operator.libpath is None:

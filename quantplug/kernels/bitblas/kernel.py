@@ -98,6 +98,7 @@ def rejects_weight(weight: QuantWeight, dtype: torch.dtype) -> str | None:
 
 
 def _group_size(layer: QuantWeight | Spec) -> int:
+    """Return the columns in a group, which are at most the whole row."""
     return min(layer.scheme.group_size or layer.in_features, layer.in_features)
 
 
@@ -105,7 +106,8 @@ def _group_size(layer: QuantWeight | Spec) -> int:
 def _fastest_working_spec(plain: Spec, tuned_for: tuple[int, ...], device: torch.device) -> Spec:
     """Return the first spec whose operators build and are right: tuned before untuned, interleaved before plain.
 
-    Interleaved codes decode faster, but the library's schedules for small shapes read them as if they were plain.
+    Interleaved codes decode faster, but the library's schedules for small shapes read them as if they were plain. Warn
+    if a faster spec was passed over, and raise KernelError if none works.
     """
     may_interleave = plain.activation_dtype == torch.float16 and plain.scheme.bits in (2, 4)
     refusals: dict[str, None] = {}  # an ordered set

@@ -144,7 +144,10 @@ def _checked_code(problem: Problem, device: torch.device) -> bytes:
 
 
 def _run_builder(problem: Problem, device: torch.device) -> bytes:
-    """Build and check the operator in a child process, and return its shared object."""
+    """Build and check the operator in a child process, and return its shared object.
+
+    Raise KernelError if that fails or takes too long.
+    """
     logger.info("Building the BitBLAS operator %s", problem)
     with TemporaryDirectory() as temporary:
         result = Path(temporary) / "operator.so"

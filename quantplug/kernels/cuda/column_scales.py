@@ -89,6 +89,7 @@ def build(bits: int, dtypes: Dtypes, warps: int, gpu: Gpu) -> bytes:
 
 @cache
 def _load(bits: int, dtypes: Dtypes, warps: int, device: torch.device) -> driver.Function:
+    """Compile the kernel, and return it loaded on the device."""
     gpu = gpu_of(device)
     cubin = build(bits, dtypes, warps, gpu)
     return driver.Function(cubin, "column_scales", device.index, overlap=gpu.overlaps_launches)

@@ -105,6 +105,7 @@ class Function:
 
     @lru_cache(_CACHE_SIZE)  # noqa: B019 (functions are never unloaded)
     def _config(self, grid: tuple[int, int], threads: int, shared_bytes: int, stream: int) -> Any:
+        """Return the driver's launch configuration. It is cached, to keep launches cheap."""
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
@@ -116,6 +117,7 @@ class Function:
 
 
 def _launch_attributes(cluster: int, overlap: bool) -> list[Any]:
+    """Return the driver's attributes for programmatic dependent launch and for clusters, where they are asked for."""
     attributes = []
     if overlap:
         attribute = driver.CUlaunchAttribute()

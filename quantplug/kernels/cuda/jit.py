@@ -44,10 +44,12 @@ def _sources(folder: Path) -> dict[str, bytes]:
 
 @cache
 def _folder_digest(folder: Path) -> str:
+    """Return a hash of all CUDA sources in the folder, so that a change to any of them misses the cache."""
     return hashlib.sha256(repr(_sources(folder)).encode()).hexdigest()
 
 
 def _compile(source: Path, options: list[str]) -> bytes:
+    """Compile `source` with NVRTC, and return the cubin. Log any warnings, and raise KernelError on an error."""
     sources = _sources(source.parent)
     file = source.name
     names = [name.encode() for name in sources]

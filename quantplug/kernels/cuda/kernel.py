@@ -60,11 +60,16 @@ class CudaKernel(Kernel):
         return rejects_device(weight.device, self.uses_hopper) or rejects_weight(weight, dtype, gpu_of(weight.device))
 
     def prepare(self, weight: QuantWeight, dtype: torch.dtype) -> Prepared:
+        """Pack the weight and compile its GEMMs. If it may take 8-bit activations, test that GEMM on the GPU.
+
+        If the test fails, warn and pack again for 16-bit activations, or raise KernelError if the settings demand 8
+        bits.
+        """
         gpu = self._gpu(weight.device, weight.out_features, settings.is_batch_invariant())
         has_8bit_gemm = _has_8bit_gemm([weight], gpu)
         prepared = self.pack(weight, dtype, smallest_8bit_batch(weight.scheme, gpu) if has_8bit_gemm else None)
         _synchronize(prepared)
-        self.gemm_for(prepared, 1)  # This compiles the kernels.
+        self.gemm_for(prepared, 1)  # This compiles the GEMM kernels.
         if not has_8bit_gemm:
             return prepared
         if fault := _8bit_gemm_fault(self.gemm_for(prepared, _HUGE_BATCH), prepared, weight):
@@ -125,7 +130,7 @@ class CudaKernel(Kernel):
         prepared = self.pack_stack(experts, dtype, _8BIT_TOKENS_PER_EXPERT * len(experts) if has_8bit_gemm else None)
         _synchronize(prepared)
         for pairs in (1, _HUGE_BATCH):
-            self.grouped_gemm_for(prepared, pairs)  # This compiles the kernels.
+            self.grouped_gemm_for(prepared, pairs)  # This compiles the GEMM kernels.
         return prepared
 
     def pack_stack(
@@ -203,6 +208,7 @@ class CudaKernel(Kernel):
     def _build_grouped_gemm(
         self, spec_text: str, code_bytes: int, device: torch.device, quantizes: bool
     ) -> GroupedGemm:
+        """Build the `GroupedGemm` for a stack. It takes 8-bit activations if `quantizes` and it is able to."""
         spec = Spec.parse(spec_text)
         gpu = self._gpu(device, spec.out_features, spec.batch_invariant)
         shape = shape_of(spec, code_bytes, quantized_x=quantizes and gpu.uses_hopper and _has_row_scales(spec))

@@ -177,7 +177,10 @@ def build_prologue(config: PrologueConfig, few_tokens: bool, gpu: Gpu) -> bytes:
 
 @cache
 def load_prologue(config: PrologueConfig, gpu: Gpu, device_index: int) -> dict[bool, tuple[driver.Function, int, int]]:
-    """Return the loaded kernel, its blocks per token and its threads per block, for each value of `few_tokens`."""
+    """Return the loaded kernel, its blocks per token and its threads per block, for each value of `few_tokens`.
+
+    The first call for a config compiles it.
+    """
     gather_bytes = 16 * config.vectors if config.gathers else 0
     shared_bytes = max(gather_bytes, gpu.shared_bytes // 2)
     loaded = {}
@@ -220,7 +223,7 @@ def build_gather(gpu: Gpu) -> bytes:
 
 @cache
 def load_gather(gpu: Gpu, device_index: int) -> driver.Function:
-    """Return the gather kernel, loaded on the device."""
+    """Return the gather kernel, loaded on the device. The first call compiles it."""
     shared_bytes = gpu.shared_bytes_of_block()
     return driver.Function(build_gather(gpu), "gather", device_index, shared_bytes, overlap=gpu.overlaps_launches)
 

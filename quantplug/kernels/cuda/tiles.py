@@ -417,6 +417,7 @@ def _choose_mma_sizes(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, in
     warps = _resident_warps(tokens)
 
     def waves(height: int, blocks_per_sm: int) -> int:
+        """Return how many rounds the GPU needs to run all blocks of this height."""
         blocks = ceil_div(shape.row_tiles, height) * ceil_div(tokens, 32)
         return ceil_div(blocks, gpu.multiprocessors * blocks_per_sm)
 
@@ -473,6 +474,7 @@ def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
         return []
 
     def is_sensible(tile: WgmmaTile) -> bool:
+        """Return whether the tile's tokens suit the batch, and any split-K fits one wave with 2 steps a team."""
         if not min(tokens // 4, 128) <= tile.tokens <= max(tokens, 16):
             return False
         blocks = tile.patches(tokens, shape.row_tiles) * tile.split
