@@ -39,7 +39,7 @@ GPTQ_FAMILY = {
     "formats/bitblas.py",
     "methods/gptq.py",
     "methods/bitblas.py",
-    "serving/claim.py",
+    "serving/claim_gptq.py",
     "formats/awq.py",
     "formats/autoround.py",
 }

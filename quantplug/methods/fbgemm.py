@@ -36,7 +36,10 @@ class FbgemmFp8Config(StandaloneConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: Mapping[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> None:
-        """Only log the claim: the config's own `quant_method` leads here, and a built-in name may not override."""
+        """Log that this class takes the checkpoint, and return None.
+
+        vLLM picks the class by the config's own `quant_method`, and raises if one under a built-in name overrides.
+        """
         name = cls.get_name()
         if hf_quant_cfg.get("quant_method") == name and user_quant in (None, name):
             cls._log_claim(name, str(FbgemmFp8Format.stock_vllm_fault))

@@ -12,7 +12,7 @@ from quantplug.formats import Format, LayerSettings
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.gptq_config import PER_CHANNEL, GPTQConfig
 from quantplug.methods.standalone import StandaloneConfig, StandaloneLinearMethod
-from quantplug.serving.claim import stock_gptq_fault
+from quantplug.serving.claim_gptq import stock_gptq_fault
 
 
 class GPTQTorchConfig(StandaloneConfig):

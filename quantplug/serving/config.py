@@ -243,7 +243,10 @@ def _is_router(layer: LinearBase, name: str) -> bool:
 
 
 def _head_is_quantized(state: ModelState, name: str, vllm_config: Any) -> bool:
-    """Return whether the head needs our method. If the option `head` finds it dense, head.py makes a copy."""
+    """Return whether the head needs our method. If the option `head` finds it dense, head.py makes a copy.
+
+    A tied head stays dense: with a warning if the checkpoint's config says otherwise, and an error if the user does.
+    """
     stored = state.index.is_quantized(name) if state.format else None
     is_quantized = state.targets.includes(name, Role.HEAD) if stored is None else stored
     model_config = vllm_config and vllm_config.model_config

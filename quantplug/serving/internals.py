@@ -1,5 +1,6 @@
 """Every name of vLLM's that quantplug needs and that is no public hook, each with the reason.
 
+Elsewhere we use only the documented ways to add a method, a loader or a pass, and the public attributes of layers.
 A new release of vLLM is most likely to break this file. tests/serving/test_internals.py has a test for each entry.
 """
 
@@ -47,6 +48,11 @@ def check_all_loaded(model: nn.Module, loaded: set[str], linear_layers_too: bool
     filled = {id(parameters[name]) for name in loaded if name in parameters}
     aliases = {name for name, parameter in parameters.items() if id(parameter) in filled}
     DefaultModelLoader.track_weights_loading(None, model, loaded | aliases, quantized=linear_layers_too)
+
+
+def skip_loaders_own_check(loader: Any) -> None:
+    """Keep a loader from running `check_all_loaded` itself, after the load: it would report our packed tensors."""
+    loader.enable_weights_track = False
 
 
 def exempt_from_layerwise_reload(layer: nn.Module) -> None:

@@ -4,8 +4,8 @@ vLLM's own slicing cannot cut a group or a packed word, so a layer takes whole w
 
 1. While the model's `load_weights` runs, the layer's parameters are empty placeholders.
 2. Their `weight_loader`s pass each whole weight to `LayerLoader.receive`, which keeps this rank's slice.
-3. Once all slices are there, they are prepared for a kernel. A reload writes the result over the old tensors, so
-   captured CUDA graphs stay valid.
+3. Once all slices are there, they are prepared for a kernel: at once, and not in `process_weights_after_loading`. A
+   reload writes the result over the old tensors, so captured CUDA graphs stay valid.
 4. When `load_weights` returns, the prepared tensors take the place of the placeholders.
 """
 
@@ -44,7 +44,6 @@ class LayerLoader(ABC, Generic[Shard]):
         self.placeholders: dict[str, nn.Parameter] = {}
         self._prepared = nn.Module()  # holds the tensors of `parts`
         self._slices: dict[Any, Weight] = {}
-        layer.quantplug = self
         internals.exempt_from_layerwise_reload(layer)
 
     def add_placeholder(self, name: str, weight_loader: Callable[..., Any], data: Tensor | None = None) -> Any:
@@ -56,7 +55,7 @@ class LayerLoader(ABC, Generic[Shard]):
         return placeholder
 
     def after_model_is_built(self) -> None:
-        """Do what must wait until the model's constructor has returned."""
+        """Forbid transfers that would bypass this loader. That must wait until the model's constructor has returned."""
         internals.refuse_load_plans(self.layer)
 
     def show_placeholders(self) -> None:
@@ -124,7 +123,7 @@ class LayerLoader(ABC, Generic[Shard]):
 
     @abstractmethod
     def _keep_slice(self, weight: Weight, shard: Shard) -> None:
-        """Apply the options to a whole module's weight, and put this rank's slice of it in `_slices`."""
+        """Put this rank's slice of a whole weight in `_slices`, with the options applied. Refuse a wrong shape."""
 
     @abstractmethod
     def _missing(self) -> str | None:
@@ -170,10 +169,15 @@ class LayerLoader(ABC, Generic[Shard]):
         overwrite_parameters(self._prepared, staged)
 
 
+def loader_of(layer: nn.Module) -> LayerLoader[Any] | None:
+    """Return a layer's loader, or None if quantplug does not serve the layer."""
+    return vars(layer).get("quantplug")
+
+
 def layer_loaders(model: nn.Module) -> Iterator[LayerLoader[Any]]:
     """Yield the loader of each layer that quantplug serves in the model. A layer that its class dropped has none."""
     for layer in model.modules():
-        if isinstance(loader := vars(layer).get("quantplug"), LayerLoader):
+        if loader := loader_of(layer):
             yield loader
 
 

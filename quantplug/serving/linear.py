@@ -22,8 +22,8 @@ from quantplug.serving.sharding import (
     RowRange,
     ShardId,
     first_column_of_rank,
-    part_indices,
     rows_of_rank,
+    shard_indices,
     wrong_row_count,
 )
 from quantplug.serving.state import state_for
@@ -51,10 +51,10 @@ class QuantplugLinearMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         """Give the layer a `LinearLoader`, and an empty `weight` whose `weight_loader` leads there."""
-        LinearLoader(
+        layer.quantplug = LinearLoader(
             layer,
             self,
-            part_rows=list(output_partition_sizes),
+            shard_rows=list(output_partition_sizes),
             columns=input_size_per_partition,
             whole_columns=input_size,
             dtype=params_dtype,
@@ -73,8 +73,8 @@ class QuantplugLinearMethod(LinearMethodBase):
         if not loader.parts:
             raise CheckpointError(f"{loader.name}: the layer is called, but no weights were loaded into it")
         parts = loader.parts[-1:] if loader.is_head_too else loader.parts
-        gather = tensor_model_parallel_all_gather if loader.columns < loader.whole_columns else None
-        return apply_parts(layer, parts, x, bias, gather)
+        all_gather = tensor_model_parallel_all_gather if loader.columns < loader.whole_columns else None
+        return apply_parts(layer, parts, x, bias, all_gather)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         """Return the rows of an embedding for these token ids."""
@@ -91,14 +91,15 @@ class QuantplugLinearMethod(LinearMethodBase):
 class LinearLoader(LayerLoader[ShardId]):
     """Turns the modules of a linear layer, a head or an embedding into this rank's parts.
 
-    `part_rows` and `columns` are this rank's sizes. `_slices` is keyed by each slice's first row in the layer.
+    `shard_rows` has this rank's rows of each module, such as q, k and v, and `columns` its columns. Shards that are
+    alike become one of the `parts`. `_slices` is keyed by each slice's first row in the layer.
     """
 
     def __init__(
         self,
         layer: Any,
         method: QuantplugLinearMethod,
-        part_rows: list[int],
+        shard_rows: list[int],
         columns: int,
         whole_columns: int,
         dtype: torch.dtype,
@@ -106,7 +107,7 @@ class LinearLoader(LayerLoader[ShardId]):
     ) -> None:
         state = state_for(method.quant_config)
         super().__init__(layer, state, state.layer_name(layer, getattr(layer, "prefix", "")), dtype)
-        self.part_rows = part_rows
+        self.shard_rows = shard_rows
         self.columns = columns
         self.whole_columns = whole_columns
         self.vllm_loader = vllm_loader  # the layer's own. It is asked which rows and columns are this rank's
@@ -125,7 +126,7 @@ class LinearLoader(LayerLoader[ShardId]):
         self.receive(loaded_weight, loaded_shard_id)
 
     def after_model_is_built(self) -> None:
-        """Also, if the model's class replaced our `weight_loader`, keep that one for sharding and restore ours.
+        """Restore our `weight_loader` if the model's class replaced it, and keep the class's one for sharding.
 
         Mamba's class does so, and picks other rows than the layer's own loader would.
         """
@@ -140,13 +141,13 @@ class LinearLoader(LayerLoader[ShardId]):
         self._slices = {0: weight}
 
     def module_name(self, shard: ShardId) -> str:
-        indices = part_indices(shard, len(self.part_rows))
-        is_one_module = len(indices) == 1 and len(self._module_names) == len(self.part_rows)
+        indices = shard_indices(shard, len(self.shard_rows))
+        is_one_module = len(indices) == 1 and len(self._module_names) == len(self.shard_rows)
         return self._module_names[indices[0]] if is_one_module else self.name
 
     def fill_with_dummies(self) -> None:
         first_row = 0
-        for rows in self.part_rows:
+        for rows in self.shard_rows:
             dummy = self._dummy(self._module_at(first_row), rows, self.whole_columns)
             self._slices[first_row] = self._slice(dummy, RowRange(0, rows, first_row), first_column=0)
             first_row += rows
@@ -168,14 +169,14 @@ class LinearLoader(LayerLoader[ShardId]):
     def _missing(self) -> str | None:
         filled = sum(weight.shape[0] for weight in self._leading_slices())
         is_padded_vocabulary = filled > 0 and self.role is not Role.LINEAR
-        if filled == sum(self.part_rows) or is_padded_vocabulary:
+        if filled == sum(self.shard_rows) or is_padded_vocabulary:
             return None
         names = ", ".join(self._module_names)
         return f"{self.name}: the checkpoint has no weights for its rows from {filled} on (from {names})"
 
     def _prepare_parts(self, staged: nn.Module) -> tuple[Part, ...]:
         weights = [weight.to(self.device) for weight in self._leading_slices()]
-        padding = sum(self.part_rows) - sum(weight.shape[0] for weight in weights)
+        padding = sum(self.shard_rows) - sum(weight.shape[0] for weight in weights)
         if padding:
             weights[-1] = _pad_rows(weights[-1], padding)
         if self.columns < self.whole_columns:
@@ -201,13 +202,13 @@ class LinearLoader(LayerLoader[ShardId]):
 
     def _module_at(self, row: int) -> str:
         """Return the name of the checkpoint's module that holds one of the layer's rows."""
-        return self.module_name(bisect_right(list(accumulate(self.part_rows)), row))
+        return self.module_name(bisect_right(list(accumulate(self.shard_rows)), row))
 
     def _ranges_of_rank(self, rows: int, shard: ShardId) -> tuple[list[RowRange], int]:
-        """Return this rank's rows of a module that has `rows` in all, and its first column."""
+        """Return this rank's rows of a module that has `rows` in all, and its first column. Refuse a wrong count."""
         if self.columns == self.whole_columns:
-            return rows_of_rank(self.layer, self.vllm_loader, sum(self.part_rows), rows, shard), 0
-        if rows != sum(self.part_rows):
+            return rows_of_rank(self.layer, self.vllm_loader, sum(self.shard_rows), rows, shard), 0
+        if rows != sum(self.shard_rows):
             raise wrong_row_count(rows)
         first_column = first_column_of_rank(self.layer, self.vllm_loader, self.columns, self.whole_columns)
         return [RowRange(0, rows, 0)], first_column

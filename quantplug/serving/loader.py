@@ -28,7 +28,7 @@ from quantplug.errors import CheckpointError, OptionError
 from quantplug.serving import internals
 from quantplug.serving.config import QuantplugConfig
 from quantplug.serving.fusion import set_up_fusion
-from quantplug.serving.model import ModelWeights
+from quantplug.serving.model import ModelLoading, loading_of
 from quantplug.serving.options import Options, refuse_unsupported_flags
 from quantplug.serving.state import ModelState
 
@@ -40,7 +40,7 @@ class QuantplugLoader(BaseModelLoader):
     """Goes before one of vLLM's loaders as a mixin. It changes nothing for a model that quantplug does not serve."""
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
-        """Build the model under a `ModelState` of its own, and put `ModelWeights` in front of its `load_weights`."""
+        """Build the model under a `ModelState` of its own, and put `ModelLoading` in front of its `load_weights`."""
         build = partial(super().create_model, vllm_config, model_config, prefix)
         config = _config_of(vllm_config, model_config)
         if config is None:
@@ -52,33 +52,36 @@ class QuantplugLoader(BaseModelLoader):
         with state.building():
             model = build()
         checks_dense_tensors = self.load_config.model_loader_extra_config.get("enable_weights_track") is not False
-        ModelWeights(model, state, model_config, checks_dense_tensors)
+        ModelLoading(model, state, model_config, checks_dense_tensors).attach()
         return model
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         """Load the model from its files, or with random weights under `--load-format dummy`."""
-        weights = vars(model).get("quantplug")
-        if weights is None:
+        loading = loading_of(model)
+        if loading is None:
             super().load_weights(model, model_config)
             return
-        self.enable_weights_track = False  # `ModelWeights` runs this check, at a time when it sees no packed tensors
-        weights.expect_checkpoint(reuses_buffers=self.load_config.load_format in _STREAMING_FORMATS)
+        internals.skip_loaders_own_check(self)
+        loading.expect_checkpoint(reuses_buffers=self.load_config.load_format in _STREAMING_FORMATS)
         super().load_weights(model, model_config)
         if isinstance(self, DummyModelLoader):
-            weights.fill_with_dummies()
-        if not weights.is_loaded:
-            weights.end_first_load()
+            loading.fill_with_dummies()
+        if not loading.is_loaded:
+            loading.end_first_load()
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """Return the checkpoint's tensors. For a reload, first read its config and headers, before anything changes."""
-        weights = vars(model).get("quantplug")
-        if weights is not None and weights.is_loaded:
-            self._switch_checkpoint(weights, model_config)
-            weights.expect_checkpoint(reuses_buffers=self.load_config.load_format in _STREAMING_FORMATS)
+        loading = loading_of(model)
+        if loading is not None and loading.is_loaded:
+            self._switch_checkpoint(loading, model_config)
+            loading.expect_checkpoint(reuses_buffers=self.load_config.load_format in _STREAMING_FORMATS)
         return super().get_all_weights(model_config, model)
 
     def _new_state(self, config: QuantplugConfig, vllm_config: Any, model_config: Any, prefix: str) -> ModelState:
-        """Return the state for a model that is about to be built: its options, and the index of its checkpoint."""
+        """Return the state for a model that is about to be built: its options, and the index of its checkpoint.
+
+        It refuses options and flags that cannot apply.
+        """
         state = ModelState.of_config(config)
         refuse_unsupported_flags(vllm_config)
         overrides = model_config.hf_overrides
@@ -97,20 +100,20 @@ class QuantplugLoader(BaseModelLoader):
         state.index.read(self._tensor_dtypes(model_config), state.format)
         return state
 
-    def _switch_checkpoint(self, weights: ModelWeights, model_config: Any) -> None:
+    def _switch_checkpoint(self, loading: ModelLoading, model_config: Any) -> None:
         """Index the files of a reload. From another path, read their config too: it says what zero-points mean."""
-        state = weights.state
+        state = loading.state
         fmt = state.format
-        if model_config.model != weights.source:
+        if model_config.model != loading.source:
             fmt = _read_format(model_config.model)
             if type(fmt) is not type(state.format):
                 raise CheckpointError(
-                    f"{model_config.model} is in another format than {weights.source}; restart the engine on it"
+                    f"{model_config.model} is in another format than {loading.source}; restart the engine on it"
                 )
         if dtypes := self._tensor_dtypes(model_config):
             state.index.read(dtypes, fmt)
         state.format = fmt
-        weights.source = model_config.model
+        loading.source = model_config.model
 
     def _tensor_dtypes(self, model_config: Any) -> dict[str, torch.dtype]:
         """Return the dtype of each tensor that will be loaded, by key. It is empty if there are no headers to read."""

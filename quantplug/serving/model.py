@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
@@ -25,8 +26,8 @@ from quantplug.serving.summary import layer_table
 logger = logging.getLogger(__name__)
 
 
-class ModelWeights:
-    """Stands in for the `load_weights` of a model that was just built. The model holds it as `model.quantplug`.
+class ModelLoading:
+    """Stands in for the `load_weights` of a model that was just built. It is `model.quantplug_loading`.
 
     A load from files is one call of `load_weights`, announced by `expect_checkpoint`. A weight transfer is any number
     of calls, and lasts until vLLM runs the layers' hooks.
@@ -44,11 +45,14 @@ class ModelWeights:
         self._expects_checkpoint = False
         self._head_copy = set_up_head(model, state, model_config)
         self._untied_head = self._find_untied_head()
-        for loader in layer_loaders(model):
+
+    def attach(self) -> None:
+        """Take the place of the model's `load_weights`, and have vLLM call `end_transfer` when a load ends."""
+        for loader in layer_loaders(self._model):
             loader.after_model_is_built()
             internals.call_after_every_load(loader.layer, self.end_transfer)
-        model.load_weights = self.load_weights
-        model.quantplug = self
+        self._model.load_weights = self.load_weights
+        self._model.quantplug_loading = self
 
     def expect_checkpoint(self, reuses_buffers: bool) -> None:
         """Announce that the next call of `load_weights` brings a whole checkpoint."""
@@ -192,9 +196,14 @@ class ModelWeights:
                 joiner.delivered.add("lm_head.weight")
 
 
+def loading_of(model: nn.Module) -> ModelLoading | None:
+    """Return what runs a model's loads, or None if quantplug does not serve the model."""
+    return vars(model).get("quantplug_loading")
+
+
 def _has_scaled_cache(layer: nn.Module) -> bool:
     """Return whether a module is an attention layer whose KV cache is FP8, under scales that a checkpoint gives."""
-    return hasattr(layer, "impl") and getattr(layer, "kv_cache_dtype", None) in ("fp8", "fp8_e4m3")
+    return isinstance(layer, AttentionLayerBase) and getattr(layer, "kv_cache_dtype", None) in ("fp8", "fp8_e4m3")
 
 
 def _has_loaded_scale(layer: Any) -> bool:

@@ -50,7 +50,7 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         """Give the layer an `ExpertLoader` with its empty placeholders, and dense biases if the model has them."""
-        loader = ExpertLoader(layer, self._state, params_dtype)
+        loader = layer.quantplug = ExpertLoader(layer, self._state, params_dtype)
         self._activation = activation_of(layer) or ""
         if not self.moe.has_bias:
             return

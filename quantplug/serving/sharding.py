@@ -25,10 +25,10 @@ class RowRange:
     destination: int
 
 
-def part_indices(shard_id: ShardId, parts: int) -> tuple[int, ...]:
-    """Return the indices of the parts of a fused layer that a shard id names. None names all."""
+def shard_indices(shard_id: ShardId, count: int) -> tuple[int, ...]:
+    """Return the indices of the shards, of `count` in a fused layer, that a shard id names. None names all."""
     if shard_id is None:
-        return tuple(range(parts))
+        return tuple(range(count))
     if isinstance(shard_id, tuple):
         return shard_id
     return (_QKV[shard_id] if isinstance(shard_id, str) else shard_id,)
@@ -37,7 +37,10 @@ def part_indices(shard_id: ShardId, parts: int) -> tuple[int, ...]:
 def rows_of_rank(
     layer: Any, vllm_loader: Callable[..., None], own_rows: int, rows: int, shard_id: ShardId
 ) -> list[RowRange]:
-    """Return the runs of a module's `rows` that this rank holds, as the layer's `vllm_loader` would place them."""
+    """Return the runs of a module's `rows` that this rank holds, as the layer's `vllm_loader` would place them.
+
+    Raises a CheckpointError if the rows do not fit the layer.
+    """
     ranges = list(_ranges(_probe(layer, vllm_loader, (own_rows, 1), (rows, 1), shard_id)))
     # vLLM's loader may drop surplus rows without a word.
     if layer.tp_size == 1:
@@ -64,7 +67,7 @@ def _whole_rows(layer: Any, shard_id: ShardId) -> int | None:
     sizes = getattr(layer, "output_sizes", None) or [getattr(layer, "output_size", 0)]
     if isinstance(layer, QKVParallelLinear):  # its sizes count each copy of a replicated head
         sizes = [sizes[0], *(size // layer.num_kv_head_replicas for size in sizes[1:])]
-    return sum(sizes[index] for index in part_indices(shard_id, len(sizes))) or None
+    return sum(sizes[index] for index in shard_indices(shard_id, len(sizes))) or None
 
 
 def _probe(

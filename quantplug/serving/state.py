@@ -112,7 +112,10 @@ def state_being_built() -> ModelState | None:
 
 
 def state_for(config: Any) -> ModelState:
-    """Return the state of the model that is being built, or a new one for a layer outside an engine."""
+    """Return the state of the model that is being built, or a new one for a layer outside an engine.
+
+    Raises an OptionError inside an engine whose model loader is not ours.
+    """
     if state := state_being_built():
         return state
     if config.source is not None:

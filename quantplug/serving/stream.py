@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format
 from quantplug.module_names import CACHE_SCALES, EMBEDDING, EXPERT_BIASES, FUSED_WEIGHTS, HEAD, canonical_key
+from quantplug.serving.layer import loader_of
 from quantplug.serving.moe import ExpertLoader
 from quantplug.serving.state import ModelState
 from quantplug.serving.tracking import StoredModule, TrackedWeight
@@ -44,7 +45,7 @@ class TensorJoiner:
         self._experts: dict[str, tuple[str, ExpertLoader]] = {
             loader.name: (path, loader)
             for path, layer in model.named_modules()
-            if isinstance(loader := vars(layer).get("quantplug"), ExpertLoader)
+            if isinstance(loader := loader_of(layer), ExpertLoader)
         }
 
     @property
@@ -103,7 +104,7 @@ class TensorJoiner:
         return name in self._stored_names and not is_dense_weight
 
     def _release(self, fmt: Format, module: str) -> Iterator[tuple[str, Tensor]]:
-        """Pass on the tensors that were kept for a module."""
+        """Pass on the tensors that were kept for a module, or refuse them if its codes are missing."""
         tensors = self._waiting.pop(module)
         if tensors.keys() & fmt.fused_names:
             self._deliver_fused(fmt, module, tensors)
@@ -145,5 +146,6 @@ class TensorJoiner:
 
 
 def _decode(fmt: Format, module: str, tensors: dict[str, Tensor], device: torch.device) -> QuantWeight:
+    """Copy a module's tensors to the device, and decode them there."""
     with with_layer_name(module):
         return fmt.decode({name: tensor.to(device) for name, tensor in tensors.items()}, module)

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from quantplug.kernels import Spec
+from quantplug.serving.layer import loader_of
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 
@@ -29,7 +30,7 @@ def layer_table(model: nn.Module) -> str:
 
 def _scheme_and_kernel(layer: nn.Module) -> tuple[str, str]:
     """Return a layer's two cells. A fused layer whose parts differ lists them all."""
-    loader = vars(layer).get("quantplug")
+    loader = loader_of(layer)
     if loader is None or not loader.parts:
         return "dense", "vLLM's"
     kernels = dict.fromkeys(Spec.parse(part.spec).kernel if part.spec else "torch" for part in loader.parts)

@@ -1,7 +1,8 @@
 """A quantized weight that passes for a dense one, so that a model's class loads it as it would load that.
 
 Classes permute, split and join a weight before they hand it to a layer. A `TrackedWeight` follows such moves by the
-stored row and column of each element. Any other operation unpacks it, and so does a copy into a dense parameter.
+stored row and column of each element. A change in place is refused. Any other operation unpacks it, and so does a
+copy into a dense parameter.
 """
 
 import logging

@@ -55,7 +55,7 @@ def check_engine() -> EngineReport:
 
 @torch.no_grad()
 def _write_tiny_model(folder: Path) -> Tensor:
-    """Write a random Llama as a GPTQ file, and return the logprobs of the prompt's tokens under its unpacked twin."""
+    """Write a random 4-bit Llama, and return the logprobs of the prompt's tokens under its unpacked twin."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -68,7 +68,7 @@ def _write_tiny_model(folder: Path) -> Tensor:
     )
     torch.manual_seed(0)
     model = quantize_model(LlamaForCausalLM(config).half(), "int4-g64", kernel="torch")
-    save_model(model, folder, "gptq")
+    save_model(model, folder)
     ids = torch.tensor(_PROMPT)
     logits = dequantize_model(model).float()(ids[None]).logits[0, :-1]
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]

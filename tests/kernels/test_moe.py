@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantplug import CheckpointError, QuantExperts, QuantLinear, kernels, quantize
+from quantplug import CheckpointError, OptionError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.kernels.activations import gated
 from quantplug.layers.stacks import apply_stacks
 from quantplug.weight import concat_rows
@@ -224,7 +224,7 @@ def test_misuse_is_named():
         kernels.prepare_stack([*down[:5], make_weight(264, 136, 8, device=DEVICE)], torch.bfloat16)
     with pytest.raises(CheckpointError, match="do not fit together"):
         QuantExperts(gate, up, gate, torch.bfloat16)
-    with pytest.raises(CheckpointError, match="silu, gelu"):
+    with pytest.raises(OptionError, match="silu, gelu"):
         QuantExperts(gate, up, down, torch.bfloat16, activation="relu")
     x, ids, weights = inputs(4, 264, 6)
     with pytest.raises(ValueError, match="weights must be"):

@@ -135,7 +135,7 @@ def load_drafter(pair, head):
 
     VllmConfig._validate_model_runner = lambda self: None  # it refuses speculation on a CPU
     target = architectures.load(pair.target, 0, 1, **engine_options(pair, head))
-    config = target.quantplug.state.vllm_config
+    config = target.quantplug_loading.state.vllm_config
     architectures.use_cuda_class(config.speculative_config.draft_model_config.architectures[0])
     with set_current_vllm_config(config), architectures.without_dense_kernels():
         drafter = load_eagle_model(target, config)

@@ -21,7 +21,7 @@ from vllm.model_executor.offloader import UVAOffloader
 import quantplug
 from quantplug.methods import HQQConfig, register
 from quantplug.serving import internals
-from quantplug.serving.model import ModelWeights
+from quantplug.serving.model import ModelLoading
 from quantplug.serving.state import ModelState
 
 # vLLM's documented ways to add a quantization method, a model loader and a compiler pass, and the layers they see.
@@ -99,6 +99,13 @@ def test_check_all_loaded():
         internals.check_all_loaded(model, {"first.weight"}, linear_layers_too=True)
 
 
+def test_skip_loaders_own_check():
+    loader = DefaultModelLoader(LoadConfig(model_loader_extra_config={"enable_weights_track": True}))
+    assert loader.enable_weights_track
+    internals.skip_loaders_own_check(loader)
+    assert loader.enable_weights_track is False
+
+
 def test_exempt_from_layerwise_reload_and_call_after_every_load():
     model, calls = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), []
     internals.exempt_from_layerwise_reload(model[0])
@@ -154,7 +161,7 @@ def test_a_layer_that_its_class_builds_and_drops_is_not_waited_for(monkeypatch, 
         model.wq = linear.ReplicatedLinear(64, 8, False, prefix="wq", quant_config=config)
     model.load_weights = None
     described = SimpleNamespace(model="m", runner_type="pooling", hf_config=None)
-    weights = ModelWeights(model, state, described, checks_dense_tensors=True)
+    weights = ModelLoading(model, state, described, checks_dense_tensors=True)
     weights.fill_with_dummies()
     with caplog.at_level(logging.INFO):
         weights.end_first_load()

@@ -247,7 +247,7 @@ def test_bad_options_list_the_valid_ones(options, cause):
 
 
 def compile_key(model):
-    return model.quantplug.state.vllm_config.additional_config["quantplug_digest"]
+    return model.quantplug_loading.state.vllm_config.additional_config["quantplug_digest"]
 
 
 @pytest.mark.engine
@@ -261,7 +261,7 @@ def test_the_recipe_changes_the_key_of_vllms_compile_cache(engines, tmp_path):
 
 
 def has_state(model):
-    return any(hasattr(module, "quantplug") for module in model.modules())
+    return any(name.startswith("quantplug") for module in model.modules() for name in vars(module))
 
 
 @pytest.mark.engine
