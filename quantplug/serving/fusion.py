@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
@@ -59,6 +60,7 @@ class FusionPass(InductorPass):
     def __call__(self, graph: Graph) -> None:
         if self.earlier:
             self.earlier(graph)
+        stable_topological_sort(graph)  # vLLM's own fusions may leave it unsorted, until after this pass
         counts: Counter[str] = Counter()
         for matmul in graph.find_nodes(op="call_function", target=ours.matmul.default):
             if not _takes_a_prologue(Spec.parse(matmul.args[3])):

@@ -41,6 +41,7 @@ class ModelLoading:
         self._model_config = model_config
         self._checks_dense_tensors = checks_dense_tensors
         self._class_load_weights = model.load_weights
+        self._built_parameters = {name for name, _ in model.named_parameters()}
         self._joiner: TensorJoiner | None = None  # None between loads
         self._expects_checkpoint = False
         self._head_copy = set_up_head(model, state, model_config)
@@ -160,8 +161,10 @@ class ModelLoading:
             name = type(self._model).__name__
             logger.warning("vLLM's %s does not say what it loaded, so a missing dense tensor goes unnoticed", name)
             return
+        # A classifier makes its bias as that arrives, and does not report it.
+        made_in_load = dict(self._model.named_parameters()).keys() - self._built_parameters
         try:
-            internals.check_all_loaded(self._model, loaded, linear_layers_too=not self.state.is_drafter)
+            internals.check_all_loaded(self._model, loaded | made_in_load, linear_layers_too=not self.state.is_drafter)
         except ValueError as error:
             raise CheckpointError(f"{self.source} lacks tensors that the model needs. {error!s:.1000}") from error
 

@@ -155,6 +155,14 @@ def test_another_pass_keeps_its_place():
     assert len(seen) == 1 and installed.uuid() != FusionPass().uuid()
 
 
+def test_a_graph_that_an_earlier_pass_left_unsorted():
+    def unsort(graph):
+        (norm,) = (node for node in graph.nodes if node.target is ir.fused_add_rms_norm.default)
+        graph.output_node().prepend(norm)
+
+    assert "norm_matmul" in rewritten(native, fusion=FusionPass(CallableInductorPass(unsort, uuid="other")))
+
+
 def test_the_option_turns_it_off():
     config = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, backend="inductor")
     set_up_fusion(config, fuse=False)

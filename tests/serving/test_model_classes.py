@@ -10,12 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from local_server import HAS_GPU
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlavaConfig, LlavaForConditionalGeneration
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaForSequenceClassification,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+)
 
 from quantplug import CheckpointError, QuantWeight, quantize
 from quantplug.serving.tracking import StoredModule, TrackedWeight
 from tests import children
-from tests.checkpoints import write_gptq, write_quantized_twin
+from tests.checkpoints import change_tensors, write_gptq, write_quantized_twin
 from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, rounding_gap
 from tests.support import SMOLLM, make_weight, tiny_llama
 
@@ -133,6 +139,17 @@ def reranker_gaps(folder):
 @on_cpu_ranks
 def test_reranker_takes_its_dense_score_from_a_quantized_head(tmp_path):
     assert children.call(reranker_gaps, tmp_path, log=tmp_path / "log") == [0, 0]
+
+
+def classifier_bias(folder):
+    LlamaForSequenceClassification(tiny_llama().config).save_pretrained(folder)
+    change_tensors(folder, lambda tensors: tensors.update({"score.bias": torch.tensor([1.0, 2.0])}))
+    return architectures.load(folder, 0, 1, quantization="quantplug", runner="pooling").score.bias.tolist()
+
+
+@on_cpu_ranks
+def test_a_bias_that_the_class_makes_as_it_loads_is_not_missed(tmp_path):
+    assert children.call(classifier_bias, tmp_path / "model", log=tmp_path / "log") == [1, 2]
 
 
 def reload_llava(folder):
