@@ -1,7 +1,6 @@
 """Reloading, weight transfer, and sleep and wake, on the real engine. On a GPU, the prompt replays a captured graph."""
 
 import copy
-import os
 import random
 from functools import partial
 
@@ -68,14 +67,15 @@ def transfer(engine, folder, bucket=3, without=None):
     """Make the calls of vLLM's NCCL engine: a few tensors at a time, in any order, from buffers that are reused."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+    from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
     config = engine.llm_engine.vllm_config
     device = torch.device(config.device_config.device)
     tensors = [item for item in tensors_of(folder).items() if not (without and without in item[0])]
     random.Random(0).shuffle(tensors)
-    reuses_buffers = os.environ.get("VLLM_RELOAD_MODE") != "layerwise"  # in that mode, vLLM keeps dense tensors
 
     def send(model):
+        reuses_buffers = reloads_directly(model)  # the other mode keeps dense tensors until their layer is complete
         start_reload(model)
         for start in range(0, len(tensors), bucket):
             buffers = [(key, tensor.to(device, copy=True)) for key, tensor in tensors[start : start + bucket]]
