@@ -1,8 +1,5 @@
 """Importing this makes an engine on the CPU compile its model as one on a GPU does, with vLLM's own passes and ours."""
 
-import os
-import tempfile
-
 import torch
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
@@ -11,9 +8,8 @@ from vllm.config import CompilationMode
 from vllm.platforms.cpu import CpuPlatform
 
 from quantplug.serving import fusion, internals
+from tests.serving import compiles_afresh  # noqa: F401
 
-os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # a cached graph would skip the passes
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
 torch.compiler.set_stance("default")
 fusion.FUSING_KERNELS = ("torch",)
 

@@ -219,6 +219,7 @@ def test_engine_serves_the_same_with_the_pass_on_and_off(engines, kind, fuse, tm
     options = {"enable_lora": True, "max_lora_rank": 8} if kind == "lora" else {}
     if kind == "gemma3_text":  # vLLM refuses it in float16
         options = {"dtype": "bfloat16"}
+    options["imports"] = ["tests.serving.compiles_afresh"]
     (served,) = engines.run(folder, IDS, steps, additional_config={"quantplug": {"fuse": fuse}}, **options)
     tolerance = LOGPROB_TOLERANCE / 2  # so that on and off are within the whole
     if kind == "gemma3_text":
