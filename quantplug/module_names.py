@@ -1,14 +1,20 @@
 """What checkpoints call the parts of a model."""
 
 import re
+from collections.abc import Iterable
 
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
 HEAD = re.compile(r"(^|\.)lm_head$")
 ROUTERS = (".gate", ".router", ".shared_expert_gate")  # beside a layer's experts
 LATENT_UP_PROJECTION = ".kv_b_proj"  # of multi-head latent attention (MLA)
 
-EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")  # of an expert that is a module
-FUSED_WEIGHTS = ("gate_up_proj", "down_proj")  # where two tensors hold all experts of a layer
+GATE, UP, DOWN, GATE_UP = "gate_proj", "up_proj", "down_proj", "gate_up_proj"
+# Each name of an expert's projection, with the usual name for it. The last two are Granite's.
+PROJECTIONS = {name: name for name in (GATE, UP, DOWN, GATE_UP)}
+PROJECTIONS |= {"w1": GATE, "w3": UP, "w2": DOWN, "w13": GATE_UP, "input_linear": GATE_UP, "output_linear": DOWN}
+EXPERT_PROJECTIONS = (GATE, UP, DOWN), ("w1", "w3", "w2")  # of a gated expert that is a module
+EXPERT_MATRIX = re.compile(rf"(?P<layer>.+)\.(?P<expert>[0-9]{{1,9}})\.(?P<projection>{'|'.join(PROJECTIONS)})")
+FUSED_WEIGHTS = (GATE_UP, DOWN)  # where two tensors hold all experts of a layer
 EXPERT_BIASES = tuple(f"{weight}_bias" for weight in FUSED_WEIGHTS)
 
 # The scales of a KV cache in FP8. Older files call them the scales of outputs, and Mistral's of fake quantizers.
@@ -33,6 +39,16 @@ def canonical_key(key: str) -> str:
 def fused_name(module: str) -> str:
     """Return a name that is the same for all modules that vLLM joins into one layer."""
     return _FUSED_PART.sub(lambda part: next(name for name, text in part.groupdict().items() if text), module)
+
+
+def unfused_projections(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the names of an expert's projections, with gate and up in the place of one that holds both."""
+    return tuple(each for name in names for each in ((GATE, UP) if PROJECTIONS[name] == GATE_UP else (name,)))
+
+
+def experts_module(layer: str) -> str:
+    """Return the name under which a layer's experts are numbered. Stacks may lie one level up, as `moe.up_proj`."""
+    return layer if layer.rpartition(".")[2] == "experts" else f"{layer}.experts"
 
 
 def has_parts(module: str, parts: str) -> bool:

@@ -340,10 +340,11 @@ def split_gate_up(gate_up: QuantWeight) -> tuple[QuantWeight, QuantWeight]:
     return gate, up
 
 
-def by_projection(matrices: Sequence[Matrix]) -> tuple[Sequence[Matrix], ...]:
-    """Split a layer's expert matrices into thirds: the gate, the up and the down projections."""
-    count = len(matrices) // 3
-    return matrices[:count], matrices[count : 2 * count], matrices[2 * count :]
+def by_projection(matrices: Sequence[Matrix], has_gate: bool = True) -> tuple[Sequence[Matrix], ...]:
+    """Split a layer's expert matrices into the gate, the up and the down projections. The first may be empty."""
+    count = len(matrices) // (3 if has_gate else 2)
+    gates = count if has_gate else 0
+    return matrices[:gates], matrices[gates : gates + count], matrices[gates + count :]
 
 
 def unless_consecutive(groups: Tensor, scheme: Scheme) -> Tensor | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantplug import formats
+from quantplug.checkpoint.mistral import PARAMS_FILE, is_mistral_layout
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import MAX_BYTES, check_limits, too_large
 
@@ -16,8 +17,13 @@ ReadFile = Callable[[str], bytes | None]
 def read_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Return the model's config and, taken out of it, the quantization config, which is None for a dense model.
 
-    Refuse a `recipe` for a model that is already quantized.
+    Refuse a `recipe` for a model that is already quantized, and Mistral's own layout.
     """
+    if is_mistral_layout(folder):
+        raise CheckpointError(
+            f"{folder} is in Mistral's own layout, with {PARAMS_FILE} and no config.json, which transformers does not "
+            "read; serve it in vLLM, or use the model's files for transformers"
+        )
     model_config = read_json(folder / "config.json")
     quantization_config = pop_quantization_config(model_config, files_of(folder))
     if quantization_config is not None and recipe is not None:

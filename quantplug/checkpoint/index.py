@@ -1,5 +1,6 @@
 """Which of a checkpoint's modules are quantized, and which dense. Only the names and dtypes of its tensors tell."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 
@@ -7,35 +8,45 @@ import torch
 
 from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS, Format
-from quantplug.module_names import CACHE_SCALES, EMBEDDING, FUSED_WEIGHTS, ROUTERS, canonical_key
+from quantplug.formats.experts import split_key
+from quantplug.module_names import CACHE_SCALES, EMBEDDING, PROJECTIONS, ROUTERS, canonical_key
 from quantplug.scheme import FP8
 
 Dtypes = Mapping[str, torch.dtype]  # of all tensors, by key
 Renaming = Callable[[dict[str, str]], dict[str, str]]  # renames the keys of a dict
 
 _DENSE, _QUANTIZED = ".weight", ".qweight"  # in the index, a module's key ends in one of these, whatever the format
+_EXPERTS = re.compile(rf"\.experts\.|moe\.({'|'.join(PROJECTIONS)})\.")  # in the key of any layer's experts
 
 
-def quantized_modules(dtypes: Dtypes, fmt: Format) -> dict[str, bool]:
-    """Return each quantized module, with whether it is a layer's fused experts.
+def keys_by_module(keys: Iterable[str], fmt: Format | None) -> dict[str, dict[str, str]]:
+    """Return the keys of each module's tensors, by their names in it. Refuse two keys for one tensor."""
+    modules: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        module, name = split_key(fmt, key)
+        if modules[module].setdefault(name, key) != key:
+            raise CheckpointError(f"{modules[module][name]} and {key} are two names for one tensor; delete one")
+    return dict(modules)
+
+
+def quantized_modules(dtypes: Dtypes, fmt: Format) -> list[str]:
+    """Return the quantized modules. A stack, which holds one projection of all experts of a layer, is one module.
 
     Refuses codes that a reader would take for a dense weight, and tensors that are foreign to a quantized layer.
     """
     fmt.check_keys(dtypes)
-    found = {}
-    for key, dtype in dtypes.items():
-        module, name = fmt.split_key(key)
-        is_fused = name in fmt.fused_names
-        marker = fmt.fused_names[-1] if is_fused else fmt.marker_name
-        if module and (name == marker or name in fmt.other_markers):
-            found[module] = is_fused
-        is_packed = (is_fused or dtype == FP8 or _holds_codes(key, dtype)) and not fmt.is_dense("weight", dtype)
-        has_scale = f"{module}.{marker}" in dtypes or f"{key}_scale" in dtypes or fmt.has_marker(dtypes, f"{module}.")
-        if is_packed and not has_scale:
-            if f"{key}_scale_inv" in dtypes:
-                raise CheckpointError(f"{key} holds all experts, but quantplug reads {fmt.name} experts only as layers")
-            raise CheckpointError(f"{key} is {_kind(dtype)}, but {module}.{marker} is missing. Is a shard absent?")
-    _refuse_unknown_tensors(dtypes, {module for module, is_fused in found.items() if not is_fused}, fmt)
+    found = []
+    for module, keys in keys_by_module(dtypes, fmt).items():
+        if module and fmt.has_marker(keys):
+            found.append(module)
+            continue
+        for name, key in keys.items():
+            if _holds_codes(name, dtypes[key]):
+                raise CheckpointError(
+                    f"{key} is {_kind(dtypes[key])}, but {module}.{fmt.marker_name} is missing, which a layer of a "
+                    f"{fmt.name} file has; found {sorted(keys)}"
+                )
+    _refuse_unknown_tensors(dtypes, set(found), fmt)
     return found
 
 
@@ -46,7 +57,7 @@ def _refuse_unknown_tensors(keys: Iterable[str], layers: Collection[str], fmt: F
     """
     known = {"weight", "bias", *fmt.unused_names, *(tensor.name for tensor in fmt.stored_tensors())}
     for key in keys:
-        module, name = fmt.split_key(key)
+        module, name = split_key(fmt, key)
         is_unknown = name not in known if module in layers else module.rpartition(".")[0] in layers
         if is_unknown and not (module.endswith(ROUTERS) or key.endswith(CACHE_SCALES)):
             raise CheckpointError(f"{key} is no tensor of any {fmt.name} layer. Unless the model needs it, delete it")
@@ -54,17 +65,23 @@ def _refuse_unknown_tensors(keys: Iterable[str], layers: Collection[str], fmt: F
 
 def check_dense(dtypes: Dtypes) -> None:
     """Refuse quantized tensors in a checkpoint whose config says that it is dense."""
-    markers = tuple(f".{name}" for cls in FORMATS.values() for name in (cls.marker_name, *cls.fused_names))
+    markers = {cls.marker_name for cls in FORMATS.values()}
     for key, dtype in dtypes.items():
         if key.endswith(".codes") and f"{key.removesuffix('.codes')}.scheme" in dtypes:
             raise CheckpointError(f"{key} is from a state dict, which is no checkpoint; save the model with save_model")
-        if dtype == FP8 or _holds_codes(key, dtype) or (key.endswith(markers) and not dtype.is_floating_point):
+        _, name = split_key(None, key)
+        if _holds_codes(name, dtype) or (name in markers and not dtype.is_floating_point):
             raise CheckpointError(f"{key} is {_kind(dtype)}, but config.json has no quantization_config")
 
 
-def _holds_codes(key: str, dtype: torch.dtype) -> bool:
-    """Return whether a tensor has a weight's name, but a dtype that no dense weight has."""
-    return key.endswith((".weight", ".weight_packed")) and (dtype.itemsize == 1 or not dtype.is_floating_point)
+def is_code_dtype(dtype: torch.dtype) -> bool:
+    """Return whether no dense weight has this dtype."""
+    return dtype.itemsize == 1 or not dtype.is_floating_point
+
+
+def _holds_codes(name: str, dtype: torch.dtype) -> bool:
+    """Return whether a module's tensor is FP8, or has a weight's name and a dtype that no dense weight has."""
+    return dtype == FP8 or (name in ("weight", "weight_packed") and is_code_dtype(dtype))
 
 
 def _kind(dtype: torch.dtype) -> str:
@@ -89,17 +106,15 @@ class CheckpointIndex:
         dtypes = {canonical_key(key): dtype for key, dtype in dtypes.items()}
         if fmt is None:
             check_dense(dtypes)
-        quantized = quantized_modules(dtypes, fmt) if fmt else {}
-        keys = [key for key in dtypes if key.endswith(_DENSE)]
-        # Each of the two tensors of fused experts counts as a module.
-        keys += [key + _DENSE for key in dtypes if key.endswith(tuple(f".experts.{name}" for name in FUSED_WEIGHTS))]
-        for module, is_fused in quantized.items():
-            modules = [f"{module}.{name}" for name in FUSED_WEIGHTS] if is_fused else [module]
-            keys += [each + _QUANTIZED for each in modules]
+        quantized = quantized_modules(dtypes, fmt) if fmt else []
+        modules = keys_by_module(dtypes, fmt)
+        keys = [module + _DENSE for module, names in modules.items() if "weight" in names]
+        keys += [module + _QUANTIZED for module in quantized]
         self._keys = {key: key for key in keys}
         for renaming in self._renamings:
             self._keys |= renaming(self._keys)
-        self._tensor_names = _stored_names_by_module(dtypes, fmt) if fmt else {}
+        stored = {tensor.name for tensor in fmt.stored_tensors()} if fmt else set()
+        self._tensor_names = {module: names.keys() & stored for module, names in modules.items()}
         self.has_cache_scales = any(key.endswith(CACHE_SCALES) for key in dtypes)
 
     def rename(self, renaming: Renaming) -> None:
@@ -131,8 +146,13 @@ class CheckpointIndex:
         """
         if self.is_empty():
             return None
-        own = layer.partition(".experts")[0] + ".experts."
-        keys = [key for key in self._keys if key.startswith(own)] or [key for key in self._keys if ".experts." in key]
+        parent = layer.partition(".experts")[0]
+        stacks = tuple(f"{parent}.{projection}." for projection in PROJECTIONS)
+        keys = (
+            [key for key in self._keys if key.startswith(f"{parent}.experts.")]
+            or [key for key in self._keys if key.startswith(stacks)]
+            or [key for key in self._keys if _EXPERTS.search(key)]
+        )
         return any(key.endswith(_QUANTIZED) for key in keys)
 
     def checkpoint_name(self, module: str) -> str | None:
@@ -146,13 +166,3 @@ class CheckpointIndex:
         """Return the name of the token embedding, if that is quantized."""
         modules = (key.removesuffix(_QUANTIZED) for key in self._keys if key.endswith(_QUANTIZED))
         return next(filter(EMBEDDING.search, modules), None)
-
-
-def _stored_names_by_module(keys: Iterable[str], fmt: Format) -> dict[str, set[str]]:
-    """Return, for each module, which of the format's tensors it has."""
-    stored = {tensor.name for tensor in fmt.stored_tensors()}
-    names = defaultdict(set)
-    for module, name in map(fmt.split_key, keys):
-        if name in stored:
-            names[module].add(name)
-    return dict(names)

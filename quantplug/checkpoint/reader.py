@@ -103,7 +103,7 @@ class Checkpoint:
     def read(self, key: str) -> Tensor:
         """Read one tensor into CPU memory. Raise CheckpointError if it is missing."""
         if key not in self.entries:
-            raise CheckpointError(f"tensor {key!r} is missing. Is a shard absent?")
+            raise CheckpointError(f"tensor {key!r} is missing")
         entry = self.entries[key]
         if not entry.nbytes:
             return torch.empty(entry.shape, dtype=entry.dtype, device="cpu")

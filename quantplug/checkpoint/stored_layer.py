@@ -1,19 +1,31 @@
-"""One module as a checkpoint holds it: a matrix, or three for each expert. In vLLM, the engine reads the tensors."""
+"""One module as a checkpoint holds it: a matrix, or a layer's experts. In vLLM, the engine reads the tensors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from quantplug import formats
-from quantplug.checkpoint.index import quantized_modules
+from quantplug.checkpoint.index import keys_by_module, quantized_modules
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import LayerInfo
-from quantplug.module_names import EMBEDDING, EXPERT_BIASES, EXPERT_PROJECTIONS, FUSED_WEIGHTS, HEAD
-from quantplug.scheme import FP8
-from quantplug.weight import QuantWeight, by_projection, concat_rows, split_gate_up
+from quantplug.formats.experts import StackedExperts, is_gpt_oss_stack, is_stack, shape_of, take_half
+from quantplug.module_names import (
+    EMBEDDING,
+    EXPERT_PROJECTIONS,
+    FUSED_WEIGHTS,
+    GATE,
+    GATE_UP,
+    HEAD,
+    PROJECTIONS,
+    UP,
+    experts_module,
+    unfused_projections,
+)
+from quantplug.weight import QuantWeight, by_projection, concat_rows
 
 NONE_QUANTIZED = "The config has a quantization_config, but no layer in the files is quantized."
 
@@ -24,84 +36,115 @@ class StoredLayer:
 
     name: str
     experts: int = 0
-    projections: tuple[str, ...] = EXPERT_PROJECTIONS[0]
-    fused: bool = False  # all experts share two tensors
-    has_biases: bool = False  # the fused experts have biases
+    projections: tuple[str, ...] = EXPERT_PROJECTIONS[0]  # of an expert that is a module. One may hold gate and up
+    fused: bool = False  # all experts share two tensors, with gate and up in one
+    has_biases: bool = False  # the experts have biases
+    # For quantized experts that share tensors, the keys of each stack by their names in it.
+    stacks: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # What `StackedExperts` needs to know of the model's class.
+    interleaved: bool = False
+    class_transposes: bool = False
 
     @property
     def matrix_names(self) -> list[str]:
-        """Return a module name for each matrix: every gate, then every up, then every down projection."""
-        if not self.experts:
-            return [self.name]
-        return [f"{self.name}.{expert}.{leaf}" for leaf in self.projections for expert in range(self.experts)]
+        """Return a module name for each matrix: every gate, if there is one, then every up, then every down."""
+        return self._names_for(unfused_projections(self.projections))
+
+    @property
+    def module_names(self) -> list[str]:
+        """Return the names of the checkpoint's modules that hold the layer."""
+        return list(self.stacks) or self._names_for(self.projections)
 
     def keys(self, checkpoint: Checkpoint, fmt: formats.Format | None) -> list[str]:
         """Return the keys of the layer's tensors, except its biases. With no format, the layer is dense."""
+        if self.stacks:
+            return [key for keys in self.stacks.values() for name, key in keys.items() if name != "bias"]
         if self.fused:
-            return list(checkpoint.keys_of(self.name, fmt.fused_names if fmt else FUSED_WEIGHTS).values())
+            return list(checkpoint.keys_of(self.name, FUSED_WEIGHTS).values())
         leaves = ["weight"]  # also with a format, since some experts may be dense
         if fmt:
             leaves += [tensor.name for tensor in fmt.stored_tensors()]
             leaves += fmt.unused_names
-        return [key for name in self.matrix_names for key in checkpoint.keys_of(name, leaves).values()]
+        return [key for name in self.module_names for key in checkpoint.keys_of(name, leaves).values()]
+
+    def bias_keys(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """Return the key of each bias that the checkpoint has for the layer, by the name of its module."""
+        if self.stacks:
+            return {module: keys["bias"] for module, keys in self.stacks.items() if "bias" in keys}
+        return {module: f"{module}.bias" for module in self.module_names if f"{module}.bias" in checkpoint.entries}
 
     def decode(
         self, checkpoint: Checkpoint, fmt: formats.Format, device: torch.device | str
     ) -> Sequence[QuantWeight | Tensor]:
         """Read and decode each matrix, in the order of `matrix_names`. One that was left dense is a plain tensor."""
-
-        def read(keys: Mapping[str, str]) -> dict[str, Tensor]:
-            return {leaf: checkpoint.read(key).to(device) for leaf, key in keys.items()}
-
-        if self.fused:
-            with with_layer_name(self.name):
-                return self.unfuse(fmt, read(checkpoint.keys_of(self.name, fmt.fused_names)))
+        if self.stacks:
+            experts = self._stacked(fmt, lambda _, key: checkpoint.read(key))
+            places = product(experts.projections, range(experts.count))
+            return [experts.decode(expert, projection, device) for projection, expert in places]
         weights: list[QuantWeight | Tensor] = []
-        for name in self.matrix_names:
+        for name in self.module_names:
             with with_layer_name(name):
                 if _is_dense(checkpoint, fmt, name):
                     weights.append(checkpoint.read(f"{name}.weight").to(device))
                 else:
-                    weights.append(fmt.decode(read(checkpoint.packed_keys_of(name, fmt)), name))
-        return weights
+                    keys = checkpoint.packed_keys_of(name, fmt)
+                    tensors = {leaf: checkpoint.read(key).to(device) for leaf, key in keys.items()}
+                    weights.append(fmt.decode(tensors, name))
+        return self._unfused(weights)
+
+    def read_biases(self, checkpoint: Checkpoint, read: Callable[[str], Tensor]) -> list[Tensor]:
+        """Return the bias of each of the experts' matrices, in the order of `matrix_names`. Refuse a missing one."""
+        keys = self.bias_keys(checkpoint)
+        biases = []
+        for module in self.module_names:
+            if module not in keys:
+                raise CheckpointError(f"the bias of {module} is missing")
+            bias = read(keys[module])
+            if bias.shape[:-1] != ((self.experts,) if self.stacks else ()) or not bias.dim():
+                raise CheckpointError(f"{keys[module]} is {list(bias.shape)}, which is not one row for each expert")
+            biases += list(bias) if self.stacks else [bias]
+        return [bias for bias in self._unfused(biases) if isinstance(bias, Tensor)]
 
     def read_outlines(self, checkpoint: Checkpoint, fmt: formats.Format) -> dict[str, LayerInfo]:
-        """Return each matrix's scheme and shape by name, for a layer that `stored_layers` gave.
+        """Return each quantized matrix's scheme and shape by name, for a layer that `stored_layers` gave.
 
         This reads only the headers, and the tiny tensors of `Format.header_names`.
         """
-        if self.fused:
-            keys = checkpoint.keys_of(self.name, fmt.fused_names)
-        else:
-            keys = checkpoint.packed_keys_of(self.name, fmt)
-        tensors = {
-            leaf: checkpoint.read(key) if leaf in fmt.header_names else checkpoint.entries[key].on_meta_device()
-            for leaf, key in keys.items()
-        }
+        if self.stacks:
+            outlines = zip(self.matrix_names, self._stack_outlines(checkpoint, fmt), strict=True)
+            return {name: outline for name, outline in outlines if isinstance(outline, LayerInfo)}
+        keys = checkpoint.packed_keys_of(self.name, fmt)
+        tensors = {leaf: _read_header(checkpoint, fmt, leaf, key) for leaf, key in keys.items()}
         with with_layer_name(self.name):
-            if not self.fused:
-                return {self.name: fmt.layer_info(tensors, self.name)}
-            infos = [LayerInfo(weight.scheme, weight.shape) for weight in self.unfuse(fmt, tensors)]
-        return dict(zip(self.matrix_names, infos, strict=True))
+            return {self.name: fmt.layer_info(tensors, self.name)}
 
-    @staticmethod
-    def unfuse(fmt: formats.Format, tensors: Mapping[str, Tensor]) -> list[QuantWeight]:
-        """Decode the tensors of fused experts into every gate, then every up, then every down projection."""
-        gate_up, down = fmt.decode_experts(tensors).values()
-        halves = [split_gate_up(weight) for weight in gate_up]
-        return [gate for gate, _ in halves] + [up for _, up in halves] + down
+    def matrix_shapes(
+        self, checkpoint: Checkpoint, fmt: formats.Format, layer_infos: Mapping[str, LayerInfo]
+    ) -> list[tuple[int, ...]]:
+        """Return the shape of each matrix, and refuse a missing one. `layer_infos` describes the quantized modules."""
+        if self.stacks:
+            return list(map(shape_of, self._stack_outlines(checkpoint, fmt)))
+        shapes: list[tuple[int, ...]] = []
+        for name in self.module_names:
+            if name in layer_infos:
+                shapes.append(layer_infos[name].shape)
+            elif f"{name}.weight" in checkpoint.entries:
+                shapes.append(checkpoint.entries[f"{name}.weight"].shape)
+            else:
+                raise CheckpointError(f"{name} is missing")
+        return [tuple(matrix.shape) for matrix in self._unfused([torch.empty(each, device="meta") for each in shapes])]
 
     def encode(self, fmt: formats.Format, weights: Sequence[QuantWeight | Tensor]) -> dict[str, Tensor]:
         """Return the layer's tensors in this format, by full key.
 
-        If the format cannot fuse experts, or some of them are dense, each expert becomes three layers.
+        If the format cannot fuse experts, or some of them are dense, each of their matrices becomes a layer.
         """
         quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
-        if self.fused and fmt.fused_names and len(quantized) == len(weights):
+        if self.fused and fmt.fuses_experts and len(quantized) == len(weights):
             gate, up, down = by_projection(quantized)
             with with_layer_name(self.name):
                 fused = fmt.encode_experts(map(concat_rows, zip(gate, up, strict=True)), down)
-            return {f"{self.name}.{leaf}": tensor for leaf, tensor in fused.items()}
+            return {f"{experts_module(self.name)}.{leaf}": tensor for leaf, tensor in fused.items()}
         tensors: dict[str, Tensor] = {}
         for name, weight in zip(self.matrix_names, weights, strict=True):
             with with_layer_name(name):
@@ -128,24 +171,73 @@ class StoredLayer:
             outlines[name] = replace(stored, **on_meta)  # type: ignore[arg-type]
         return outlines
 
+    def _names_for(self, projections: Sequence[str]) -> list[str]:
+        if not self.experts:
+            return [self.name]
+        parent = experts_module(self.name) if self.stacks else self.name
+        return [f"{parent}.{expert}.{leaf}" for leaf in projections for expert in range(self.experts)]
+
+    def _unfused(self, matrices: Sequence[QuantWeight | Tensor]) -> Sequence[QuantWeight | Tensor]:
+        """Return the matrices or the biases of `module_names` as those of `matrix_names`."""
+        if PROJECTIONS[self.projections[0]] != GATE_UP:
+            return matrices
+        with with_layer_name(self.module_names[0]):
+            pairs = product((GATE, UP), matrices[: self.experts])
+            halves = [take_half(matrix, projection, self.interleaved) for projection, matrix in pairs]
+        return [*halves, *matrices[self.experts :]]
+
+    def _stacked(self, fmt: formats.Format, read: Callable[[str, str], Tensor]) -> StackedExperts:
+        """Return the layer's stacks. `read` takes a tensor's name in its stack, and its key."""
+        names = {"weight", *(tensor.name for tensor in fmt.stored_tensors())}
+        stacks = {
+            module: {name: read(name, key) for name, key in keys.items() if name in names}
+            for module, keys in self.stacks.items()
+        }
+        return StackedExperts(fmt, stacks, self.interleaved, self.class_transposes)
+
+    def _stack_outlines(self, checkpoint: Checkpoint, fmt: formats.Format) -> list[LayerInfo | tuple[int, ...]]:
+        """Return the outline of each matrix in the layer's stacks, in the order of `matrix_names`."""
+        experts = self._stacked(fmt, lambda name, key: _read_header(checkpoint, fmt, name, key))
+        return [experts.outline(projection) for projection in experts.projections for _ in range(experts.count)]
+
 
 def stored_layers(checkpoint: Checkpoint, fmt: formats.Format) -> list[StoredLayer]:
     """Return the checkpoint's quantized layers.
 
-    The model is not known here, so each matrix of an expert that is not fused counts as a separate layer. Refuse an FP8
-    tensor that belongs to no such layer.
+    The model is not known here, so each matrix of an expert that is a module counts as a separate layer.
     """
-    quantized = quantized_modules(checkpoint.dtypes, fmt)
-    for key, entry in checkpoint.entries.items():
-        if entry.dtype == FP8 and key.rpartition(".")[0] not in quantized:  # transformers would drop its scale
-            raise CheckpointError(f"{key} is FP8, but no layer of a {fmt.name} file; is the config another model's?")
-    layers = []
-    for module, is_fused in quantized.items():
-        shape = checkpoint.entries[f"{module}.{fmt.fused_names[-1]}"].shape if is_fused else ()
-        experts = shape[0] if shape else 0
-        has_biases = f"{module}.{EXPERT_BIASES[0]}" in checkpoint.entries
-        layers.append(StoredLayer(module, experts, fused=is_fused, has_biases=has_biases))
-    return layers
+    modules = keys_by_module(checkpoint.entries, fmt)
+    layers = {}
+    for module in quantized_modules(checkpoint.dtypes, fmt):
+        parent = module.rpartition(".")[0]
+        if not is_stack(module, (len(checkpoint.entries[key].shape) for key in modules[module].values())):
+            layers[module] = StoredLayer(module)
+        elif parent not in layers or not layers[parent].stacks:
+            layers[parent] = _stacked_layer(checkpoint, fmt, parent, modules)
+    return list(layers.values())
+
+
+def _stacked_layer(
+    checkpoint: Checkpoint, fmt: formats.Format, layer: str, modules: Mapping[str, Mapping[str, str]]
+) -> StoredLayer:
+    """Return the layer whose experts are in the stacks under this name, whether each is quantized or dense."""
+    order = (GATE_UP, *EXPERT_PROJECTIONS[0])
+    names = sorted(PROJECTIONS, key=lambda name: order.index(PROJECTIONS[name]))
+    present = {name: modules.get(f"{layer}.{name}", {}) for name in names}
+    present = {name: keys for name, keys in present.items() if "weight" in keys or fmt.has_marker(keys)}
+    entries = [checkpoint.entries[key] for keys in present.values() for key in keys.values()]
+    largest = max(entries, key=lambda entry: entry.nbytes)
+    has_biases = any("bias" in keys for keys in present.values())
+    return StoredLayer(
+        layer,
+        experts=largest.shape[0] if largest.nbytes and largest.shape else 0,
+        projections=tuple(name if name in EXPERT_PROJECTIONS[1] else PROJECTIONS[name] for name in present),
+        fused=any(PROJECTIONS[name] == GATE_UP for name in present),
+        has_biases=has_biases,
+        stacks={f"{layer}.{name}": keys for name, keys in present.items()},
+        # Until a class tells. Experts with biases convert only to gpt-oss's format, so their rows keep their order.
+        interleaved=has_biases or any(is_gpt_oss_stack(fmt, keys) for keys in present.values()),
+    )
 
 
 def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
@@ -153,6 +245,11 @@ def dense_modules(shapes: Mapping[str, Sequence[int]]) -> list[str]:
     leaves = ".weight", f".{FUSED_WEIGHTS[0]}"
     modules = (key.rpartition(".")[0] for key, shape in shapes.items() if key.endswith(leaves) and len(shape) > 1)
     return [name for name in modules if not (EMBEDDING.search(name) or HEAD.search(name))]
+
+
+def _read_header(checkpoint: Checkpoint, fmt: formats.Format, name: str, key: str) -> Tensor:
+    """Read one of the tiny tensors of `Format.header_names`. Return any other on the meta device."""
+    return checkpoint.read(key) if name in fmt.header_names else checkpoint.entries[key].on_meta_device()
 
 
 def _is_dense(checkpoint: Checkpoint, fmt: formats.Format, module: str) -> bool:

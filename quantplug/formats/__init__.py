@@ -15,6 +15,7 @@ from quantplug.formats.bitnet import BitNetFormat
 from quantplug.formats.bitsandbytes import BitsAndBytesFormat
 from quantplug.formats.compressed_tensors import CompressedTensorsFormat
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, check_limits
+from quantplug.formats.experts import decode_stacks
 from quantplug.formats.fbgemm import FbgemmFp8Format
 from quantplug.formats.fp8 import Fp8Format
 from quantplug.formats.gptq import GPTQFormat
@@ -120,11 +121,11 @@ def decode(tensors: Mapping[str, Tensor], config: Mapping[str, Any], module: str
 
 
 def decode_experts(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, list[QuantWeight]]:
-    """Decode a layer's fused expert tensors.
+    """Decode the tensors that hold all gated experts of a layer. Gate and up are halves, but in gpt-oss's files.
 
     The result has the keys `gate_up_proj` and `down_proj`, each with one `[out, in]` weight for each expert.
     """
-    return format_of(config).decode_experts(tensors)
+    return decode_stacks(format_of(config), tensors)
 
 
 def encode(weight: QuantWeight, format: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -44,7 +44,7 @@ class Format(ABC):
     other_markers: tuple[str, ...] = ()  # or one of these
     unused_names: tuple[str, ...] = ()  # tensors that only other readers need, such as static scales of activations
     header_names: tuple[str, ...] = ()  # tiny tensors whose values `layer_info` needs
-    fused_names: tuple[str, ...] = ()  # the tensors that hold all experts of a layer. The last is their marker
+    fuses_experts = False  # it defines `encode_experts`. Every format reads experts in any arrangement
     has_expert_biases = False  # the format is made for fused experts with biases, which no other format holds
     holds_rotation = False  # if not, `holds`, `describe` and `encode` are never shown a rotated weight
     side_files: tuple[str, ...] = ()  # files beside config.json that may hold the config. The first is written
@@ -120,12 +120,9 @@ class Format(ABC):
         weight = self.decode(tensors, module)
         return LayerInfo(weight.scheme, weight.shape)
 
-    def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
-        """Decode the tensors of `fused_names` into `gate_up_proj` and `down_proj`, with one weight per expert.
-
-        A format that stores each expert as a layer raises CheckpointError.
-        """
-        raise CheckpointError(f"{self.config.layout} files store each expert as a layer; decode them one by one")
+    def transpose(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the tensors that `decode` takes, from those of an expert that is stored as `[in, out]`."""
+        return {name: tensor.T if tensor.dim() == 2 else tensor for name, tensor in tensors.items()}
 
     # Writing.
 
@@ -167,7 +164,7 @@ class Format(ABC):
         raise NotImplementedError
 
     def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
-        """Return the tensors of `fused_names`, as the inverse of `decode_experts`."""
+        """Return the tensors that hold all experts of a layer, as the inverse of `quantplug.decode_experts`."""
         raise NotImplementedError
 
 
@@ -180,7 +177,7 @@ def skip_list(quantized: Iterable[str], dense: Iterable[str]) -> list[str]:
 def require_present(tensors: Mapping[str, Tensor], name: str) -> Tensor:
     """Return the tensor `name`, or raise CheckpointError if it is missing."""
     if name not in tensors:
-        raise CheckpointError(f"tensor {name!r} is missing; found {sorted(tensors)}. Is a shard absent or cut short?")
+        raise CheckpointError(f"tensor {name!r} is missing; found {sorted(tensors)}")
     return tensors[name]
 
 

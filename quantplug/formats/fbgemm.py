@@ -20,7 +20,7 @@ class FbgemmFp8Format(Format):
 
     name = "fbgemm_fp8"
     marker_name = "weight_scale"
-    fused_names = (*FUSED_WEIGHTS, *(f"{weight}_scale" for weight in FUSED_WEIGHTS))
+    fuses_experts = True
     unused_names = ("input_scale", "input_scale_ub")
     default_recipe = "fp8"
     stock_vllm_fault = "stock vLLM has deprecated it"
@@ -49,20 +49,12 @@ class FbgemmFp8Format(Format):
             )
         return decode_fp8(tensors, "weight_scale", self.config.default.scheme)
 
-    def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
-        """Decode Llama 4's `[experts, in, out]` tensors. Both scales are by output, but stored on different axes."""
-        tensors = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items()}
-        decoded = {}
-        for name in FUSED_WEIGHTS:
-            weights = require_present(tensors, name)
-            scales = require(tensors, f"{name}_scale", FLOAT_DTYPES, axes=3)
-            if weights.dim() != 3 or len(weights) != len(scales) or 1 not in scales.shape[1:]:
-                raise CheckpointError(f"{name!r} {list(weights.shape)} contradicts its scale {list(scales.shape)}")
-            pairs = zip(weights, scales, strict=True)
-            decoded[name] = [self.decode({"weight": w.T, "weight_scale": s.flatten()}) for w, s in pairs]
-        if len(decoded["gate_up_proj"]) != len(decoded["down_proj"]):
-            raise CheckpointError("'gate_up_proj' and 'down_proj' hold different numbers of experts")
-        return decoded
+    def transpose(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Flatten the scales too. Llama 4's are always by output, but its two tensors have them on different axes."""
+        transposed = super().transpose(tensors)
+        if "weight_scale" in transposed:
+            transposed["weight_scale"] = transposed["weight_scale"].squeeze()
+        return transposed
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         if not self.holds(weight.scheme, is_embedding=False) or weight.scales.shape[1] > 1:

@@ -1,4 +1,7 @@
-"""gpt-oss's files: all experts of a layer in MXFP4, with gate and up in alternate rows. All else is dense."""
+"""gpt-oss's files: all experts of a layer in MXFP4, with gate and up in alternate rows. All else is dense.
+
+Other models' files of this method call the same codes and scales `weight` and `weight_scale`.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, StoredTensor, require, require_present
+from quantplug.formats.base import Format, StoredTensor, require
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule
 from quantplug.formats.floats import decode_fp4
 from quantplug.formats.patterns import Pattern
@@ -16,6 +19,7 @@ from quantplug.scheme import E8M0, MXFP4, Scheme
 from quantplug.weight import QuantWeight
 
 _LEAVES = ("blocks", "scales")
+_PLAIN_LEAVES = ("weight", "weight_scale")
 _BLOCK_BYTES = 16
 
 
@@ -24,7 +28,8 @@ class Mxfp4Format(Format):
 
     name = transformers_name = "mxfp4"
     marker_name = "blocks"
-    fused_names = tuple(f"{weight}_{leaf}" for leaf in _LEAVES for weight in FUSED_WEIGHTS)
+    other_markers = ("weight_scale",)
+    fuses_experts = True
     has_expert_biases = True
     default_recipe = "mxfp4"
     stock_vllm_fault = None
@@ -40,30 +45,21 @@ class Mxfp4Format(Format):
         return cls(CheckpointConfig(cls.name, cls.name, LayerSettings(MXFP4), (all_but_experts_dense,)))
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        return tuple(StoredTensor(leaf, torch.uint8, output_axis=0) for leaf in _LEAVES)
+        return tuple(StoredTensor(leaf, torch.uint8, output_axis=0) for leaf in (*_LEAVES, *_PLAIN_LEAVES))
+
+    def is_complete(self, names: Collection[str]) -> bool:
+        return set(names) in (set(_LEAVES), set(_PLAIN_LEAVES))
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         """Decode one expert's matrix, with its rows in the order in which they are stored."""
+        if tensors.keys() & _PLAIN_LEAVES:
+            if tensors.keys() & _LEAVES:
+                raise CheckpointError(f"found {sorted(tensors)}, but a layer has either {_LEAVES} or {_PLAIN_LEAVES}")
+            return decode_fp4(tensors, "weight", "weight_scale", MXFP4)
         blocks = require(tensors, "blocks", [torch.uint8], axes=3)
         if blocks.shape[2] != _BLOCK_BYTES:
             raise CheckpointError(f"'blocks' is {list(blocks.shape)}, but a block of MXFP4 has {_BLOCK_BYTES} bytes")
         return decode_fp4({**tensors, "blocks": blocks.flatten(1)}, "blocks", "scales", MXFP4)
-
-    def decode_experts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[QuantWeight]]:
-        tensors = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items()}
-        shapes = {name: list(require_present(tensors, name).shape) for name in self.fused_names}
-        if any(len(shape) < 3 for shape in shapes.values()) or len({shape[0] for shape in shapes.values()}) > 1:
-            raise CheckpointError(f"the fused tensors do not hold the same experts: {shapes}")
-        decoded = {}
-        for name in FUSED_WEIGHTS:
-            experts = zip(tensors[f"{name}_blocks"], tensors[f"{name}_scales"], strict=True)
-            decoded[name] = [self.decode({"blocks": blocks, "scales": scales}) for blocks, scales in experts]
-        gate_up = decoded["gate_up_proj"]
-        if not gate_up or gate_up[0].out_features % 2:
-            raise CheckpointError(f"the fused tensors have no rows for gate and up in turn: {shapes}")
-        even_then_odd = torch.arange(gate_up[0].out_features, device=gate_up[0].device).view(-1, 2).T.flatten()
-        decoded["gate_up_proj"] = [expert.take_rows(even_then_odd) for expert in gate_up]
-        return decoded
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:

@@ -142,7 +142,7 @@ def _describe_layers(
     for name, layer_weights in weights.items():
         module = model.get_submodule(name)
         if isinstance(module, QuantExperts):
-            projections = naming.expert_projections(stored_names[name])
+            projections = naming.expert_projections(stored_names[name])[0 if module.has_gate else 1 :]
             is_fused = is_llama4(module) or has_biases(module)
             layers[name] = StoredLayer(name, module.num_experts, projections, is_fused, has_biases(module))
         else:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -15,7 +16,7 @@ from quantplug.kernels.activations import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE
 from quantplug.layers import QuantExperts
 from quantplug.layers.parts import Weight
 from quantplug.logs import warn_once
-from quantplug.module_names import EXPERT_BIASES, FUSED_WEIGHTS
+from quantplug.module_names import DOWN, EXPERT_BIASES, FUSED_WEIGHTS, GATE_UP, UP
 from quantplug.weight import QuantWeight, by_projection
 
 logger = logging.getLogger(__name__)
@@ -40,15 +41,15 @@ class ModelExperts(QuantExperts):
     ) -> None:
         if feature := unsupported_feature(original):
             raise CheckpointError(f"{type(original).__name__} cannot be quantized: it has {feature}")
-        gate, up, down = by_projection(weights)
-        super().__init__(gate, up, down, dtype, kernel, _activation_name(original) or "")
-        # The biases keep the original's names and order, because a checkpoint stores them that way.
-        for name, bias in biases.items():
-            self.register_parameter(name, nn.Parameter(bias.detach().to(self.device, dtype, copy=True)))
         # The shell is the original without its parameters. It is no child, so that it stays out of `modules()`.
         shell = copy.copy(original)
         shell._parameters = {}
+        gate, up, down = by_projection(weights, has_gate(original))
+        super().__init__(gate, up, down, dtype, kernel, _activation_name(original) or partial(_own_activation, shell))
         self.__dict__["shell"] = shell
+        # The biases keep the original's names and order, because a checkpoint stores them that way.
+        for name, bias in biases.items():
+            self.register_parameter(name, nn.Parameter(bias.detach().to(self.device, dtype, copy=True)))
 
     def forward(self, x: Tensor, expert_ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """Return the weighted sum of each token's experts.
@@ -72,11 +73,9 @@ class ModelExperts(QuantExperts):
             weight.dequantize(self.dtype) if isinstance(weight, QuantWeight) else weight.to(self.dtype)
             for weight in self.all_weights()
         ]
-        gate, up, down = (torch.stack(list(projection)) for projection in by_projection(matrices))
-        # gpt-oss interleaves the gate's rows with the up projection's. Other models put the gate's first.
-        gate_up = torch.stack([gate, up], 2 if _is_gpt_oss(dense) else 1).flatten(1, 2)
-        for name, tensor in zip(FUSED_WEIGHTS, (gate_up, down), strict=True):
-            setattr(dense, name, nn.Parameter(tensor.mT.contiguous() if _is_transposed(dense) else tensor))
+        names = FUSED_WEIGHTS if self.has_gate else (UP, DOWN)
+        for name, tensor in zip(names, join_fused(dense, matrices), strict=True):
+            setattr(dense, name, nn.Parameter(tensor.mT.contiguous() if is_transposed(dense) else tensor))
         return dense
 
     def _biases(self) -> Sequence[Tensor]:
@@ -101,8 +100,18 @@ def _warn_of_training(_gradient: Tensor) -> None:
 
 def is_experts(module: nn.Module) -> bool:
     """Return whether the module holds dense experts in two 3-D parameters."""
-    tensors = [getattr(module, name, None) for name in FUSED_WEIGHTS]
+    tensors = [getattr(module, name, None) for name in weight_names(module)]
     return all(isinstance(tensor, nn.Parameter) and tensor.dim() == 3 for tensor in tensors)
+
+
+def has_gate(module: nn.Module) -> bool:
+    """Return whether experts, dense or quantized, have a gate projection. Nemotron-H's have none."""
+    return bool(getattr(module, "has_gate", True))
+
+
+def weight_names(module: nn.Module) -> tuple[str, str]:
+    """Return the names of the two parameters that hold dense experts."""
+    return (GATE_UP if has_gate(module) else UP), DOWN
 
 
 def is_llama4(module: nn.Module) -> bool:
@@ -117,67 +126,98 @@ def has_biases(module: nn.Module) -> bool:
 
 
 def unsupported_feature(module: Any) -> str | None:
-    """Describe what dense experts compute that our kernels do not, or return None.
+    """Describe what dense experts compute that `ModelExperts` does not, or return None.
 
-    The kernels compute `down(activation(gate(x)) * up(x))`, or gpt-oss's clamped form of that.
+    That computes `down(activation(gate(x), up(x)))`, with or without the gate, and with or without biases.
     """
-    if _is_gpt_oss(module):
+    if is_interleaved(module):
         has_usual_clamps = module.limit == CLAMP_LIMIT and module.alpha == CLAMP_ALPHA
         return None if has_usual_clamps else "custom clamps"
-    if not is_llama4(module):
-        # transformers sets these attributes on the experts that its grouped kernels can run.
-        if not (hasattr(module, "has_gate") and module.has_gate and module.is_concatenated):
-            return "an unknown layout"
-        from transformers.integrations.moe import _default_apply_gate
-
-        has_custom_gate = module._apply_gate != MethodType(_default_apply_gate, module)
-        # transformers 5.17 has neither this attribute nor experts with such a norm.
-        if has_custom_gate or getattr(module, "has_post_expert_norm", False):
-            return "a custom gate or a norm"
-    if {name for name, _ in module.named_parameters()} != set(FUSED_WEIGHTS):
-        return "biases or other parameters"
-    if _activation_name(module) is None:
-        return f"an activation other than {', '.join(ACTIVATIONS)}"
+    # transformers sets these attributes on the experts that its grouped kernels can run.
+    if not is_llama4(module) and not (hasattr(module, "has_gate") and module.is_concatenated):
+        return "an unknown layout"
+    if getattr(module, "has_post_expert_norm", False):  # transformers 5.17 has no such attribute, and no such experts.
+        return "a norm"
+    weights = set(weight_names(module))
+    if {name for name, _ in module.named_parameters()} not in (weights, weights | set(EXPERT_BIASES)):
+        return "other parameters than weights and biases"
+    if next(module.buffers(), None) is not None:
+        return "buffers"
     return None
+
+
+def is_plainly_gated(module: Any) -> bool:
+    """Return whether dense experts compute `down(activation(gate(x)) * up(x))`, as calibration assumes."""
+    return not has_biases(module) and not _has_own_gate(module) and _activation_name(module) is not None
 
 
 def split_fused(module: Any, gate_up: Tensor, down: Tensor) -> list[Tensor]:
     """Split two tensors in the module's layout into `[out, in]` views: every gate, every up, then every down."""
-    if _is_transposed(module):
+    if is_transposed(module):
         gate_up = gate_up.mT
         down = down.mT
-    gate, up = _split_gate_up(module, gate_up)
-    return [*gate, *up, *down]
+    firsts = _split_gate_up(module, gate_up) if has_gate(module) else (gate_up,)
+    return [matrix for projection in (*firsts, down) for matrix in projection]
 
 
-def _is_gpt_oss(module: nn.Module) -> bool:
+def join_fused(module: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Stack every gate, up and down projection, or their biases, into two tensors with the module's order of rows."""
+    gate, up, down = by_projection(tensors, has_gate(module))
+    first = torch.stack(list(up))
+    if gate:
+        first = torch.stack([torch.stack(list(gate)), first], 2 if is_interleaved(module) else 1).flatten(1, 2)
+    return first, torch.stack(list(down))
+
+
+def is_interleaved(module: nn.Module) -> bool:
+    """Return whether the rows of gate and up alternate, as in gpt-oss. Other models put the gate's first."""
     return type(module).__name__ == "GptOssExperts"
+
+
+def is_transposed(module: Any) -> bool:
+    """Return whether the module stores each expert's matrices as `[in, out]`."""
+    return is_llama4(module) or is_interleaved(module) or module.is_transposed
 
 
 def _split_gate_up(module: nn.Module, gate_up: Tensor) -> tuple[Tensor, ...]:
     """Split an `[experts, 2 * out, ...]` tensor into the gate's half and the up projection's."""
-    if _is_gpt_oss(module):
+    if is_interleaved(module):
         return gate_up[:, ::2], gate_up[:, 1::2]
     return gate_up.chunk(2, 1)
 
 
-def _is_transposed(module: Any) -> bool:
-    """Return whether the module stores each expert's matrices as `[in, out]`."""
-    return is_llama4(module) or _is_gpt_oss(module) or module.is_transposed
+def _has_own_gate(module: Any) -> bool:
+    """Return whether the module's class joins gate and up in a way of its own, such as with clamps."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    return hasattr(module, "_apply_gate") and module._apply_gate != MethodType(_default_apply_gate, module)
+
+
+def _own_activation(module: Any, x: Tensor) -> Tensor:
+    """Apply the module's activation to the results of gate and up, side by side, or of up alone if it has no gate."""
+    if not has_gate(module):
+        return module.act_fn(x)
+    if _has_own_gate(module):
+        return module._apply_gate(x)
+    gate, up = x.chunk(2, -1)
+    return module.act_fn(gate) * up
 
 
 def _activation_name(module: Any) -> str | None:
-    """Return the kernels' name for the module's activation function, or None if they lack it.
+    """Return the kernels' name for the way in which the module joins gate and up, or None if they lack it.
 
-    The function is recognized by its values, because transformers has several classes for each.
+    It is recognized by its values, because transformers has several classes for each function.
     """
-    if _is_gpt_oss(module):
+    if is_interleaved(module):
         return CLAMPED_GATE
-    if not hasattr(module, "act_fn"):
+    if not has_gate(module):
         return None
-    x = torch.linspace(-20, 20, 161, device="cpu")
-    y = module.act_fn(x)
+    # The outermost values show any clamp.
+    values = torch.cat([torch.linspace(-20, 20, 161, device="cpu"), torch.tensor([-1e9, 1e9], device="cpu")])
+    pairs = torch.cartesian_prod(values, torch.tensor([-1e9, -1.0, 1.0, 1e9], device="cpu"))
+    gate, up = pairs.chunk(2, -1)
+    found = _own_activation(module, pairs) / up
     for name, activation in ACTIVATIONS.items():
-        if torch.allclose(activation(x), y, atol=2e-6):
+        if torch.allclose(activation(gate), found, atol=2e-6):
             return name
     return None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from quantplug.checkpoint.absent import with_absent_shard_hint
 from quantplug.checkpoint.extra_files import warn_of_adapter
 from quantplug.checkpoint.index import check_dense
 from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
@@ -63,7 +64,7 @@ def load_model(
     warn_of_adapter(folder)
 
     checkpoint = Checkpoint.in_folder(folder)
-    with with_layer_name(str(folder)):
+    with with_layer_name(str(folder)), with_absent_shard_hint(folder, checkpoint.entries):
         tensors = _dense_tensors(empty_model, checkpoint, stored_config)
     if stored_config is not None:
         # `from_pretrained` hands this to our `Quantizer`, which loads the quantized layers.
@@ -75,7 +76,8 @@ def load_model(
             "kernel": kernel,
             "stored": stored_config,
         }
-    model = _from_pretrained(empty_model, tensors, dtype or _default_dtype(config, stays_dense), folder)
+    with with_absent_shard_hint(folder, checkpoint.entries):
+        model = _from_pretrained(empty_model, tensors, dtype or _default_dtype(config, stays_dense), folder)
 
     model.name_or_path = str(path_or_hub_id)
     model.source_revision = revision
@@ -114,7 +116,7 @@ def _dense_tensors(empty_model: Any, checkpoint: Checkpoint, stored_config: Any)
     Missing and misshapen tensors are refused first, because transformers would allocate them.
     """
     from quantplug.hf.naming import Naming
-    from quantplug.hf.validate import dense_keys, find_dense_faults, raise_first_fault
+    from quantplug.hf.validate import dense_keys, find_dense_faults, find_stray_tensors, raise_first_fault
 
     naming = Naming(empty_model)
     if stored_config is None:
@@ -127,6 +129,7 @@ def _dense_tensors(empty_model: Any, checkpoint: Checkpoint, stored_config: Any)
     keys = dense_keys(checkpoint, fmt, layers)
     meta_tensors = {key: checkpoint.entries[key].on_meta_device() for key in keys}
     raise_first_fault(find_dense_faults(empty_model, naming, meta_tensors, layers))
+    raise_first_fault(find_stray_tensors(empty_model, naming, checkpoint, fmt, layers))
     # The keys are escaped, because transformers prints any that it does not know.
     return {printable(key): tensor for key, tensor in checkpoint.map_tensors(keys).items()}
 

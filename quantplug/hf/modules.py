@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from quantplug.checkpoint.targets import Role, Targets, is_in_router
 from quantplug.errors import CheckpointError
-from quantplug.hf.experts import has_biases, is_experts, split_fused, unsupported_feature
+from quantplug.hf.experts import has_gate, is_experts, is_plainly_gated, split_fused, unsupported_feature, weight_names
 from quantplug.layers import PackedModule, QuantEmbedding
 
 logger = logging.getLogger(__name__)
@@ -48,15 +48,16 @@ def can_pack(module: nn.Module) -> bool:
 def can_quantize(module: nn.Module) -> bool:
     """Return whether a recipe can apply to the module.
 
-    Experts with biases load packed, but are not quantized here: their only format needs all other layers dense.
+    Experts that are not plainly gated load packed, but are not quantized here. The only format that we write for those
+    with biases needs all other layers dense, and calibration knows no other activations.
     """
-    return can_pack(module) and not has_biases(module)
+    return can_pack(module) and (not is_experts(module) or is_plainly_gated(module))
 
 
 def matrices_of(module: Any) -> list[Tensor]:
     """Return `[out, in]` views of a dense module's weights: one matrix, or every gate, up and down projection."""
     if is_experts(module):
-        return split_fused(module, module.gate_up_proj, module.down_proj)
+        return split_fused(module, *(getattr(module, name) for name in weight_names(module)))
     return [module.weight]
 
 
@@ -69,7 +70,10 @@ def check_shapes(module: nn.Module, shapes: Sequence[tuple[int, ...]]) -> None:
     """Raise unless `shapes` are the shapes of `matrices_of(module)`."""
     expected = [tuple(matrix.shape) for matrix in matrices_of(module)]
     if len(shapes) != len(expected):
-        raise CheckpointError(f"the file has {len(shapes) // 3} experts, but the model's config {len(expected) // 3}")
+        each = 3 if has_gate(module) else 2
+        raise CheckpointError(
+            f"the file has {len(shapes)} matrices, but the model's config has {len(expected) // each} experts of {each}"
+        )
     for found, wanted in zip(shapes, expected, strict=True):
         if tuple(found) != wanted:
             raise CheckpointError(f"its shape {list(found)} does not fit the model's config, which has {list(wanted)}")

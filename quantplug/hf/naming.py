@@ -6,8 +6,10 @@ public way to ask about that.
 
 import copy
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -25,13 +27,21 @@ from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
 from quantplug.checkpoint.targets import is_in_router
 from quantplug.errors import CheckpointError, as_checkpoint_error
 from quantplug.formats import Format
-from quantplug.hf.experts import is_experts
+from quantplug.hf.experts import has_gate, is_experts, is_interleaved, is_transposed, unsupported_feature
 from quantplug.hf.modules import POOLER, can_pack
-from quantplug.module_names import EXPERT_PROJECTIONS, FUSED_WEIGHTS
+from quantplug.module_names import (
+    DOWN,
+    EXPERT_BIASES,
+    EXPERT_MATRIX,
+    EXPERT_PROJECTIONS,
+    FUSED_WEIGHTS,
+    GATE_UP,
+    PROJECTIONS,
+    UP,
+)
 
-_EXPERT_MATRIX = re.compile(r"(?P<layer>.+)\.\d+\.(?P<projection>\w+)")
-_MATRIX_LEAVES = ("weight", *FUSED_WEIGHTS)
-_GATE_UP = FUSED_WEIGHTS[0]
+_MATRIX_LEAVES = ("weight", UP, *FUSED_WEIGHTS)
+_DOWN_NAMES = [name for name, usual in PROJECTIONS.items() if usual == DOWN]
 
 
 class Naming:
@@ -90,7 +100,7 @@ class Naming:
 
     def missing_parameters(self, keys: Iterable[str], packed: Iterable[str] = ()) -> list[str]:
         """Return the required parameters that are neither filled by `keys` nor the weights of the `packed` modules."""
-        packed_keys = [f"{name}.{leaf}" for name in packed for leaf in _MATRIX_LEAVES]
+        packed_keys = [f"{name}.{leaf}" for name in packed for leaf in (*_MATRIX_LEAVES, *EXPERT_BIASES)]
         filled = {id(self._parameters.get(name)) for name in self.source_keys([*keys, *packed_keys])}
         optional = [POOLER, *(self._model._keys_to_ignore_on_load_missing or ())]
         return [
@@ -103,16 +113,16 @@ class Naming:
         """Return, by name, how a checkpoint with these keys stores each module that can hold a quantized weight."""
         split_keys = [key.rpartition(".") for key in sorted(keys)]
         stored_modules = dict.fromkeys(module for module, _, _ in split_keys)
-        fused_modules = {module for module, _, leaf in split_keys if leaf.startswith(_GATE_UP)}
+        fused_modules = {module for module, _, leaf in split_keys if leaf == GATE_UP}
         experts_name = cache(self._experts_name)  # Every expert of a layer asks the same question.
 
         found = {}
         for stored in stored_modules:
-            expert = _EXPERT_MATRIX.fullmatch(stored)
+            expert = EXPERT_MATRIX.fullmatch(stored)
             if expert and experts_name(expert["layer"]):
                 name = experts_name(expert["layer"])
-                projections = _projections_including(expert["projection"])
-                found[name] = StoredLayer(expert["layer"], self._expert_count(name), projections)
+                if name not in found:
+                    found[name] = self._expert_modules(name, expert["layer"], expert["expert"], stored_modules)
             elif stored in fused_modules and experts_name(stored):
                 name = experts_name(stored)
                 found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
@@ -136,15 +146,21 @@ class Naming:
 
         A layer that the model does not need is ignored, such as a vision tower's where only the text part is built.
         """
-        unplaced = {layer.name for layer in stored_layers(checkpoint, fmt)}
+        quantized = stored_layers(checkpoint, fmt)
+        unplaced = {module for layer in quantized for module in layer.module_names}
+        candidates = self.locate(checkpoint.entries)
+        for layer in quantized:
+            if layer.stacks and (name := self._experts_name(layer.name)):
+                candidates[name] = self._with_layout_of(name, layer)
         located = {}
-        for name, layer in self.locate(checkpoint.entries).items():
-            stored_names = {layer.name} if layer.fused else set(layer.matrix_names)
-            if stored_names & unplaced:
+        for name, layer in candidates.items():
+            if unplaced.intersection(layer.module_names):
                 located[name] = layer
-                unplaced -= stored_names
+                unplaced.difference_update(layer.module_names)
             elif not layer.keys(checkpoint, None) and f"{name}.weight" not in self._ties:
-                raise CheckpointError(f"{layer.matrix_names[0]}.weight is missing. Is a shard absent?")
+                module = layer.module_names[0]
+                found = sorted(key for key in checkpoint.entries if key.startswith(f"{module}."))
+                raise CheckpointError(f"{module}.weight is missing; found {found}")
         needed = {stored for stored in unplaced if self._has_matrix(stored)}
         if needed or (unplaced and self.missing_parameters(checkpoint.entries, located)):
             raise CheckpointError(
@@ -154,7 +170,7 @@ class Naming:
         return located
 
     def expert_projections(self, stored: str) -> tuple[str, ...]:
-        """Return the names under which this model's checkpoints store an expert's three matrices."""
+        """Return the names under which this model's checkpoints store a gated expert's three matrices."""
         for projections in EXPERT_PROJECTIONS:
             _, pattern = self._rename(f"{stored}.0.{projections[0]}.weight")
             if pattern is not None:
@@ -198,14 +214,33 @@ class Naming:
 
     def _experts_name(self, stored: str) -> str:
         """Return the name of the experts module that a stored name refers to, or "" if it refers to none."""
-        parameter = self.parameter_name(f"{stored}.{_GATE_UP}")
-        name = parameter.rpartition(".")[0]
-        return name if parameter in self._parameters and is_experts(self._modules[name]) else ""
+        parent = stored.removesuffix(".experts")
+        for layer, down in product((stored, f"{parent}.experts", parent), _DOWN_NAMES):
+            for key in (f"{layer}.{down}", f"{layer}.{down}.weight", f"{layer}.0.{down}.weight"):
+                parameter = self.parameter_name(key)
+                name = parameter.rpartition(".")[0]
+                if parameter in self._parameters and is_experts(self._modules[name]):
+                    return name
+        return ""
 
     def _expert_count(self, name: str) -> int:
-        return len(self._parameters[f"{name}.{_GATE_UP}"])
+        return len(self._parameters[f"{name}.{DOWN}"])
 
+    def _expert_modules(self, name: str, stored: str, expert: str, modules: Container[str]) -> StoredLayer:
+        """Return the layer whose experts are modules under `stored`. The modules of one expert tell their names."""
+        present = [leaf for leaf in PROJECTIONS if f"{stored}.{expert}.{leaf}" in modules]
+        projections: tuple[str, ...] = EXPERT_PROJECTIONS[1 if set(present) & set(EXPERT_PROJECTIONS[1]) else 0]
+        fused = [leaf for leaf in present if PROJECTIONS[leaf] == GATE_UP]
+        if not has_gate(self._modules[name]):
+            projections = projections[1:]
+        elif fused:
+            projections = (fused[0], next((leaf for leaf in present if leaf in _DOWN_NAMES), projections[-1]))
+        interleaved = is_interleaved(self._modules[name])
+        return StoredLayer(stored, self._expert_count(name), projections, interleaved=interleaved)
 
-def _projections_including(projection: str) -> tuple[str, ...]:
-    """Return the three names of an expert's matrices that include this one, or else the usual three."""
-    return next((names for names in EXPERT_PROJECTIONS if projection in names), EXPERT_PROJECTIONS[0])
+    def _with_layout_of(self, name: str, layer: StoredLayer) -> StoredLayer:
+        """Return stacked experts with what the class of the module `name` tells of them. Refuse an unfit class."""
+        module = self._modules[name]
+        if feature := unsupported_feature(module):
+            raise CheckpointError(f"{layer.name} is quantized, but {type(module).__name__} has {feature}")
+        return replace(layer, interleaved=is_interleaved(module), class_transposes=is_transposed(module))

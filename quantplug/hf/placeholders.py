@@ -9,11 +9,12 @@ from torch import nn
 
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.stored_layer import NONE_QUANTIZED
-from quantplug.errors import CheckpointError, with_layer_name
+from quantplug.errors import with_layer_name
 from quantplug.formats import Format
-from quantplug.hf.modules import biases_of, can_pack, check_shapes, output_head, token_embedding
+from quantplug.hf.modules import can_pack, check_shapes, output_head, token_embedding
 from quantplug.hf.naming import Naming
 from quantplug.hf.replace import forget_tie, packed_replacement, replace_modules, untie_config
+from quantplug.hf.validate import find_stray_tensors, raise_first_fault, read_biases
 from quantplug.layers import PackedModule
 from quantplug.module_names import CACHE_SCALES
 from quantplug.weight import QuantWeight
@@ -42,8 +43,9 @@ class PlaceholderLayers:
         self._checkpoint = checkpoint
         self._fmt = fmt
         self._activations = activations
-        naming = Naming(model)
+        naming = self._naming = Naming(model)
         self._layers = naming.locate_quantized(checkpoint, fmt)
+        raise_first_fault(find_stray_tensors(model, naming, checkpoint, fmt, self._layers))
         self._source_keys = naming.source_keys(key for key in checkpoint.entries if key.endswith((".weight", ".bias")))
         self._log_notes()
         embedding_and_head = (token_embedding(model), output_head(model))
@@ -53,10 +55,7 @@ class PlaceholderLayers:
         self._hide_quantized_keys(model)
 
     def fill(self, model: Any, dtype: torch.dtype, device: torch.device | str | None, kernel: str | None) -> None:
-        """Load the quantized layers into the model. With no `device`, each goes where its placeholder is.
-
-        Warn of stored biases that the model has no place for.
-        """
+        """Load the quantized layers into the model. With no `device`, each goes where its placeholder is."""
         replacements = {}
         for name in self._layers:
             module: Any = model.get_submodule(name)
@@ -67,12 +66,6 @@ class PlaceholderLayers:
             module.reserved = None  # This frees the room for the real weight.
             packed = self._load_packed(name, module.original, dtype, layer_device, kernel)
             replacements[name] = packed.train(model.training)
-        with_dropped_bias = [name for name, packed in replacements.items() if self._drops_bias(name, packed)]
-        if with_dropped_bias:
-            logger.warning(
-                "Ignoring the checkpoint's biases, such as that of %s: the model's config has none",
-                with_dropped_bias[0],
-            )
         replace_modules(model, replacements, self._tied)
 
     def _log_notes(self) -> None:
@@ -143,12 +136,7 @@ class PlaceholderLayers:
             ]
         with with_layer_name(layer.name):
             check_shapes(original, [weight.shape for weight in weights])
-            biases = {}
-            for leaf, expected in biases_of(original).items():
-                bias = self._checkpoint.read(self._source_keys.get(f"{name}.{leaf}", f"{layer.name}.{leaf}"))
-                if bias.shape != expected.shape:
-                    raise CheckpointError(f"its {leaf} has shape {list(bias.shape)}, not {list(expected.shape)}")
-                biases[leaf] = bias
+            biases = read_biases(original, name, layer, self._checkpoint, self._naming)
             return packed_replacement(original, weights, biases, dtype, kernel)
 
     def _load_dequantized(self, name: str, module: nn.Module, dtype: torch.dtype, device: torch.device | str) -> None:
@@ -157,13 +145,5 @@ class PlaceholderLayers:
         (weight,) = layer.decode(self._checkpoint, self._fmt, device)
         with with_layer_name(layer.name):
             check_shapes(module, [weight.shape])
+            read_biases(module, name, layer, self._checkpoint, self._naming, on_meta_device=True)  # to check them
         module.weight = nn.Parameter(weight.dequantize(dtype) if isinstance(weight, QuantWeight) else weight)
-
-    def _drops_bias(self, name: str, packed: PackedModule) -> bool:
-        """Return whether the checkpoint has a nonzero bias for a layer that takes none.
-
-        transformers would not report it, because these keys are hidden. AutoGPTQ writes a zero bias for every layer.
-        """
-        key = f"{self._layers[name].name}.bias"
-        is_unused = key in self._checkpoint.entries and getattr(packed, "bias", None) is None
-        return is_unused and bool(self._checkpoint.read(key).any())

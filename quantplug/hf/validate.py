@@ -5,15 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from quantplug import formats
+from quantplug.checkpoint.absent import with_absent_shard_hint
+from quantplug.checkpoint.index import is_code_dtype
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import LayerInfo
-from quantplug.hf.modules import check_shapes
+from quantplug.hf.experts import join_fused
+from quantplug.hf.modules import biases_of, check_shapes, matrices_of
 from quantplug.hf.naming import Naming
 from quantplug.hf.source import build_empty_model, load_configs, load_generation_config
+from quantplug.hf.unneeded import UnneededTensors
+from quantplug.module_names import EXPERT_BIASES
 
 _MAX_BUFFER_BYTES = 1 << 30  # This bounds each mask or table that a model computes from its config alone.
 
@@ -24,11 +30,12 @@ def check_folder(folder: Path, checkpoint: Checkpoint) -> None:
     load_generation_config(folder)
     fmt = None
     layer_infos: dict[str, LayerInfo] = {}
-    if stored_config is not None:
-        fmt = formats.format_of(stored_config)
-        for layer in stored_layers(checkpoint, fmt):
-            layer_infos |= layer.read_outlines(checkpoint, fmt)
-    raise_first_fault(find_faults(build_empty_model(config), checkpoint, fmt, layer_infos))
+    with with_absent_shard_hint(folder, checkpoint.entries):
+        if stored_config is not None:
+            fmt = formats.format_of(stored_config)
+            for layer in stored_layers(checkpoint, fmt):
+                layer_infos |= layer.read_outlines(checkpoint, fmt)
+        raise_first_fault(find_faults(build_empty_model(config), checkpoint, fmt, layer_infos))
 
 
 def raise_first_fault(faults: Iterator[str]) -> None:
@@ -40,17 +47,22 @@ def raise_first_fault(faults: Iterator[str]) -> None:
 def find_faults(
     empty_model: Any, checkpoint: Checkpoint, fmt: formats.Format | None, layer_infos: Mapping[str, LayerInfo]
 ) -> Iterator[str]:
-    """Yield a message for each tensor that is missing or misshapen. `layer_infos` describes the quantized matrices."""
+    """Yield a message for each tensor that is missing, misshapen or stray. `layer_infos` has the quantized ones."""
     naming = Naming(empty_model)
-    layers = naming.locate_quantized(checkpoint, fmt) if fmt else {}
-    for name, layer in layers.items():
-        try:
-            with with_layer_name(layer.name):
-                check_shapes(empty_model.get_submodule(name), _matrix_shapes(layer, checkpoint, layer_infos))
-        except CheckpointError as error:
-            yield str(error)
+    layers = {}
+    if fmt:
+        layers = naming.locate_quantized(checkpoint, fmt)
+        for name, layer in layers.items():
+            module = empty_model.get_submodule(name)
+            try:
+                with with_layer_name(layer.name):
+                    check_shapes(module, layer.matrix_shapes(checkpoint, fmt, layer_infos))
+                    read_biases(module, name, layer, checkpoint, naming, on_meta_device=True)
+            except CheckpointError as error:
+                yield str(error)
     dense = {key: checkpoint.entries[key].on_meta_device() for key in dense_keys(checkpoint, fmt, layers)}
     yield from find_dense_faults(empty_model, naming, dense, layers)
+    yield from find_stray_tensors(empty_model, naming, checkpoint, fmt, layers)
 
 
 def find_dense_faults(
@@ -72,21 +84,69 @@ def find_dense_faults(
 
 
 def dense_keys(checkpoint: Checkpoint, fmt: formats.Format | None, layers: Mapping[str, StoredLayer]) -> list[str]:
-    """Return the keys that transformers is to load, which are all but the weights of the quantized `layers`."""
-    quantized_keys = {key for layer in layers.values() for key in layer.keys(checkpoint, fmt)}
+    """Return the keys that transformers is to load: all but the quantized `layers`' weights and experts' biases."""
+    quantized_keys = set()
+    for layer in layers.values():
+        quantized_keys.update(layer.keys(checkpoint, fmt))
+        if layer.experts:
+            quantized_keys.update(layer.bias_keys(checkpoint).values())
     return [key for key in checkpoint.entries if key not in quantized_keys]
 
 
-def _matrix_shapes(
-    layer: StoredLayer, checkpoint: Checkpoint, layer_infos: Mapping[str, LayerInfo]
-) -> list[tuple[int, ...]]:
-    """Return the shape of each of a layer's matrices, quantized or dense, and raise if one is missing."""
-    shapes: list[tuple[int, ...]] = []
-    for name in layer.matrix_names:
-        if name in layer_infos:
-            shapes.append(layer_infos[name].shape)
-        elif f"{name}.weight" in checkpoint.entries:
-            shapes.append(checkpoint.entries[f"{name}.weight"].shape)
-        else:
-            raise CheckpointError(f"{name} is missing")
-    return shapes
+def read_biases(
+    module: Any, name: str, layer: StoredLayer, checkpoint: Checkpoint, naming: Naming, on_meta_device: bool = False
+) -> dict[str, Tensor]:
+    """Return the stored biases of the quantized module `name`, by the names of its parameters.
+
+    Refuse one that is missing or misshapen, and one that the module lacks unless it is zero, as AutoGPTQ's are.
+    """
+
+    def read(key: str) -> Tensor:
+        is_present = key in checkpoint.entries
+        return checkpoint.entries[key].on_meta_device() if on_meta_device and is_present else checkpoint.read(key)
+
+    expected = biases_of(module)
+    if not expected.keys() & {"bias", *EXPERT_BIASES}:
+        for key in layer.bias_keys(checkpoint).values():
+            if checkpoint.read(key).float().any():
+                raise CheckpointError(f"{key} is not zero, but the model's config gives this layer no bias")
+        return {}
+    if layer.experts:
+        rows = layer.read_biases(checkpoint, read)
+        if [len(bias) for bias in rows] != [len(matrix) for matrix in matrices_of(module)]:
+            raise CheckpointError("the experts' biases do not have one value for each row of their weights")
+        return dict(zip(EXPERT_BIASES, join_fused(module, rows), strict=True))
+    own_key = layer.bias_keys(checkpoint).get(layer.name)
+    bias = read(own_key or naming.source_keys(checkpoint.entries).get(f"{name}.bias", f"{layer.name}.bias"))
+    if bias.shape != expected["bias"].shape:
+        raise CheckpointError(f"its bias has shape {list(bias.shape)}, not {list(expected['bias'].shape)}")
+    return {"bias": bias}
+
+
+def find_stray_tensors(
+    empty_model: Any,
+    naming: Naming,
+    checkpoint: Checkpoint,
+    fmt: formats.Format | None,
+    layers: Mapping[str, StoredLayer],
+) -> Iterator[str]:
+    """Yield a message for each tensor outside the quantized `layers` that would be dropped, or taken for dense.
+
+    Only a tensor that is known to be unneeded may be dropped.
+    """
+    state = dict(empty_model.named_parameters(remove_duplicate=False))
+    state |= dict(empty_model.named_buffers(remove_duplicate=False))
+    biases = {key for layer in layers.values() for key in layer.bias_keys(checkpoint).values()}
+    unneeded = UnneededTensors(empty_model, fmt)
+    for key in dense_keys(checkpoint, fmt, layers):
+        name = naming.parameter_name(key)
+        dtype = checkpoint.entries[key].dtype
+        if isinstance(state.get(name), Parameter) and is_code_dtype(dtype) and not is_code_dtype(state[name].dtype):
+            yield f"{key} is {dtype}, but belongs to no quantized layer, so its codes would be taken for numbers"
+        elif name.rpartition(".")[0] in layers and name in state and state[name].dim() > 1:
+            yield f"{key} holds {name} a second time, beside its quantized tensors; delete one of the two"
+        elif name not in state and key not in biases and not unneeded.includes(key, name):
+            yield (
+                f"{key} has no place in the {type(empty_model).__name__} of this config. "
+                "Unless the model needs it, delete it"
+            )

@@ -1,6 +1,6 @@
 """A mixture-of-experts layer as a module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -15,12 +15,14 @@ from quantplug.weight import QuantWeight, by_projection, split_gate_up
 
 
 class QuantExperts(PackedModule):
-    """Gated feed-forward experts that stay packed. It is called as transformers' own expert modules are.
+    """Feed-forward experts that stay packed. It is called as transformers' own expert modules are.
 
-    Experts may differ in scheme, or be dense matrices. Each kind then needs separate launches.
+    Experts may differ in scheme, or be dense matrices. Each kind then needs separate launches. So does an activation
+    that is a function, which takes the results of gate and up side by side. Experts with no gate need such a one.
     """
 
     parts: tuple[Stack, ...]
+    has_gate = True
 
     def __init__(
         self,
@@ -29,15 +31,16 @@ class QuantExperts(PackedModule):
         down: Experts,
         dtype: torch.dtype,
         kernel: str | None = None,
-        activation: str = "silu",
+        activation: str | Callable[[Tensor], Tensor] = "silu",
     ) -> None:
-        if activation not in GATES:
+        if not callable(activation) and activation not in GATES:
             raise OptionError(f"unknown activation {activation!r}; the activations are {', '.join(GATES)}")
-        check_experts(gate, up, down)
+        self.has_gate = bool(gate) or not callable(activation)
+        check_experts(gate if self.has_gate else up, up, down)
         super().__init__([*gate, *up, *down], dtype, kernel)
         self.activation = activation
         self.num_experts = len(down)
-        self._gate_shape = (gate[0].shape[0], gate[0].shape[1])
+        self._gate_shape = (up[0].shape[0], up[0].shape[1])
 
     @classmethod
     def from_weights(
@@ -68,18 +71,18 @@ class QuantExperts(PackedModule):
         return apply_stacks(self, self.parts, self._autocast(x), expert_ids, weights, self.activation, self._biases())
 
     def weights(self, expert: int) -> tuple[Weight, ...]:
-        """Return one expert's gate, up and down projections, in canonical form."""
+        """Return one expert's gate, if it has one, and its up and down projections, in canonical form."""
         expert = range(self.num_experts)[expert]  # As in a list, -1 is the last, and too large a number an IndexError.
         return restore_expert(self, self.parts, expert)
 
     def all_weights(self) -> list[Weight]:
         """Return every gate, then every up, then every down projection, in canonical form."""
         by_expert = [self.weights(expert) for expert in range(self.num_experts)]
-        gate, up, down = zip(*by_expert, strict=True)
-        return [*gate, *up, *down]
+        return [weight for projection in zip(*by_expert, strict=True) for weight in projection]
 
     def extra_repr(self) -> str:
-        return f"{self.num_experts} experts, {self.activation}{self._kernels_repr()}"
+        activation = self.activation if isinstance(self.activation, str) else "an activation of their own"
+        return f"{self.num_experts} experts, {activation}{self._kernels_repr()}"
 
     def _biases(self) -> Sequence[Tensor]:
         """Return the biases as `kernels.experts` takes them. Only a subclass has any."""
@@ -87,10 +90,12 @@ class QuantExperts(PackedModule):
 
     def _weight_shapes(self) -> dict[str, tuple[int, int]]:
         shapes = {"gate": self._gate_shape, "up": self._gate_shape, "down": self._gate_shape[::-1]}
+        if not self.has_gate:
+            del shapes["gate"]
         return {f"{expert}.{name}.": shape for name, shape in shapes.items() for expert in range(self.num_experts)}
 
     def _prepare(
         self, host: nn.Module, weights: Sequence[Weight], dtype: torch.dtype, kernel: str | None
     ) -> tuple[Stack, ...]:
-        gate, up, down = by_projection(weights)
+        gate, up, down = by_projection(weights, self.has_gate)
         return prepare_stacks(host, gate, up, down, dtype, kernel)

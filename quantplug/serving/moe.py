@@ -1,6 +1,6 @@
 """The mixture-of-experts method of every format. layer.py tells the steps."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
-from quantplug.checkpoint.stored_layer import StoredLayer
+from quantplug import module_names
 from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError, with_layer_name
-from quantplug.formats import Format
-from quantplug.formats.base import require, require_present, require_shape
+from quantplug.formats.base import require, require_shape
+from quantplug.formats.experts import half_rows
 from quantplug.kernels.activations import CLAMPED_GATE
 from quantplug.layers.parts import Part, Weight, register_tensors
 from quantplug.layers.stacks import Addition, apply_stacks, prepare_stacks
-from quantplug.module_names import EXPERT_BIASES, FUSED_WEIGHTS
 from quantplug.scheme import FLOAT_DTYPES
 from quantplug.serving.layer import LayerLoader
 from quantplug.serving.moe_activations import activation_of
@@ -122,10 +121,14 @@ class ExpertLoader(LayerLoader[Projection]):
         self.first_projections = (GATE, UP) if self._moe.is_act_and_mul else (GATE,)  # of an expert's first GEMM
         # In gpt-oss's files and adapters, the rows of gate and up alternate. We keep gate above up.
         self.is_interleaved = self._moe.activation.value == CLAMPED_GATE
+        self.class_transposes = getattr(layer, "is_fused_checkpoint_transposed", False)
+        self.has_biases = self._moe.has_bias
         self._projections = (*self.first_projections, DOWN)
+        usual_names = module_names.EXPERT_PROJECTIONS[0][-len(self._projections) :]
+        self.shard_ids = dict(zip(usual_names, self._projections, strict=True))  # by a projection's usual name
         self._names = {GATE: layer.ckpt_gate_proj_name, UP: layer.ckpt_up_proj_name, DOWN: layer.ckpt_down_proj_name}
         by_place = {layer.expert_map_manager.map_global_to_local(each): each for each in range(self._moe.num_experts)}
-        self._experts = [by_place[place] for place in range(self._moe.num_local_experts)]  # this rank's
+        self.own_experts = [by_place[place] for place in range(self._moe.num_local_experts)]  # this rank's
         for name in ("w13_weight", "w2_weight"):
             self.add_placeholder(name, self.weight_loader)
 
@@ -146,55 +149,53 @@ class ExpertLoader(LayerLoader[Projection]):
             raise CheckpointError(f"{weight_name}: quantplug does not read an expert's projection {shard_id!r}")
         if loaded_weight.dim() < 3:
             by_expert = {expert_id: loaded_weight}
-        elif len(loaded_weight) == len(self._experts):
-            by_expert = dict(zip(self._experts, loaded_weight, strict=True))
+        elif len(loaded_weight) == len(self.own_experts):
+            by_expert = dict(zip(self.own_experts, loaded_weight, strict=True))
         else:
-            self._check_expert_count(weight_name, loaded_weight)
+            self.check_expert_count(weight_name, loaded_weight.shape)
             by_expert = dict(enumerate(loaded_weight))
-        own = [expert for expert in by_expert if expert in self._experts]
+        own = [expert for expert in by_expert if expert in self.own_experts]
         for expert in own:
             self.receive(by_expert[expert], (expert, shard_id))
         return bool(own)
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
 
-    def receive_fused(self, fmt: Format, tensors: Mapping[str, Tensor]) -> None:
-        """Decode this rank's experts from the quantized tensors that hold all experts of the layer."""
+    def receive_matrix(self, expert: int, projection: str, weight: Tensor) -> None:
+        """Take one expert's projection, by its usual name, if this rank holds the expert. It may be gate and up."""
         with with_layer_name(self.name):
-            for name in fmt.fused_names:
-                self._check_expert_count(name, require_present(tensors, name))
-        for expert in self._experts:
-            own = {name: tensors[name][expert : expert + 1].to(self.device) for name in fmt.fused_names}
-            with with_layer_name(self.name):
-                weights = StoredLayer.unfuse(fmt, own)
-            for projection, weight in zip(self._projections, weights, strict=True):
-                self.receive(weight, (expert, projection))
+            shards = self._own_shards(expert, projection, weight)
+        for shard_id, matrix in shards.items():
+            self.receive(matrix, (expert, shard_id))
 
-    def receive_interleaved(self, name: str, tensor: Tensor) -> str:
-        """Take one of gpt-oss's dense tensors that hold all experts, and return the name of the parameter it fills.
-
-        The weights are `[experts, in, out]`. gpt-oss's class would copy them into the parameter with no loader.
-        """
-        with with_layer_name(self.name):
-            self._check_expert_count(name, tensor)
-            if name in EXPERT_BIASES:
-                return self._receive_bias(name, tensor)
-        is_down = name == FUSED_WEIGHTS[1]
-        for expert in self._experts:
-            matrix = tensor[expert].to(self.device).T
-            if is_down:
-                self.receive(matrix, (expert, DOWN))
+    def receive_bias(self, expert: int, projection: str, bias: Tensor) -> None:
+        """Copy this rank's share of the bias of one expert's projection into the layer. Refuse a wrong shape."""
+        require({"bias": bias}, "bias", FLOAT_DTYPES, axes=1)
+        for shard_id, whole in self._own_shards(expert, projection, bias).items():
+            require_shape("bias", whole, self._whole_shape(shard_id)[:1], "the model's config")
+            place = self.own_experts.index(expert)
+            if shard_id == DOWN:  # the ranks' results are summed, so only one rank adds it
+                self.layer.w2_bias.data[place] = whole if self._moe.tp_rank == 0 else 0
             else:
-                self.receive(matrix[0::2], (expert, GATE))
-                self.receive(matrix[1::2], (expert, UP))
-        return "w2_weight" if is_down else "w13_weight"
+                halves = self.layer.w13_bias.data[place].chunk(len(self.first_projections))
+                halves[self.first_projections.index(shard_id)].copy_(whole.chunk(self._moe.tp_size)[self._moe.tp_rank])
+
+    def check_expert_count(self, name: str, shape: Sequence[int]) -> None:
+        """Raise unless the first axis of a tensor with this shape runs over all experts of the layer."""
+        if tuple(shape[:1]) != (self._moe.num_experts,):
+            found = shape[0] if shape else "no"
+            raise CheckpointError(f"{name} holds {found} experts, but the model's config has {self._moe.num_experts}")
+
+    def stored_name(self, projection: str) -> str:
+        """Return the class's name for a projection with this usual name. Refuse a gate if the experts have none."""
+        return self._names[self._shard_id(projection)]
 
     def module_name(self, shard: Projection) -> str:
         expert, projection = shard
         return f"{self.name}.{expert}.{self._names[projection]}"
 
     def fill_with_dummies(self) -> None:
-        for shard in product(self._experts, self._projections):
+        for shard in product(self.own_experts, self._projections):
             self.receive(self._dummy(self.module_name(shard), *self._whole_shape(shard[1])), shard)
 
     def _keep_slice(self, weight: Weight, shard: Projection) -> None:
@@ -216,50 +217,48 @@ class ExpertLoader(LayerLoader[Projection]):
         self._slices[shard] = own.to(self.device, copy=True)  # a view would keep all ranks' rows
 
     def _missing(self) -> str | None:
-        count = len(self._experts) * len(self._projections)
+        count = len(self.own_experts) * len(self._projections)
         if len(self._slices) == count:
             return None
         # From the end, where the gap usually is: this runs after each weight.
-        absent = (shard for shard in product(reversed(self._experts), self._projections) if shard not in self._slices)
+        absent = (
+            shard for shard in product(reversed(self.own_experts), self._projections) if shard not in self._slices
+        )
         return f"{self.module_name(next(absent))}: the checkpoint has no weights for it"
 
     def _prepare_parts(self, staged: nn.Module) -> tuple[Part, ...]:
-        weights = {each: [self._slices[expert, each] for expert in self._experts] for each in self._projections}
+        weights = {each: [self._slices[expert, each] for expert in self.own_experts] for each in self._projections}
         with with_layer_name(self.name):
             if UP in weights:
                 stacks = prepare_stacks(staged, weights[GATE], weights[UP], weights[DOWN], self.dtype)
             else:  # with no gate, vLLM gives the up projection the gate's name
                 stacks = prepare_stacks(staged, [], weights[GATE], weights[DOWN], self.dtype)
         if self._moe.is_lora_enabled:  # vLLM's modular kernel reads the number of experts from these, and no more
-            stand_in = torch.empty(len(self._experts), 0, 0, device=self.device)
+            stand_in = torch.empty(len(self.own_experts), 0, 0, device=self.device)
             register_tensors(staged, {"w13_weight": stand_in, "w2_weight": stand_in.clone()})
         return stacks
 
-    def _receive_bias(self, name: str, tensor: Tensor) -> str:
-        """Copy this rank's share of one of gpt-oss's biases into the layer, and return the parameter's name."""
-        inner, hidden = self._whole_shape(GATE)
-        is_down = name == EXPERT_BIASES[1]
-        shape = (self._moe.num_experts, hidden if is_down else 2 * inner)
-        require_shape(name, require({name: tensor}, name, FLOAT_DTYPES), shape, "the model's config")
-        own = tensor[self._experts]
-        if is_down:  # the ranks' results are summed, so only one rank adds it
-            self.layer.w2_bias.data.copy_(own if self._moe.tp_rank == 0 else torch.zeros_like(own))
-            return "w2_bias"
-        own = own.chunk(self._moe.tp_size, 1)[self._moe.tp_rank]
-        self.layer.w13_bias.data.copy_(_deinterleave(own))
-        return "w13_bias"
+    def _shard_id(self, projection: str) -> str:
+        if projection not in self.shard_ids:
+            raise CheckpointError("the checkpoint's experts have a gate, but the model's have none")
+        return self.shard_ids[projection]
+
+    def _own_shards(self, expert: int, projection: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Return a weight or a bias by shard id, with gate and up apart. It is empty for another rank's expert."""
+        if expert >= self._moe.num_experts:
+            raise CheckpointError(f"the checkpoint has expert {expert}, but the model only {self._moe.num_experts}")
+        if expert not in self.own_experts:
+            return {}
+        if projection != module_names.GATE_UP:
+            return {self._shard_id(projection): tensor}
+        halves = module_names.unfused_projections([projection])
+        return {self._shard_id(half): tensor[half_rows(len(tensor), half, self.is_interleaved)] for half in halves}
 
     def _whole_shape(self, projection: str) -> tuple[int, int]:
         """Return the rows and columns of an expert's projection, before it is split among ranks."""
         hidden = self._moe.hidden_dim
         inner = self._moe.intermediate_size_per_partition * self._moe.tp_size
         return (hidden, inner) if projection == DOWN else (inner, hidden)
-
-    def _check_expert_count(self, name: str, tensor: Tensor) -> None:
-        if tensor.shape[:1] != (self._moe.num_experts,):
-            raise CheckpointError(
-                f"{name!r} is {list(tensor.shape)}, but the model's config has {self._moe.num_experts} experts"
-            )
 
 
 def unsupported_feature(layer: Any) -> str | None:

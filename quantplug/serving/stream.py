@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format
-from quantplug.module_names import CACHE_SCALES, EMBEDDING, EXPERT_BIASES, FUSED_WEIGHTS, HEAD, canonical_key
-from quantplug.serving.layer import loader_of
-from quantplug.serving.moe import ExpertLoader
+from quantplug.formats.experts import is_stack, split_key
+from quantplug.module_names import CACHE_SCALES, EMBEDDING, HEAD, canonical_key
+from quantplug.serving.expert_tensors import ExpertTensors
 from quantplug.serving.state import ModelState
 from quantplug.serving.tracking import StoredModule, TrackedWeight
 from quantplug.weight import QuantWeight
@@ -27,8 +27,7 @@ _CONV1D_MODELS = ("gpt2", "jais")  # their dense weights are transposed, and qua
 class TensorJoiner:
     """Joins the tensors of one load. A weight transfer may spread a module's tensors over several calls of `join`.
 
-    Tensors that hold all experts of a layer go straight to that layer, since model classes cut them for vLLM's own
-    kernels. `delivered` names the parameters that were filled so.
+    `ExpertTensors` gives some tensors straight to their layers. `delivered` names the parameters that were filled so.
     """
 
     def __init__(self, model: nn.Module, state: ModelState, dtype: torch.dtype, model_type: str, copies: bool) -> None:
@@ -41,17 +40,14 @@ class TensorJoiner:
         self._copies = copies
         self._stored_names = {each.name for each in state.format.stored_tensors()} if state.format else set()
         self._waiting: dict[str, dict[str, Tensor]] = {}  # by module, then by name
+        self._keys: dict[tuple[str, str], str] = {}  # of those tensors
         self._joined: set[str] = set()
-        self._experts: dict[str, tuple[str, ExpertLoader]] = {
-            loader.name: (path, loader)
-            for path, layer in model.named_modules()
-            if isinstance(loader := loader_of(layer), ExpertLoader)
-        }
+        self._experts = ExpertTensors(model, state, dtype, self.delivered)
 
     @property
     def is_waiting(self) -> bool:
         """Whether it holds tensors that `flush` has yet to pass on."""
-        return bool(self._waiting)
+        return bool(self._waiting) or self._experts.is_waiting
 
     def join(self, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         """Yield the dense tensors as they come, and each quantized module as soon as its tensors are all there."""
@@ -59,10 +55,8 @@ class TensorJoiner:
         for key, tensor in weights:
             key = canonical_key(key)
             self.dtypes[key] = tensor.dtype
-            if self._deliver_interleaved(key, tensor):
-                continue
             if fmt is None:
-                yield key, tensor
+                yield from self._pass_dense(key, tensor)
             elif key.endswith(CACHE_SCALES):
                 yield key, tensor.amax()  # vLLM has one scale for all heads. The largest lets none overflow
             else:
@@ -73,14 +67,21 @@ class TensorJoiner:
         fmt = self._state.format
         while fmt and self._waiting:
             yield from self._release(fmt, next(iter(self._waiting)))
+        if fmt:
+            yield from self._experts.flush(fmt)
+
+    def _pass_dense(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Yield a dense tensor, unless it goes straight to a layer of experts."""
+        if not self._experts.take_dense(*split_key(self._state.format, key), tensor):
+            yield key, tensor
 
     def _add(self, fmt: Format, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield a dense tensor. Keep a quantized module's, and yield that module if it is now complete."""
-        module, name = fmt.split_key(key)
+        module, name = split_key(fmt, key)
         if name in fmt.unused_names:
             return
         if not self._is_packed(fmt, module, name, tensor):
-            yield key, tensor
+            yield from self._pass_dense(key, tensor)
             return
         if module in self._joined:
             raise CheckpointError(
@@ -89,34 +90,35 @@ class TensorJoiner:
             )
         tensors = self._waiting.setdefault(module, {})
         tensors[name] = tensor.to("cpu", copy=True) if self._copies else tensor
-        if name in fmt.fused_names:
-            is_complete = len(tensors) == len(fmt.fused_names)
-        else:
-            is_complete = fmt.is_complete(tensors) or tensors.keys() == self._state.index.tensor_names(module)
-        if is_complete:
+        self._keys[module, name] = key
+        is_dense_stack = fmt.is_dense(name, tensor.dtype) and not self._state.index.is_quantized(module)
+        if is_dense_stack or fmt.is_complete(tensors) or tensors.keys() == self._state.index.tensor_names(module):
             yield from self._release(fmt, module)
 
     def _is_packed(self, fmt: Format, module: str, name: str, tensor: Tensor) -> bool:
-        """Return whether a tensor is one of those that the format stores for a quantized module."""
-        if name in fmt.fused_names:
-            return not (name in FUSED_WEIGHTS and fmt.is_dense("weight", tensor.dtype))
-        is_dense_weight = fmt.is_dense(name, tensor.dtype) and not self._state.index.is_quantized(module)
-        return name in self._stored_names and not is_dense_weight
+        """Return whether a tensor is one that the format stores for a module, or a dense stack beside such stacks."""
+        if fmt.is_dense(name, tensor.dtype) and not self._state.index.is_quantized(module):
+            return self._experts.completes_quantized_stacks(module, tensor)
+        return name in self._stored_names
 
     def _release(self, fmt: Format, module: str) -> Iterator[tuple[str, Tensor]]:
         """Pass on the tensors that were kept for a module, or refuse them if its codes are missing."""
         tensors = self._waiting.pop(module)
-        if tensors.keys() & fmt.fused_names:
-            self._deliver_fused(fmt, module, tensors)
+        keys = {name: self._keys.pop((module, name)) for name in tensors}
+        if is_stack(module, (tensor.dim() for tensor in tensors.values())):
+            self._joined.add(module)
+            yield from self._experts.add_stack(fmt, module, tensors)
         elif ".experts." in module and tensors.keys() < self._state.index.tensor_names(module):
             return  # vLLM withheld the codes of another rank's expert. If it is this rank's, its layer reports that
         elif fmt.has_marker(tensors):
             self._joined.add(module)
-            yield f"{module}.weight", self._as_weight(fmt, module, tensors)
+            weight = self._as_weight(fmt, module, tensors)
+            if not self._experts.take_matrix(module, weight):
+                yield f"{module}.weight", weight
         elif self._state.index.is_quantized(module):
             raise CheckpointError(f"{module}: tensor {fmt.marker_name!r} is missing; found {sorted(tensors)}")
         else:  # the model's own parameters, which share a name with one of the format's tensors
-            yield from ((f"{module}.{name}", tensor) for name, tensor in tensors.items())
+            yield from ((keys[name], tensor) for name, tensor in tensors.items())
 
     def _as_weight(self, fmt: Format, module: str, tensors: dict[str, Tensor]) -> Tensor:
         """Return a quantized module as a `TrackedWeight`. It is decoded only if a layer of this rank takes it."""
@@ -126,23 +128,6 @@ class TensorJoiner:
         weight = TrackedWeight.of(StoredModule(module, shape, partial(_decode, fmt, module, tensors)), self._dtype)
         is_transposed = self._is_conv1d_model and not (HEAD.search(module) or EMBEDDING.search(module))
         return weight.t() if is_transposed else weight
-
-    def _deliver_fused(self, fmt: Format, module: str, tensors: dict[str, Tensor]) -> None:
-        """Give a layer its quantized fused experts, unless it is another pipeline stage's."""
-        if module in self._experts:
-            path, loader = self._experts[module]
-            loader.receive_fused(fmt, tensors)
-            self.delivered |= {f"{path}.{name}" for name in loader.placeholders}
-
-    def _deliver_interleaved(self, key: str, tensor: Tensor) -> bool:
-        """Give one of gpt-oss's dense expert tensors to its layer, and return whether the tensor was one."""
-        module, _, name = key.rpartition(".")
-        if module not in self._experts or name not in (*FUSED_WEIGHTS, *EXPERT_BIASES):
-            return False
-        path, loader = self._experts[module]
-        if loader.is_interleaved:
-            self.delivered.add(f"{path}.{loader.receive_interleaved(name, tensor)}")
-        return loader.is_interleaved
 
 
 def _decode(fmt: Format, module: str, tensors: dict[str, Tensor], device: torch.device) -> QuantWeight:

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from quantplug import formats, kernels
+from quantplug.checkpoint import mistral
+from quantplug.checkpoint.absent import absent_shard_hint
 from quantplug.checkpoint.config import read_configs, read_json
 from quantplug.checkpoint.index import check_dense
 from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder, weight_files
@@ -17,7 +19,7 @@ from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import LayerInfo
 from quantplug.hf.source import build_empty_model, load_configs
 from quantplug.hf.validate import find_faults
-from quantplug.module_names import EMBEDDING, FUSED_WEIGHTS
+from quantplug.module_names import EMBEDDING, PROJECTIONS, canonical_key
 from quantplug.quantizers import random_weight
 from quantplug.scheme import FLOAT_DTYPES
 
@@ -70,7 +72,11 @@ def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dty
     fmt = None
     layer_infos: dict[str, LayerInfo] = {}
     with report.catching_faults():
-        _, stored_config = read_configs(folder)
+        if mistral.is_mistral_layout(folder):
+            checkpoint.entries = {canonical_key(key): entry for key, entry in checkpoint.entries.items()}
+            stored_config = mistral.quantization_config(read_json(folder / mistral.PARAMS_FILE))
+        else:
+            _, stored_config = read_configs(folder)
         if stored_config is None:
             report.format = "dense"
             check_dense(checkpoint.dtypes)
@@ -80,12 +86,14 @@ def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dty
     _report_dense_layers(report, checkpoint, layer_infos)
     if not report.faults:  # Otherwise each fault would be reported again, as a tensor that the model misses.
         _compare_with_model(report, folder, checkpoint, fmt, layer_infos)
+    if report.faults and (hint := absent_shard_hint(folder, checkpoint.entries)):
+        report.faults.append(hint)
     return report
 
 
 def _config_dtype(folder: Path) -> torch.dtype:
-    """Return the dtype that config.json names if our layers take it, and otherwise float32."""
-    config = read_json(folder / "config.json")
+    """Return the dtype that the config names if our layers take it, and otherwise float32."""
+    config = read_json(folder / (mistral.PARAMS_FILE if mistral.is_mistral_layout(folder) else "config.json"))
     name = str(config.get("dtype") or config.get("torch_dtype"))
     dtype = getattr(torch, name, None)
     return dtype if dtype in FLOAT_DTYPES else torch.float32
@@ -169,7 +177,7 @@ def _report_dense_layers(report: Report, checkpoint: Checkpoint, quantized: dict
     """Add the checkpoint's dense matrices to the report."""
     for key, entry in checkpoint.entries.items():
         module, _, leaf = key.rpartition(".")
-        is_matrix = len(entry.shape) > 1 and leaf in ("weight", *FUSED_WEIGHTS)
+        is_matrix = len(entry.shape) > 1 and leaf in ("weight", *PROJECTIONS)
         if is_matrix and entry.dtype in FLOAT_DTYPES and module not in quantized:
             name = module if leaf == "weight" else key
             report.layers.append(LayerReport(name, entry.shape, _dtype_name(entry.dtype), entry.nbytes))
