@@ -95,7 +95,8 @@ def write_experts(folder, model, writer, arrangement, stored_as=None, dense=()):
     """
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
-    tensors = {key: t.clone() for key, t in tensors.items() if not re.search(r"\.experts\.|\.moe\.\w+_proj", key)}
+    of_experts = re.compile(r"\.experts\.|\.moe\.\w+_proj|put_linear")
+    tensors = {key: tensor.clone() for key, tensor in tensors.items() if not of_experts.search(key)}
     for name, module in model.named_modules():
         if not name.endswith(".experts"):
             continue

@@ -118,7 +118,7 @@ def test_imports_point_down(file):
 
 def test_no_files_import_each_other_in_a_circle():
     graph = {file: set(imported_files(tree)) for file, tree in FILES.items()}
-    assert {"serving/moe_lora.py", "formats/__init__.py"} <= graph["serving/moe.py"]  # one is imported in a function
+    assert {"serving/moe_lora.py", "formats/base.py"} <= graph["serving/moe.py"]  # one is imported in a function
     assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
 
 

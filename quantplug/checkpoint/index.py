@@ -37,15 +37,16 @@ def quantized_modules(dtypes: Dtypes, fmt: Format) -> list[str]:
     fmt.check_keys(dtypes)
     found = []
     for module, keys in keys_by_module(dtypes, fmt).items():
-        if module and fmt.has_marker(keys):
+        codes = [key for name, key in keys.items() if _holds_codes(name, dtypes[key])]
+        # A format's `has_marker` may also take a name that dense modules have, which counts only beside codes.
+        is_marked = fmt.has_marker(keys) if codes else bool(keys.keys() & {fmt.marker_name, *fmt.other_markers})
+        if module and is_marked:
             found.append(module)
-            continue
-        for name, key in keys.items():
-            if _holds_codes(name, dtypes[key]):
-                raise CheckpointError(
-                    f"{key} is {_kind(dtypes[key])}, but {module}.{fmt.marker_name} is missing, which a layer of a "
-                    f"{fmt.name} file has; found {sorted(keys)}"
-                )
+        elif codes:
+            raise CheckpointError(
+                f"{codes[0]} is {_kind(dtypes[codes[0]])}, but {module}.{fmt.marker_name} is missing, which a layer "
+                f"of a {fmt.name} file has; found {sorted(keys)}"
+            )
     _refuse_unknown_tensors(dtypes, set(found), fmt)
     return found
 

@@ -19,7 +19,7 @@ from quantplug.hf.modules import biases_of, check_shapes, matrices_of
 from quantplug.hf.naming import Naming
 from quantplug.hf.source import build_empty_model, load_configs, load_generation_config
 from quantplug.hf.unneeded import UnneededTensors
-from quantplug.module_names import EXPERT_BIASES
+from quantplug.module_names import EXPERT_BIASES, PROJECTIONS
 
 _MAX_BUFFER_BYTES = 1 << 30  # This bounds each mask or table that a model computes from its config alone.
 
@@ -140,10 +140,11 @@ def find_stray_tensors(
     unneeded = UnneededTensors(empty_model, fmt)
     for key in dense_keys(checkpoint, fmt, layers):
         name = naming.parameter_name(key)
+        module, _, leaf = name.rpartition(".")
         dtype = checkpoint.entries[key].dtype
         if isinstance(state.get(name), Parameter) and is_code_dtype(dtype) and not is_code_dtype(state[name].dtype):
             yield f"{key} is {dtype}, but belongs to no quantized layer, so its codes would be taken for numbers"
-        elif name.rpartition(".")[0] in layers and name in state and state[name].dim() > 1:
+        elif module in layers and leaf in ("weight", *PROJECTIONS):
             yield f"{key} holds {name} a second time, beside its quantized tensors; delete one of the two"
         elif name not in state and key not in biases and not unneeded.includes(key, name):
             yield (

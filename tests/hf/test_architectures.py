@@ -144,15 +144,18 @@ def test_embedding_that_is_quantized_through_a_part_is_saved_untied(tmp_path):
 
 
 @pytest.mark.parametrize("value", [0, 1])
-def test_bias_that_the_config_lacks_is_warned_of_unless_it_is_zero(value, tmp_path, caplog):
+def test_bias_that_the_config_lacks_is_refused_unless_it_is_zero(value, tmp_path):
     model = tiny_llama(attention_bias=True)
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             parameter.data.fill_(value if "layers.1.self_attn.o_proj" in name else 0)
     save_model(quantize_model(model), tmp_path / "saved", "gptq")
     edit_config(tmp_path / "saved", attention_bias=False)
-    load_model(tmp_path / "saved", device="cpu")
-    assert ("biases" in caplog.text, "layers.1.self_attn.o_proj" in caplog.text) == (value, value)
+    if value:
+        with pytest.raises(CheckpointError, match=r"layers\.1\.self_attn\.o_proj\.bias is not zero"):
+            load_model(tmp_path / "saved", device="cpu")
+    else:
+        assert load_model(tmp_path / "saved", device="cpu").model.layers[1].self_attn.o_proj.bias is None
 
 
 def test_layer_with_two_names_has_one_twin():

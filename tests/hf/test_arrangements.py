@@ -97,7 +97,7 @@ def nemotron():
 
 def step():
     """Its experts clamp their activations."""
-    text = {"vocab_size": 208, "hidden_size": 64, "moe_intermediate_size": 64, "num_local_experts": 4, "head_dim": 32}
+    text = {"vocab_size": 208, "hidden_size": 64, "moe_intermediate_size": 64, "n_routed_experts": 4, "head_dim": 32}
     text |= {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"], "layer_types": ["full_attention"]}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2, "share_expert_dim": 32}
     text |= {"swiglu_limits": [0.3], "initializer_range": 0.09, "sliding_window": 64, "pad_token_id": 0}
@@ -125,6 +125,17 @@ def test_no_gate_or_a_gate_of_the_class(build, arrangement, stored_as, tmp_path)
     quantize_checkpoint(folder, tmp_path / "converted", format="gptq")
     assert_loads_as(tmp_path / "converted", twin)
     assert_same_logits(dequantize_model(model), twin)
+
+
+def test_granites_names(tmp_path):
+    def rename(tensors):
+        for key in list(tensors):
+            stored = key.replace("experts.gate_up_proj", "input_linear").replace("experts.down_proj", "output_linear")
+            tensors[stored] = tensors.pop(key)
+
+    twin = one_layer("granitemoe")
+    folder = write_experts(tmp_path, twin, block_fp8, "fused")
+    assert_loads_as(change_tensors(folder, rename), twin)
 
 
 def replaced(key, change):

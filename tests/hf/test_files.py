@@ -241,9 +241,9 @@ def test_byte_order_mark(source):
 
 
 def test_tensor_of_e8m0_scales_is_read(source, tmp_path):
-    edit_tensors(source, {"extra": torch.ones(4).to(torch.float8_e8m0fnu)})
+    edit_tensors(source, {"mtp.extra": torch.ones(4).to(torch.float8_e8m0fnu)})
     command("quantize", source, tmp_path / "out")
-    assert load_file(tmp_path / "out/model.safetensors")["extra"].float().tolist() == [1] * 4
+    assert load_file(tmp_path / "out/model.safetensors")["mtp.extra"].float().tolist() == [1] * 4
 
 
 def test_cached_model_needs_no_hub(monkeypatch):

@@ -1,6 +1,7 @@
 """Experts in each arrangement, in vLLM."""
 
 import re
+from unittest import mock
 
 import architectures
 import pytest
@@ -11,7 +12,7 @@ from quantplug import CheckpointError
 from tests import children
 from tests.arrangements import WRITERS, block_fp8, with_random_biases, write_experts
 from tests.checkpoints import change_tensors
-from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of, several_ranks
 from tests.support import tiny_moe
 
 IDS = list(range(3, 200, 7))
@@ -25,7 +26,7 @@ def faults_on_each_rank(root, kind, cases):
     for writer, arrangement, dense, options in cases:
         folder = root / f"{writer}-{arrangement}"
         sizes = {"moe_intermediate_size" if kind == "qwen3" else "intermediate_size": 192 if dense else 128}
-        twin = with_random_biases(tiny_moe(kind, num_hidden_layers=1, **sizes))
+        twin = with_random_biases(tiny_moe(kind, num_hidden_layers=1, num_key_value_heads=2, **sizes))
         write_experts(folder / "stored", twin, WRITERS[writer], arrangement, dense=dense)
         twin.save_pretrained(folder / "dense")
         for place in ((0, 2), (1, 2)):
@@ -81,6 +82,22 @@ CHANGES = [
 ]
 
 
+def fault_by_way_of_the_class(root):
+    """A drafter's stacks take this way, and so do those of a layer that its class renames."""
+    twin = tiny_moe("mixtral", num_hidden_layers=1)
+    write_experts(root / "stored", twin, block_fp8, "transposed", lambda name: name.replace("mlp", "block_sparse_moe"))
+    twin.save_pretrained(root / "dense")
+    with mock.patch("quantplug.serving.expert_tensors.ExpertTensors._stored_names", return_value=set()):
+        model = architectures.load(root / "stored", 1, 2, quantization="quantplug")
+    return architectures.compare(model, architectures.load(root / "dense", 1, 2))
+
+
+@on_cpu_ranks
+@pytest.mark.engine
+def test_stacks_of_a_layer_that_is_not_found_by_name_go_through_the_class(tmp_path):
+    assert children.call(fault_by_way_of_the_class, tmp_path) is None
+
+
 def outcomes_of_changes(root):
     outcomes = []
     for number, (change, _) in enumerate(CHANGES):
@@ -118,3 +135,12 @@ def test_stacked_fp8_experts_serve_and_reload_from_fused_ones(engines, tmp_path)
     assert KERNEL_LINE in engines.log
     for logprobs, twin in zip(served, twins, strict=True):
         assert largest_gap(logprobs, logits_of(twin, IDS)) <= LOGPROB_TOLERANCE
+
+
+@several_ranks
+@pytest.mark.engine
+def test_the_class_drops_the_stacks_of_another_pipeline_stage(engines, tmp_path):
+    twin = tiny_moe(num_experts_per_tok=4)
+    folder = write_experts(tmp_path, twin, block_fp8, "transposed")
+    (served,) = engines.run(folder, IDS, quantization="quantplug", enforce_eager=True, pipeline_parallel_size=2)
+    assert largest_gap(served, logits_of(twin, IDS)) <= LOGPROB_TOLERANCE
