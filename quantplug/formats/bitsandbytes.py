@@ -70,6 +70,8 @@ class BitsAndBytesFormat(Format):
         require_shape(
             _ABSMAX, require(tensors, _ABSMAX, dtypes, axes=1), (ceil_div(rows * columns, block_size),), cause
         )
+        for name in (_VALUES, _NESTED_ABSMAX, _NESTED_VALUES) if state.first("nested_blocksize") else (_VALUES,):
+            require(tensors, name, [torch.float32], axes=1)
         group_size = math.gcd(columns, block_size)  # so that no group spans two blocks or two rows
         return LayerInfo(replace(_NF4, group_size=group_size), (rows, columns))
 

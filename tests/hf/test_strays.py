@@ -135,6 +135,13 @@ def test_only_what_is_known_to_be_unneeded_is_left_out(key, settings, is_unneede
         assert f"{key} has no place" in str(result)
 
 
+@pytest.mark.parametrize("table", ["quant_map", "nested_absmax", "nested_quant_map"])
+def test_inspect_misses_no_table_of_nf4(table, tmp_path):
+    key = f"model.layers.0.mlp.up_proj.weight.{table}"
+    folder = changed_fixture("bnb_nf4_double", tmp_path / "model", tensors=lambda tensors: tensors.pop(key))
+    assert f"'weight.{table}' is missing" in str(logits_or_refusal(folder))
+
+
 def test_a_shard_is_blamed_only_if_the_index_lists_what_is_not_there(tmp_path):
     folder = changed_fixture("fp8_block", tmp_path / "model")
     files = dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")
