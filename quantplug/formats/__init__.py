@@ -17,7 +17,7 @@ from quantplug.formats.compressed_tensors import CompressedTensorsFormat
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, check_limits
 from quantplug.formats.experts import decode_stacks
 from quantplug.formats.fbgemm import FbgemmFp8Format
-from quantplug.formats.fp8 import Fp8Format
+from quantplug.formats.fp8 import Fp8Format, Mxfp8Format, W4afp8Format
 from quantplug.formats.gptq import GPTQFormat
 from quantplug.formats.hqq import HQQFormat
 from quantplug.formats.modelopt import ModelOptFormat
@@ -85,6 +85,8 @@ for _format in (
     AutoRoundFormat,
     Fp8Format,
     ModelOptFormat,
+    Mxfp8Format,
+    W4afp8Format,
     NativeFormat,
 ):
     register_format(_format)

@@ -1,9 +1,9 @@
 """What a format is, and the checks that formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from quantplug.packing import CHUNK_VALUES
 from quantplug.quantizers.recipes import DEFAULT_RECIPE
 from quantplug.scheme import FP8, Code, Scheme
 from quantplug.weight import QuantWeight
+
+Candidate = TypeVar("Candidate")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -172,6 +175,21 @@ def skip_list(quantized: Iterable[str], dense: Iterable[str]) -> list[str]:
     """Return the modules that a config lists as dense: `dense`, and `lm_head` unless the head is quantized."""
     has_quantized_head = any(map(HEAD.search, quantized))
     return list(dense) if has_quantized_head else [*dense, "lm_head"]
+
+
+def read_with_first_that_fits(
+    read: Callable[[Mapping[str, Tensor], Candidate], Result],
+    tensors: Mapping[str, Tensor],
+    candidates: Sequence[Candidate],
+) -> Result:
+    """Return `read` under the first candidate with which it accepts the tensors, or raise the first one's error."""
+    errors = []
+    for candidate in candidates:
+        try:
+            return read(tensors, candidate)
+        except CheckpointError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def require_present(tensors: Mapping[str, Tensor], name: str) -> Tensor:

@@ -12,6 +12,7 @@ from quantplug.formats.base import (
     Format,
     LayerInfo,
     StoredTensor,
+    read_with_first_that_fits,
     require,
     require_group_index,
     require_shape,
@@ -84,15 +85,9 @@ class CompressedTensorsFormat(Format):
         """
         stated = self.config.settings_for(module) if module else None
         candidates = [stated, *self.config.groups] if stated else self.config.groups
-        errors = []
-        for settings in dict.fromkeys(candidates):
-            try:
-                return read(tensors, settings)
-            except CheckpointError as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
-        raise CheckpointError("the layer is quantized, but no config group has 'weights'")
+        if not candidates:
+            raise CheckpointError("the layer is quantized, but no config group has 'weights'")
+        return read_with_first_that_fits(read, tensors, list(dict.fromkeys(candidates)))
 
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:

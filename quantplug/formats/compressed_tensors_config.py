@@ -8,7 +8,7 @@ from typing import Any
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import skip_list
-from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule, unused_activations
+from quantplug.formats.config import FINER_ACTIVATIONS, CheckpointConfig, Keys, LayerSettings, Rule, unused_activations
 from quantplug.formats.floats import fp8_scheme
 from quantplug.formats.patterns import Pattern
 from quantplug.module_names import EMBEDDING, HEAD
@@ -31,6 +31,7 @@ _FP4_SCHEMES = {(4, "tensor_group", 16): NVFP4, (4, "group", 32): MXFP4}  # by b
 _FOLDED_TRANSFORMS = ("weight_input", "weight_output")
 _REGEX = "re:"  # the prefix of a target that is a regex
 _CLASS = re.compile(r"[A-Z]\w*")  # a target that names a class of module
+_CACHE_TARGET = re.compile(r"\b[kv]_proj\$?$")
 # quantplug's own key. It has, by group, the activations that other readers would refuse, or that the format cannot say.
 _OWN_KEY = "quantplug_activations"
 _W4A8 = Scheme(4, 128, ZeroPoint.SYMMETRIC)  # the only integers with which stock vLLM takes FP8 activations
@@ -63,6 +64,7 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
     rules = [Rule(Pattern(entry.removeprefix(_REGEX), "ignore"), None) for entry in ignored if entry.startswith(_REGEX)]
     own_activations = keys.sections(_OWN_KEY)
     for name, group in keys.sections("config_groups").items():
+        _refuse_rounded_outputs(group)
         if not group.first("weights"):  # the group quantizes attention, or activations alone
             continue
         format_keys = group if group.first("format") else keys
@@ -71,15 +73,15 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
         inputs = group.section("input_activations")
         number_type = "FP" if inputs.text("type") == "float" else "int"
         kind = f"{number_type}{inputs.whole('num_bits') or 8}"
-        activations = (
-            _own_activations(own_activations[name])
-            if name in own_activations
-            else _activations(inputs, kind, settings.scheme)
-        )
+        activations = None
+        if name in own_activations:
+            activations = _own_activations(own_activations[name])
+        elif group.first("input_activations"):
+            activations = _activations(inputs, kind, settings.scheme)
         if activations:
             settings = replace(settings, scheme=replace(settings.scheme, activations=activations))
         elif group.first("input_activations"):
-            notes.add(unused_activations(kind))
+            notes.add(FINER_ACTIVATIONS if kind == "FP8" else unused_activations(kind))
         groups.append(settings)
         for target in group.names("targets") or ():
             if target.startswith(_REGEX):
@@ -131,7 +133,9 @@ def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) ->
             "weights": _weight_arguments(settings),
             "input_activations": _input_arguments(scheme) if scheme.activations and takes_activations else None,
         }
-        if scheme.activations and (scheme.activation_limit or not takes_activations):
+        # Beside FP8 in groups, other readers take only activations in those groups, which are finer than ours.
+        is_stated = takes_activations and not (scheme.fp8 and scheme.group_size)
+        if scheme.activations and (scheme.activation_limit or not is_stated):
             own_activations[name] = asdict(scheme.activations)
     formats = {_format_of(settings.scheme) for settings in modules}
     config = {
@@ -152,10 +156,12 @@ def _own_activations(keys: Keys) -> ActivationQuant:
 def _activations(inputs: Keys, kind: str, scheme: Scheme) -> ActivationQuant | None:
     """Return the activation quantization that a group's `input_activations` permits our kernels, if any.
 
-    Our kernels use one scale for each token and no zero-point, so int8 activations must not have been finer than that.
+    Our kernels use one scale for each token and no zero-point, so the file's activations must not be finer.
     """
-    is_as_coarse = inputs.text("strategy") in ("token", "tensor") and inputs.flag("symmetric") is not False
-    if kind == "int8" and is_as_coarse and scheme.fits_int8_gemm:
+    strategy = inputs.text("strategy") or ("group" if (inputs.whole("group_size") or 0) > 0 else "tensor")
+    if strategy not in ("token", "tensor") or inputs.flag("symmetric") is False:
+        return None
+    if kind == "int8" and scheme.fits_int8_gemm:
         return ActivationQuant(int8=True)
     return ActivationQuant() if kind == "FP8" else None
 
@@ -165,6 +171,8 @@ def _refuse_unsupported(keys: Keys) -> None:
     keys.choice("quantization_status", ("compressed", "frozen"))  # early writers called packed files frozen
     if keys.first("sparsity_config") and keys.section("sparsity_config").text("format") != "dense":
         raise keys.unsupported("sparsity_config", "quantplug reads no sparse layout")
+    if keys.first("moe_sparsity_config"):
+        raise keys.unsupported("moe_sparsity_config", "quantplug serves no experts that were replaced by constants")
     for name, group in keys.section("transform_config").sections("config_groups").items():
         steps = group.first("apply")
         for step in steps if isinstance(steps, list) else [steps]:
@@ -174,6 +182,15 @@ def _refuse_unsupported(keys: Keys) -> None:
                     f"'transform_config' applies {name!r:.80} at {location!r:.80}, as the model runs; "
                     "quantplug takes only transforms that are folded into the weights"
                 )
+
+
+def _refuse_rounded_outputs(group: Keys) -> None:
+    """Refuse a group that rounds and clips its layers' outputs. Early writers asked for an FP8 KV cache in that way."""
+    if not group.first("output_activations"):
+        return
+    is_for_cache = all(_CACHE_TARGET.search(target) for target in group.names("targets") or ("",))
+    if not (is_for_cache and group.section("output_activations").text("type") == "float"):
+        raise group.unsupported("output_activations", "quantplug does not round or clip a layer's outputs")
 
 
 def _weight_settings(keys: Keys) -> LayerSettings:

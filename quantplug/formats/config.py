@@ -14,6 +14,11 @@ from quantplug.scheme import Scheme
 
 MAX_BYTES = 16 << 20
 MAX_LEVELS = 32
+# The log's note for FP8 activations with more scales than the one a token that our kernels have.
+FINER_ACTIVATIONS = (
+    "The checkpoint scales its FP8 activations by groups of columns, which quantplug has no kernel for: it keeps 16 "
+    "bits, so long prompts are slower than in stock vLLM. The option activations='fp8' permits one scale a token"
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,21 @@ class CheckpointConfig:
     notes: tuple[str, ...] = ()  # for the log: what the checkpoint offers, and is served without
     fp8_cache: bool = False  # the checkpoint asks for a KV cache in FP8, and stores scales for it
     rotated: bool = False  # the config sets GPTQModel's `rotation`, which is read but not written
+    other_schemes: tuple[Scheme, ...] = ()  # that a layer's tensors may show, beside the default
+    is_partial: bool = False  # the rest of it is in a side file, where stock vLLM also looks
+
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        """Return the default scheme, and the others that a layer's tensors may show."""
+        return self.default.scheme, *self.other_schemes
+
+    def schemes_for(self, module: str | None) -> list[Scheme]:
+        """Return the schemes that a quantized layer may have, starting with the one that the config gives it.
+
+        The others follow because a config has transformers' names for modules, which the file may not have.
+        """
+        stated = self.settings_for(module) if module else None
+        return list(dict.fromkeys([stated.scheme, *self.schemes] if stated else self.schemes))
 
     def settings_for(self, module: str) -> LayerSettings | None:
         """Return the settings of a layer, or None if the config leaves it dense."""
@@ -101,6 +121,10 @@ class Keys:
         self._values = {str(key).strip().lower(): value for key, value in raw.items() if value not in (None, "")}
         self.where = where
 
+    def over(self, defaults: "Keys") -> "Keys":
+        """Return these keys, completed from `defaults`."""
+        return Keys(defaults._values | self._values, self.where)
+
     def first(self, *names: str) -> Any:
         """Return the raw value of the first of these keys that is present."""
         return next((self._values[name] for name in names if name in self._values), None)
@@ -129,6 +153,13 @@ class Keys:
         if text is not None and not re.fullmatch(r"-?[0-9]{1,9}(\.0*)?", text):
             raise self.invalid(names[0], text, "a whole number")
         return None if text is None else int(float(text))
+
+    def positive(self, name: str) -> int | None:
+        """Return a whole number that must be positive."""
+        number = self.whole(name)
+        if number is not None and number < 1:
+            raise self.invalid(name, number, "positive")
+        return number
 
     def limit(self, name: str) -> float | None:
         """Return an activation limit. Its range is bounded, because the kernels divide by it in float32."""

@@ -1,39 +1,70 @@
-"""NVIDIA ModelOpt's files: FP8 with a scale a layer, and NVFP4."""
+"""NVIDIA ModelOpt's files, in which each layer has one of a few algorithms in FP8, NVFP4 or int8."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
 from quantplug.errors import CheckpointError
-from quantplug.formats.base import Format, StoredTensor
-from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule, unused_activations
-from quantplug.formats.floats import decode_fp4, decode_fp8, fp8_scheme, scalar
+from quantplug.formats.config import FINER_ACTIVATIONS, CheckpointConfig, Keys, LayerSettings, Rule, unused_activations
+from quantplug.formats.floats import fp8_scheme
 from quantplug.formats.patterns import wildcard_pattern
-from quantplug.scheme import FP8, NVFP4
-from quantplug.weight import QuantWeight
+from quantplug.formats.scaled import MXFP8, USUAL_BLOCK, ScaledFormat
+from quantplug.module_names import HEAD
+from quantplug.scheme import NVFP4, Scheme, ZeroPoint
 
-_SCHEMES = {"fp8": fp8_scheme(None, activations=True), "nvfp4": NVFP4}
 _INNER = "quantization"  # the side file has its keys in this nested object
+_MIXED = "mixed_precision"
+_LAYERS = "quantized_layers"
+_INT8 = "int8_pb_wo"
+_BLOCK_ALGORITHMS = ("fp8_pb_wo", "fp8_block_scales")  # their `group_size` is the side of a square block
+_FIXED_SCHEMES = {
+    "fp8": fp8_scheme(None, activations=True),
+    "fp8_per_channel_per_token": fp8_scheme(None, activations=True),
+    "w8a16_fp8": fp8_scheme(None, activations=False),
+    "mxfp8": MXFP8,
+    "nvfp4": NVFP4,
+    "w4a16_nvfp4": NVFP4,
+}
+_NOTES = {"nvfp4": unused_activations("FP4"), **dict.fromkeys(("mxfp8", *_BLOCK_ALGORITHMS), FINER_ACTIVATIONS)}
 
 
-class ModelOptFormat(Format):
+@dataclass(frozen=True)
+class MixedConfig(CheckpointConfig):
+    """A parsed `MIXED_PRECISION` config. It names each quantized layer, or a parent such as a layer's experts."""
+
+    by_name: Mapping[str, LayerSettings] = field(default_factory=dict)
+
+    def settings_for(self, module: str) -> LayerSettings | None:
+        if super().settings_for(module) is None:
+            return None
+        name = module
+        while name and name not in self.by_name:
+            name = name.rpartition(".")[0]
+        return self.by_name.get(name)
+
+    def schemes_for(self, module: str | None) -> list[Scheme]:
+        """Refuse to read a layer if the config names none."""
+        if self.is_partial:
+            raise CheckpointError(
+                f"'quant_algo' is {_MIXED.upper()}, but neither config.json nor hf_quant_config.json has {_LAYERS!r}"
+            )
+        return super().schemes_for(module)
+
+
+class ModelOptFormat(ScaledFormat):
     """Reads ModelOpt's layers, with a config from config.json or from hf_quant_config.json."""
 
     name = transformers_name = "modelopt"
-    marker_name = "weight_scale"
-    unused_names = ("input_scale", "output_scale")
     side_files = ("hf_quant_config.json",)
     needs_calibration = True
-    stock_vllm_fault = None
 
     @classmethod
     def layout_of(cls, config: Keys) -> str | None:
         method = config.text("quant_method", "method")
         if method:
             return cls.name if method.startswith(cls.name) else None  # vLLM adds a suffix to the method
-        return cls.name if config.section(_INNER).first("quant_algo") else None  # the side file names no method
+        # The side file names no method, and early writers put none in config.json.
+        return cls.name if _flattened(config).first("quant_algo") else None
 
     @classmethod
     def merge_side_file(cls, own: Mapping[str, Any], side: Mapping[str, Any], file: str) -> dict[str, Any]:
@@ -47,22 +78,37 @@ class ModelOptFormat(Format):
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        keys = config if config.first("quant_algo") else config.section(_INNER)
+        keys = _flattened(config)
         algorithm = keys.text("quant_algo") or ""
-        if algorithm not in _SCHEMES:
-            raise keys.unsupported("quant_algo", "quantplug reads FP8 and NVFP4 from ModelOpt files")
-        scheme = _SCHEMES[algorithm]
         skip_key = "ignore" if keys.first("ignore") else "exclude_modules"
-        if scheme.group_size and keys.whole("group_size") not in (None, scheme.group_size):
-            raise keys.invalid("group_size", keys.whole("group_size"), "16 for NVFP4")
         rules = tuple(Rule(wildcard_pattern(entry, skip_key), None) for entry in keys.names(skip_key) or ())
-        notes = () if scheme.activations else (unused_activations("FP4"),)
-        # vLLM itself reads from the config which KV cache it asks for.
-        return cls(CheckpointConfig(cls.name, algorithm, LayerSettings(scheme), rules, notes=notes))
+        # vLLM itself reads which KV cache the config asks for, but only if that names a method.
+        fp8_cache = not config.text("quant_method") and _asks_for_fp8_cache(keys)
+        if algorithm != _MIXED:
+            settings = LayerSettings(_scheme(keys))
+            return cls(
+                CheckpointConfig(cls.name, algorithm, settings, rules, notes=_notes([keys]), fp8_cache=fp8_cache)
+            )
 
-    def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        scales = ["weight_scale"] if self.config.default.scheme.fp8 else ["weight_scale", "weight_scale_2"]
-        return StoredTensor("weight", FP8, output_axis=0), *(StoredTensor(name, torch.float32, None) for name in scales)
+        _refuse_unsupported(keys)
+        layers = keys.sections(_LAYERS)
+        by_name = {name: LayerSettings(_scheme(layer)) for name, layer in layers.items()}
+        # A layer under another name than the config's gets the first that fits, which must not round its input unasked.
+        distinct = dict.fromkeys(settings.scheme for settings in by_name.values())
+        first, *others = sorted(distinct, key=lambda scheme: scheme.activations is not None) or [NVFP4]
+        mixed = MixedConfig(
+            cls.name,
+            algorithm,
+            LayerSettings(first),
+            rules,
+            quantized_head=any(map(HEAD.search, by_name)),
+            notes=_notes(layers.values()),
+            fp8_cache=fp8_cache,
+            other_schemes=tuple(others),
+            is_partial=not layers,
+            by_name=by_name,
+        )
+        return cls(mixed)
 
     def check_keys(self, keys: Collection[str]) -> None:
         for key in keys:
@@ -71,8 +117,49 @@ class ModelOptFormat(Format):
                     f"{key} scales that layer's input, which quantplug does not do for ModelOpt files"
                 )
 
-    def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
-        scheme = self.config.default.scheme
-        if scheme.fp8:
-            return decode_fp8(tensors, "weight_scale", scheme)
-        return decode_fp4(tensors, "weight", "weight_scale", scheme, scalar(tensors, "weight_scale_2"))
+
+def _flattened(config: Keys) -> Keys:
+    """Return the keys of config.json, completed from those of the side file."""
+    return config.over(config.section(_INNER))
+
+
+def _scheme(keys: Keys) -> Scheme:
+    """Return the scheme of a whole file's algorithm, or of one layer's. Refuse any that quantplug does not read."""
+    algorithm = keys.text("quant_algo")
+    known = (*_FIXED_SCHEMES, *_BLOCK_ALGORITHMS, _INT8)
+    if algorithm not in known:
+        raise keys.unsupported("quant_algo", f"quantplug reads {', '.join(known).upper()}, and mixtures of them")
+    _refuse_unsupported(keys)
+    if algorithm in _FIXED_SCHEMES:
+        scheme = _FIXED_SCHEMES[algorithm]
+        if scheme.group_size and keys.whole("group_size") not in (None, scheme.group_size):
+            raise keys.invalid("group_size", keys.whole("group_size"), f"{scheme.group_size} for {algorithm.upper()}")
+        return scheme
+    size = keys.positive("group_size")
+    if algorithm in _BLOCK_ALGORITHMS:
+        return fp8_scheme((size, size) if size else USUAL_BLOCK, activations=False)
+    if size is None:
+        raise keys.invalid("group_size", size, f"given for {_INT8.upper()}")
+    return Scheme(8, size, ZeroPoint.SYMMETRIC)
+
+
+def _refuse_unsupported(keys: Keys) -> None:
+    """Refuse compressed scales and zero-points."""
+    if keys.first("weight_scale_encoding"):
+        raise keys.unsupported("weight_scale_encoding", "quantplug reads only scales that are not compressed")
+    if keys.flag("has_zero_point"):
+        raise keys.unsupported("has_zero_point", "quantplug reads no zero-points from ModelOpt files")
+
+
+def _notes(layers: Collection[Keys]) -> tuple[str, ...]:
+    """Return the log's notes on the activations of these layers' algorithms."""
+    algorithms = {layer.text("quant_algo") for layer in layers}
+    return tuple(dict.fromkeys(note for algorithm, note in _NOTES.items() if algorithm in algorithms))
+
+
+def _asks_for_fp8_cache(keys: Keys) -> bool:
+    """Return whether the config asks for a KV cache in FP8, by a word or by an object."""
+    if isinstance(keys.first("kv_cache_scheme"), Mapping):
+        cache = keys.section("kv_cache_scheme")
+        return (cache.text("type"), cache.whole("num_bits")) == ("float", 8)
+    return keys.text("kv_cache_scheme", "kv_cache_quant_algo") == "fp8"

@@ -9,6 +9,7 @@ from quantplug.methods.fbgemm import FbgemmFp8Config, FbgemmFp8LinearMethod
 from quantplug.methods.gptq import GPTQTorchConfig, GPTQTorchLinearMethod
 from quantplug.methods.hqq import HQQConfig, HQQLinearMethod
 from quantplug.serving import internals
+from quantplug.serving.claim import readable_method
 from quantplug.serving.config import QuantplugConfig
 from quantplug.serving.loader import register_loaders
 
@@ -35,6 +36,7 @@ def register() -> None:
     vLLM calls this in every process, through the entry point. It is safe to repeat, and starts no CUDA.
     """
     register_loaders()
+    internals.survive_unknown_algorithms(readable_method)
     for config in CONFIGS:
         register_quantization_config(config.get_name())(config)
         internals.undeprecate(config.get_name())

@@ -10,11 +10,21 @@ from quantplug.errors import CheckpointError
 from quantplug.formats import format_of
 
 
+def readable_method(config: Mapping[str, Any]) -> str | None:
+    """Return the `quant_method` that a `quantization_config` means, or None if quantplug refuses it."""
+    try:
+        return format_of(config).config.method
+    except CheckpointError:
+        return None
+
+
 def stock_refusal(config: Mapping[str, Any], hf_config: Any) -> str | None:
     """Return why stock vLLM refuses a `quantization_config`. None if it takes it, or if quantplug refuses it too."""
     try:
-        format_of(config)
+        parsed = format_of(config).config
     except CheckpointError:
+        return None
+    if parsed.is_partial and config.get("quant_method"):
         return None
     config = copy.deepcopy(dict(config))  # vLLM's classes change it
     try:

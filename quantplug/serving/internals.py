@@ -7,6 +7,7 @@ A new release of vLLM is most likely to break this file. tests/serving/test_inte
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,32 @@ def undeprecate(method: str) -> None:
 
     if method in DEPRECATED_QUANTIZATION_METHODS:
         DEPRECATED_QUANTIZATION_METHODS.remove(method)
+
+
+def survive_unknown_algorithms(method_of: Callable[[Any], str | None]) -> None:
+    """Let a config reach the quantization methods if `method_of` names its method, though vLLM would refuse it first.
+
+    vLLM names the method of a bare hf_quant_config.json from a table, which lacks algorithms that it serves elsewhere,
+    and raises before any method is asked.
+    """
+    from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+
+    normalize = ModelArchConfigConvertorBase._normalize_quantization_config
+    if hasattr(normalize, "__wrapped__"):
+        return
+
+    @wraps(normalize)
+    def normalize_or_name(self: Any, config: Any) -> Any:
+        try:
+            return normalize(self, config)
+        except ValueError:
+            method = method_of(config.quantization_config)
+            if method is None:
+                raise
+            config.quantization_config["quant_method"] = method
+            return config.quantization_config
+
+    ModelArchConfigConvertorBase._normalize_quantization_config = normalize_or_name  # type: ignore[method-assign]
 
 
 def marlin_group_sizes() -> list[int]:

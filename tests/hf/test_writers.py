@@ -223,7 +223,7 @@ def test_auto_round_with_no_packing():
 
 
 def test_unknown_modelopt_algorithm():
-    with pytest.raises(CheckpointError, match=r"W4A16_AWQ.*reads FP8 and NVFP4"):
+    with pytest.raises(CheckpointError, match=r"W4A16_AWQ.*reads FP8, .*NVFP4"):
         quantplug.formats.format_of({"quantization": {"quant_algo": "W4A16_AWQ"}})
 
 
