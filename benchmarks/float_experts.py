@@ -14,7 +14,7 @@ from gemm import take_turns
 from report import markdown
 from safetensors.torch import save_file
 from synthetic import encode, normal
-from transformers import AutoModelForCausalLM, GptOssConfig, Qwen3MoeConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GptOssConfig, Qwen3MoeConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -80,7 +80,9 @@ def load_blocks(folder, **arguments):
 
 
 def load_sides(folder, backends, hidden):
-    sides = {"quantplug": load_blocks(folder, quantization="quantplug")}
+    is_fp8 = AutoConfig.from_pretrained(folder).quantization_config["quant_method"] == "fp8"
+    options = {"quantplug": {"activations": "fp8"}} if is_fp8 else {}  # stock quantizes them too
+    sides = {"quantplug": load_blocks(folder, quantization="quantplug", additional_config=options)}
     for backend in backends:
         try:
             blocks = load_blocks(folder, kernel_config={"moe_backend": backend})

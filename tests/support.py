@@ -19,6 +19,8 @@ from quantplug.scheme import Scheme, ZeroPoint
 DATA = Path(__file__).parent / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FIXTURES = sorted(path.name for path in (DATA / "models").iterdir() if path.is_dir())
+# The fixtures whose activations no kernel of ours quantizes as their configs ask.
+KEEP_16_BITS = ("ct_nvfp4", "ct_mxfp4", "modelopt_nvfp4", "ct_fp8_block", "fp8_block")
 WRITERS_FIXTURES = sorted(path.name for path in (DATA / "models2").iterdir() if path.is_dir())
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 

@@ -157,7 +157,7 @@ def _float_scheme(keys: Keys) -> Scheme:
     if scheme is None or keys.flag("sym") is False:
         raise keys.unsupported(
             "data_type",
-            f"with {bits} bits in groups of {keys.first('group_size')!r:.40}, that is not symmetric MXFP4, MXFP8, NVFP4 "
-            "or FP8, the floats that quantplug reads",
+            f"with {bits} bits in groups of {keys.first('group_size')!r:.40}, that is not symmetric MXFP4, MXFP8, "
+            "NVFP4 or FP8, the floats that quantplug reads",
         )
     return scheme

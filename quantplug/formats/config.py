@@ -17,7 +17,8 @@ MAX_LEVELS = 32
 # The log's note for FP8 activations with more scales than the one a token that our kernels have.
 FINER_ACTIVATIONS = (
     "The checkpoint scales its FP8 activations by groups of columns, which quantplug has no kernel for: it keeps 16 "
-    "bits, so long prompts are slower than in stock vLLM. The option activations='fp8' permits one scale a token"
+    "bits, so long prompts may be slower than in stock vLLM. The option activations='fp8' permits one scale a token "
+    "instead, which Hopper GPUs use beside FP8 weights in blocks of 128 columns"
 )
 
 

@@ -1,4 +1,4 @@
-"""Layers that are plain codes beside their scales. One file may mix several schemes, and a layer's dtypes tell which."""
+"""Layers that are plain codes beside their scales. One file may mix schemes, and a layer's dtypes tell its own."""
 
 from collections.abc import Collection, Container, Mapping, Sequence
 
@@ -53,7 +53,7 @@ def scaled_tensors(schemes: Collection[Scheme]) -> tuple[StoredTensor, ...]:
 
 
 def has_all_scaled_tensors(names: Container[str], schemes: Collection[Scheme]) -> bool:
-    """Return whether no more of a layer's tensors can come. Names alone do not tell FP8 from NVFP4 that is unfinished."""
+    """Return whether no more of a layer's tensors can come. By its names, an FP8 layer may be unfinished NVFP4."""
     needed = [_CODES, _SCALES, _GLOBAL_SCALES] if NVFP4 in schemes else [_CODES, _SCALES]
     return all(any(name in names for name in synonyms) for synonyms in needed)
 

@@ -16,7 +16,7 @@ from quantplug.layers import PackedModule
 from quantplug.tools.inspect import inspect_checkpoint
 from quantplug.tools.quantize import quantize_checkpoint
 from tests.engines import logits_of
-from tests.support import WRITERS_FIXTURES, assert_same_weights, changed_fixture, writers_fixture
+from tests.support import KEEP_16_BITS, WRITERS_FIXTURES, assert_same_weights, changed_fixture, writers_fixture
 
 each_fixture = pytest.mark.parametrize("name", WRITERS_FIXTURES)
 LAYER = "model.layers.0.self_attn.o_proj"
@@ -61,7 +61,7 @@ def test_inspect_agrees_with_the_loaded_model(name):
     weights = [w for m in loaded(folder).modules() if isinstance(m, PackedModule) for w in m.all_weights()]
     described = sorted((layer.shape, layer.scheme.partition(",")[0]) for layer in report.layers if layer.kernel)
     assert not report.faults and described == sorted((weight.shape, str(weight.scheme)) for weight in weights)
-    assert bool(report.notes) == (name in ("ct_nvfp4", "ct_mxfp4", "modelopt_nvfp4"))
+    assert bool(report.notes) == (name in KEEP_16_BITS)
 
 
 @each_fixture

@@ -8,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantplug import Code, QuantExperts, QuantLinear, QuantWeight
+from quantplug.formats import decode
 from quantplug.kernels import KERNELS, Spec
 from quantplug.kernels.cuda.kernel import rejects_weight
 from quantplug.kernels.cuda.layout import Encoding
 from quantplug.packing import pack
 from quantplug.scheme import E8M0, FLOAT_SCHEMES, FP8
+from tests import scaled_files
 from tests.kernels.test_cuda import HALVES, ONE_BATCH_A_PATH, activations, check, few_tiles, kernel  # noqa: F401
 from tests.kernels.test_fp8 import on_the_fp8_grid
 from tests.kernels.test_moe import inputs, make_experts, reference
@@ -125,6 +127,24 @@ def test_every_code_under_every_scale(kernel, recipe, dtype, scales):  # noqa: F
 )
 def test_scales_past_the_kernels_are_refused(recipe, dtype, scales, reason):
     assert reason in rejects_weight(every_code_under(recipe, scales, "cpu"), dtype, H100)
+
+
+def mxfp8_weight(device):
+    tensors, _ = scaled_files.mxfp8((264, 1056))
+    return decode(tensors, {"quant_method": "mxfp8"}).to(device)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_mxfp8_is_packed_for_the_tuned_kernels(dtype):
+    weight = mxfp8_weight("cpu")
+    assert rejects_weight(weight, dtype, H100) is None
+    assert torch.equal(CUDA.restore(CUDA.pack(weight, dtype)).dequantize(), weight.dequantize())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES)
+def test_mxfp8(kernel, dtype):  # noqa: F811
+    check(mxfp8_weight("cuda"), kernel, dtype=dtype, biased=True)
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.quantization import DEPRECATED_QUANTIZATION_METH
 from vllm.model_executor.layers.quantization.dequant_linear import bf16_linear
 from vllm.model_executor.model_loader import DefaultModelLoader, reload
 from vllm.model_executor.offloader import UVAOffloader
+from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
 import quantplug
 from quantplug.methods import HQQConfig, register
@@ -166,3 +167,18 @@ def test_a_layer_that_its_class_builds_and_drops_is_not_waited_for(monkeypatch, 
     with caplog.at_level(logging.INFO):
         weights.end_first_load()
     assert [line.split()[:2] for line in caplog.messages[-1].splitlines()[2:]] == [["wk", "dense"], ["wq", "int4-g64"]]
+
+
+def test_an_algorithm_that_vllm_cannot_name_reaches_the_methods():
+    register()
+    register()
+    normalize = ModelArchConfigConvertorBase._normalize_quantization_config
+
+    def side_file(algorithm):
+        content = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}}
+        return SimpleNamespace(quantization_config=content)
+
+    assert not hasattr(normalize.__wrapped__, "__wrapped__")
+    assert normalize(None, side_file("MXFP8"))["quant_method"].startswith("modelopt")
+    with pytest.raises(ValueError, match="W4A8_AWQ"):
+        normalize(None, side_file("W4A8_AWQ"))

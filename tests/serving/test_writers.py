@@ -10,7 +10,7 @@ from vllm.config import ModelConfig
 import quantplug
 from quantplug.methods import register
 from tests.engines import LOGPROB_TOLERANCE, fp8_activation_gap, largest_gap, logits_of, rounding_gap, several_ranks
-from tests.support import WRITERS_FIXTURES, changed_fixture, tiny_llama, writers_fixture
+from tests.support import KEEP_16_BITS, WRITERS_FIXTURES, changed_fixture, tiny_llama, writers_fixture
 
 # Stock vLLM refuses these: their act-order, their zero-points, and the two formats.
 CLAIMED = {
@@ -37,7 +37,7 @@ def test_logprobs(engines, name):
     assert set(re.findall(r"Kernel (\w+) serves", engines.log)) < (
         {"cuda_hopper", "cuda"} if HAS_GPU else {"torch", ""}
     )
-    assert ("it keeps 16 bits" in engines.log) == (name in ("ct_nvfp4", "ct_mxfp4", "modelopt_nvfp4"))
+    assert ("it keeps 16 bits" in engines.log) == (name in KEEP_16_BITS)
 
 
 @pytest.mark.engine
