@@ -130,7 +130,7 @@ def survive_unknown_algorithms(method_of: Callable[[Any], str | None]) -> None:
             config.quantization_config["quant_method"] = method
             return config.quantization_config
 
-    ModelArchConfigConvertorBase._normalize_quantization_config = normalize_or_name  # type: ignore[method-assign]
+    ModelArchConfigConvertorBase._normalize_quantization_config = normalize_or_name
 
 
 def marlin_group_sizes() -> list[int]:
