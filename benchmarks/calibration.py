@@ -22,6 +22,7 @@ from calibration_peers import PEERS
 from report import markdown
 
 from quantplug import load_model, save_model
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.targets import Targets
 from quantplug.hf.calibration.blocks import find_blocks
 from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
@@ -50,7 +51,7 @@ class Makers:
         self.options, self.device, self.samples_file = options, torch.device(options.device), work / "samples.pt"
         if not self.samples_file.exists():
             model, source = load_model(options.model, device="cpu"), options.calibration
-            given = model, required_tokenizer(options.model, model.config)
+            given = model, required_tokenizer(ModelFiles(options.model), model.config)
             samples = write_samples(*given, self.device, 0) if source == SELF else read_samples(Path(source), *given)
             torch.save(samples, self.samples_file)
         self.samples = torch.load(self.samples_file)
@@ -120,7 +121,7 @@ def main():
 
     load = partial(load_model, dtype=torch.float32, device=options.device, kernel="dense")
     dense = load(options.model)
-    windows = read_tokens(options.model, dense.config, options.text, TOKENS, WINDOW)[0].split(WINDOW)
+    windows = read_tokens(ModelFiles(options.model), dense.config, options.text, TOKENS, WINDOW)[0].split(WINDOW)
     work = options.work / Path(options.model).name / Path(options.calibration).name
     work.mkdir(parents=True, exist_ok=True)
     rows = [["dense", f"{score({'': dense}, None, windows)[''].perplexity:.2f}", "", "", ""]]

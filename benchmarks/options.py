@@ -12,6 +12,7 @@ import torch
 from report import markdown
 
 from quantplug import QuantLinear, load_model, quantize
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.tools.score import read_tokens, score, windows_of
 
 RECIPE, HEAD_RECIPE, TOKENS = "int4-g64", "int8-g128-sym", 16384
@@ -38,7 +39,7 @@ def main():
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
     dense = load_model(options.model, torch.float32, "cuda")
-    windows = windows_of(*read_tokens(options.model, dense.config, options.text, TOKENS, None))
+    windows = windows_of(*read_tokens(ModelFiles(options.model), dense.config, options.text, TOKENS, None))
     scores = score({row: with_options(options.model, *asked) for row, asked in ROWS.items()}, dense, windows)
     rows = [[row, f"{own.perplexity:.2f}", f"{own.kl_divergence:.4f}"] for row, own in scores.items()]
     print(f"{options.model}, {torch.cuda.get_device_name()}\n")

@@ -7,38 +7,37 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from quantplug.checkpoint.config import side_files
-from quantplug.checkpoint.reader import local_folder
+from quantplug.checkpoint.hub import ModelFiles
 
 logger = logging.getLogger(__name__)
 
 # What no tokenizer's `save_pretrained` writes: processors, the setup of an embedding model, and the terms of use.
 BESIDE_TOKENIZER = ["*processor*.json", "modules.json", "*sentence*.json", "*_linear.pt", "LICENSE*", "NOTICE*"]
-EVERYTHING = [
-    *BESIDE_TOKENIZER,
-    *(f"*.{suffix}" for suffix in ("json", "txt", "md", "model", "spm", "vocab", "codes", "jinja", "tiktoken", "py")),
+TOKENIZER = [
+    *(f"*.{suffix}" for suffix in ("json", "txt", "model", "spm", "vocab", "codes", "jinja", "tiktoken", "tokenizer")),
     "tokenizer*",
     "additional_chat_templates",
-    "*_tokenizer",
 ]
+EVERYTHING = [*BESIDE_TOKENIZER, *TOKENIZER, "*.md", "*.py", "*_tokenizer"]
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
-def copy_extra_files(source: str | Path, draft: Path, patterns: list[str], revision: str | None = None) -> None:
+def copy_extra_files(files: ModelFiles, draft: Path, patterns: list[str]) -> None:
     """Copy the files and folders that match `patterns` into `draft`, except the config, the weights and an adapter.
 
-    The folders that an embedding model's modules.json names are copied too.
+    The folders that an embedding model's modules.json names are copied too. Warn of files that cannot be had offline.
     """
-    folder = local_folder(source, ["*.json"], revision)
+    folder = files.fetch(wanted=["modules.json"])
     modules_file = folder / "modules.json"
     modules = modules_file.read_text(errors="replace") if modules_file.is_file() else ""
-    module_folders = [path.name for path in folder.iterdir() if path.is_dir() and f'"{path.name}"' in modules]
-    patterns = [*patterns, *module_folders]
-    # Do not ask for the model card: offline, a model is in the cache without it.
-    downloads = [pattern + suffix for pattern in patterns if pattern != "*.md" for suffix in ("", "/*")]
-    folder = local_folder(source, downloads, revision)
+    top_names = {path.partition("/")[0] for path in files.paths(folder)}
+    patterns = [*patterns, *(name for name in top_names if f'"{name}"' in modules)]
     left_out = ("config.json", *side_files(), "*.index.json", _ADAPTER_CONFIG, "*.safetensors", ".*")
+    copied = {name for name in top_names if _matches(name, patterns) and not _matches(name, left_out)}
+    folder = files.fetch(wanted=copied)
+    files.warn_of_missing(files.missing(folder, copied))
     for path in folder.iterdir():
-        if not _matches(path, patterns) or _matches(path, left_out) or draft.is_relative_to(path.resolve()):
+        if path.name not in copied or draft.is_relative_to(path.resolve()):
             continue
         # Copy file by file, because `copytree` would bring along the modes of a read-only source.
         for file in filter(Path.is_file, (path, *path.rglob("*"))):
@@ -47,8 +46,8 @@ def copy_extra_files(source: str | Path, draft: Path, patterns: list[str], revis
             shutil.copyfile(file, copy)
 
 
-def _matches(path: Path, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(path.name, pattern) for pattern in patterns)
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def warn_of_adapter(folder: Path) -> None:

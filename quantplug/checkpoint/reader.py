@@ -13,15 +13,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from quantplug.checkpoint.config import read_json
-from quantplug.errors import CheckpointError, as_checkpoint_error
+from quantplug.checkpoint.config import read_json, side_files
+from quantplug.checkpoint.hub import ModelFiles, explaining_failures
+from quantplug.errors import CheckpointError
 from quantplug.formats import Format
 from quantplug.scheme import E8M0, FP8
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # this key of config.json gives the single file or the index another name
-MODEL_FILES = ["*.json", "*.safetensors"]
 
 # safetensors names a tensor's dtype without reading it, but keeps its own table private.
 DTYPES = {
@@ -37,7 +37,6 @@ DTYPES = {
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
-_SECOND_COPIES = ["original/*", "consolidated*"]  # the same weights again, for the code of the model's makers
 # An empty tensor may claim any shape, even one that torch cannot represent.
 _MAX_AXES = 16
 _MAX_ELEMENTS = 1 << 56
@@ -141,38 +140,38 @@ class Checkpoint:
 class HubCheckpoint(Checkpoint):
     """A checkpoint on the hub, of which only the requested bytes are fetched. Shards are paths in the repository."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, files: ModelFiles, configs: Path) -> None:
+        """`configs` is the folder that `files.fetch_configs` returned. The tensors are read at the same commit."""
         from huggingface_hub import HfFileSystem
 
         super().__init__()
-        self._model = model
-        self._hub = HfFileSystem()
+        self._files = files
+        self._commit = configs.name
+        self._hub = HfFileSystem(token=files.token)
         self._offsets: dict[str, int] = {}
 
-    def shard_paths(self, configs: Path) -> list[Path]:
-        """Return the weight files' paths in the repository. `configs` is a folder with the model's JSON files."""
-        with as_checkpoint_error(f"cannot list the files of {self._model}"):
-            present = [Path(path).name for path in self._hub.glob(f"{self._model}/*.safetensors")]
-        return [shard.relative_to(configs) for shard in weight_files(configs, present)]
-
     def _read_header(self, shard: Path) -> Mapping[str, tuple[str, Sequence[int]]]:
-        from huggingface_hub import errors, parse_safetensors_file_metadata
+        from huggingface_hub import parse_safetensors_file_metadata
 
-        try:
-            tensors: dict[str, Any] = parse_safetensors_file_metadata(self._model, shard.as_posix()).tensors
-        except errors.SafetensorsParsingError as error:
-            raise SafetensorError(str(error)) from error
+        with explaining_failures(self._files, shard.as_posix()):
+            tensors: dict[str, Any] = parse_safetensors_file_metadata(
+                str(self._files.name), shard.as_posix(), revision=self._commit, token=self._files.token
+            ).tensors
         with self._open_remote(shard) as file:
             # Offsets count from the end of the header, which the hub's client does not report.
             start = 8 + int.from_bytes(file.read(8), "little")
-            end = start + max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
-            if file.size != end:
-                raise SafetensorError(f"it has {file.size} bytes, but its header describes {end}")
+            size = file.size
+        end = start + max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
+        if size != end:
+            raise SafetensorError(f"it has {size} bytes, but its header describes {end}")
         self._offsets |= {key: start + tensor.data_offsets[0] for key, tensor in tensors.items()}
         return {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
 
-    def _open_remote(self, shard: Path) -> Any:
-        return self._hub.open(f"{self._model}/{shard.as_posix()}", block_size=1 << 18)
+    @contextmanager
+    def _open_remote(self, shard: Path) -> Iterator[Any]:
+        path = f"{self._files.name}@{self._commit}/{shard.as_posix()}"
+        with explaining_failures(self._files, shard.as_posix()), self._hub.open(path, block_size=1 << 18) as file:
+            yield file
 
     def _read_tensor(self, entry: Entry, key: str) -> Tensor:
         with self._open_remote(entry.shard) as file:  # the hub's client has no call for one tensor
@@ -180,17 +179,27 @@ class HubCheckpoint(Checkpoint):
             return torch.frombuffer(bytearray(file.read(entry.nbytes)), dtype=entry.dtype).view(entry.shape)
 
 
-def local_folder(
-    path_or_hub_id: str | Path, patterns: list[str], revision: str | None = None, token: str | bool | None = None
-) -> Path:
-    """Return a local folder as it is. For a model on the hub, fetch the files that match `patterns` into one."""
-    from huggingface_hub import snapshot_download
+def fetch_model(files: ModelFiles) -> Path:
+    """Return a folder with the model's configs and the weight files that will be read. No other weights are fetched."""
+    folder = files.fetch_configs()
+    if files.is_local:
+        return folder
+    shards = [shard.as_posix() for shard in hub_weight_files(files, folder)]
+    folder = files.fetch([*side_files(), *shards], wanted=["*.json"])
+    files.warn_of_missing(files.missing(folder, ["generation_config.json"]))
+    return folder
 
-    if Path(path_or_hub_id).is_dir():
-        return Path(path_or_hub_id)
-    options = {"revision": revision, "token": token, "allow_patterns": patterns, "ignore_patterns": _SECOND_COPIES}
-    with as_checkpoint_error(f"{path_or_hub_id} is neither a folder nor a model on the hub"):
-        return Path(snapshot_download(str(path_or_hub_id), **options))
+
+def hub_weight_files(files: ModelFiles, configs: Path) -> list[Path]:
+    """Return the repository's paths of the `weight_files`. `configs` is the result of `files.fetch_configs`.
+
+    The index is fetched if it is not there yet.
+    """
+    index = str(_named_weights(configs) or INDEX_FILE)
+    if index.endswith(".index.json") and files.missing(configs, [index]):
+        configs = files.fetch([index])
+    present = [path for path in files.paths(configs) if path.endswith(".safetensors") and "/" not in path]
+    return [shard.relative_to(configs) for shard in weight_files(configs, present)]
 
 
 def weight_files(folder: Path, present: Collection[str] | None = None) -> list[Path]:
@@ -201,11 +210,10 @@ def weight_files(folder: Path, present: Collection[str] | None = None) -> list[P
     """
     if present is None:
         present = [path.name for path in folder.glob("*.safetensors")]
-    config = folder / "config.json"
     index = folder / INDEX_FILE
-    named = read_json(config).get(WEIGHTS_KEY) if config.exists() else None
+    named = _named_weights(folder)
     if named is not None:
-        path = _path_inside(folder, named, config)
+        path = _path_inside(folder, named, folder / "config.json")
         return _indexed_shards(path) if path.name.endswith(".index.json") else [path]
     if SINGLE_FILE in present:
         shards = _indexed_shards(index) if index.exists() else []
@@ -227,10 +235,10 @@ def weight_files(folder: Path, present: Collection[str] | None = None) -> list[P
     return shards
 
 
-def shard_paths(folder: Path) -> list[Path]:
-    """Return the weight files that vLLM reads."""
-    index = folder / INDEX_FILE
-    return _indexed_shards(index) if index.exists() else _without_second_copies(folder.glob("*.safetensors"))
+def _named_weights(folder: Path) -> object:
+    """Return what config.json gives as the name of the single file or the index, or None if it names neither."""
+    config = folder / "config.json"
+    return read_json(config).get(WEIGHTS_KEY) if config.exists() else None
 
 
 def _indexed_shards(index: Path) -> list[Path]:

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from quantplug.checkpoint.reader import MODEL_FILES, local_folder, weight_files
-from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
+from quantplug.checkpoint.hub import ModelFiles
+from quantplug.checkpoint.reader import fetch_model, weight_files
+from quantplug.cli.options import Device, DtypeOption, Json, Model, Revision, model_files, torch_device, torch_dtype
 from quantplug.cli.output import print_table, size_text, to_json
-from quantplug.hf.load import load_model
 from quantplug.hf.source import load_causal_lm_configs
 from quantplug.progress import track
 from quantplug.tools.generate import size_of
@@ -24,6 +24,8 @@ def evaluate(
     reference: Annotated[str | None, typer.Option(help="For a quantized model: the dense one to compare with.")] = None,
     context: Annotated[int | None, typer.Option(min=2, help="Tokens a window. By default 2048 at most.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Use only the start of the text.")] = None,
+    revision: Revision = None,
+    reference_revision: Annotated[str | None, typer.Option(help="As --revision, for --reference.")] = None,
     device: Device = None,
     dtype: DtypeOption = None,
     json: Json = False,
@@ -34,18 +36,20 @@ def evaluate(
     target_dtype = torch_dtype(dtype)
     for name in recipes:
         check_recipe(name)
-    config, stored_config = load_causal_lm_configs(local_folder(model, ["*.json"]), recipes or None)
-    ids, context = read_tokens(model, config, text, max_tokens, context)
+    if reference_revision is not None and not reference:
+        raise typer.BadParameter("--reference-revision needs --reference")
+    files = model_files(model, revision)
+    config, stored_config = load_causal_lm_configs(files.fetch_configs(), recipes or None)
+    ids, context = read_tokens(files, config, text, max_tokens, context)
 
     label = "dense" if stored_config is None else "as stored"
-    models = {label: load_model(model, target_dtype, target_device)}
-    sources = {label: model}
+    sources = {label: files}
     if reference:
-        load_causal_lm_configs(local_folder(reference, ["*.json"]))  # This refuses other kinds of model.
-        models = {"reference": load_model(reference, target_dtype, target_device)} | models
-        sources["reference"] = reference
+        sources = {"reference": model_files(reference, reference_revision)} | sources
+        load_causal_lm_configs(sources["reference"].fetch_configs())  # This refuses other kinds of model.
+    models = {name: load_by_recipe(source, target_dtype, target_device, None) for name, source in sources.items()}
     for name in track(recipes, "Quantizing"):
-        models[name] = load_by_recipe(model, target_dtype, target_device, name)
+        models[name] = load_by_recipe(files, target_dtype, target_device, name)
     baseline = models["reference"] if reference else models.get("dense")
     scores = score(models, baseline, track(windows_of(ids, context), "Scoring"))
 
@@ -60,9 +64,9 @@ def evaluate(
         _print_results(results, has_baseline=baseline is not None)
 
 
-def _disk_bytes(model: str) -> int:
+def _disk_bytes(files: ModelFiles) -> int:
     """Return the size of a model's weight files."""
-    return sum(path.stat().st_size for path in weight_files(local_folder(model, MODEL_FILES)))
+    return sum(path.stat().st_size for path in weight_files(fetch_model(files)))
 
 
 def _print_results(results: list[dict[str, Any]], has_baseline: bool) -> None:

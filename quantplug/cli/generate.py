@@ -11,9 +11,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from quantplug.checkpoint.reader import local_folder
 from quantplug.cli.chat import chat as converse
-from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
+from quantplug.cli.options import Device, DtypeOption, Json, Model, Revision, model_files, torch_device, torch_dtype
 from quantplug.cli.output import print_table, to_json
 from quantplug.errors import as_checkpoint_error, printable
 from quantplug.hf.source import load_causal_lm_configs
@@ -93,6 +92,7 @@ def generate(
     kv_cache: Annotated[KvCache, typer.Option(help="auto is the dtype of the activations.")] = KvCache.auto,
     context: Annotated[int | None, typer.Option(min=2, help="Tokens that the cache holds.")] = None,
     compile: Annotated[bool, typer.Option("--compile", help="A static cache, torch.compile and CUDA graphs.")] = False,
+    revision: Revision = None,
     device: Device = None,
     dtype: DtypeOption = None,
     profile: Annotated[Path | None, typer.Option(help="Write a Chrome trace of one more run.")] = None,
@@ -115,12 +115,13 @@ def generate(
         check_recipe(recipe)
     _check_writable(profile, memory_snapshot, record)
 
-    config, _ = load_causal_lm_configs(local_folder(model, ["*.json"]), recipe)
-    tokenizer = load_tokenizer(model, config) if prompt_length else required_tokenizer(model, config)
+    files = model_files(model, revision)
+    config, _ = load_causal_lm_configs(files.fetch_configs(), recipe)
+    tokenizer = load_tokenizer(files, config) if prompt_length else required_tokenizer(files, config)
     ids = prompt_tokens(config, tokenizer, prompt, chat or interactive, prompt_length, seed)
     context = _checked_context(config, ids, max_new_tokens, context, interactive)
 
-    loaded = load_by_recipe(model, torch_dtype(dtype), target_device, recipe, kernel)
+    loaded = load_by_recipe(files, torch_dtype(dtype), target_device, recipe, kernel)
     with as_checkpoint_error(f"this {type(loaded).__name__} does not run on {batch_size} x {context} tokens"):
         capacity = round_up(context, _CACHE_MULTIPLE)
         sampling = Sampling(temperature, top_k)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from quantplug.cli.options import Device, DtypeOption, Json, Model, torch_device, torch_dtype
+from quantplug.cli.options import Device, DtypeOption, Json, Model, Revision, model_files, torch_device, torch_dtype
 from quantplug.cli.output import print_table, size_text, to_json
 from quantplug.errors import printable
 
@@ -22,6 +22,7 @@ def inspect(
     every_layer: Annotated[
         bool, typer.Option("--all", help="One row a layer, rather than one for like layers.")
     ] = False,
+    revision: Revision = None,
     device: Device = None,
     dtype: DtypeOption = None,
     json: Json = False,
@@ -30,7 +31,7 @@ def inspect(
     from quantplug.tools.inspect import inspect_checkpoint
 
     target_device = torch_device(device)
-    report = inspect_checkpoint(model, target_device, torch_dtype(dtype))
+    report = inspect_checkpoint(model_files(model, revision), target_device, torch_dtype(dtype))
     report.layers.sort(key=lambda layer: _natural_sort_key(layer.name))
     if json:
         print(to_json({"model": model, "device": target_device, **asdict(report)}))

@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.hf.load import default_device
 
 
@@ -18,9 +19,18 @@ class Dtype(StrEnum):
 
 
 Model = Annotated[str, typer.Argument(help="A folder or a hub name.")]
+Revision = Annotated[str | None, typer.Option(help="For a hub name: a branch, a tag or a commit. By default main.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default the GPU, if there is one.")]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="Of the activations. By default the checkpoint's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")]
+
+
+def model_files(model: str, revision: str | None) -> ModelFiles:
+    """Return the files that a model's name and revision stand for. Refuse a revision of a folder."""
+    files = ModelFiles(model, revision)
+    if revision is not None and files.is_local:
+        raise typer.BadParameter(f"{model} is a folder, and only a model on the hub has revisions")
+    return files
 
 
 def torch_dtype(dtype: Dtype | None) -> torch.dtype | None:

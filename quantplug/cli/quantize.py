@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from quantplug.checkpoint.reader import local_folder
-from quantplug.cli.options import Device, Json, Model, torch_device
+from quantplug.checkpoint.hub import ModelFiles
+from quantplug.cli.options import Device, Json, Model, Revision, model_files, torch_device
 from quantplug.cli.output import print_table, size_text, to_json
 from quantplug.errors import CheckpointError, printable
 from quantplug.formats import written_formats
@@ -56,6 +56,7 @@ def quantize(
         ),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For calibration.")] = 0,
+    revision: Revision = None,
     device: Device = None,
     json: Json = False,
 ) -> None:
@@ -63,17 +64,18 @@ def quantize(
     from quantplug.tools.calibrate import SELF, Calibration
     from quantplug.tools.quantize import quantize_checkpoint
 
+    files = model_files(model, revision)
     options = None
     if calibration is not None or size is not None:
         options = Calibration(SELF if calibration is None else calibration, size, seed)
-    written = quantize_checkpoint(model, out, recipe, format, skip or (), torch_device(device), track, options)
+    written = quantize_checkpoint(files, out, recipe, format, skip or (), torch_device(device), track, options)
     if json:
         fields = asdict(written)
         fields["harm"] = fields.pop("kl_estimates")  # This is the documented key.
         print(to_json({"out": out, **fields}))
         return
     _print_summary(written, out)
-    if options is None and _is_dense_causal_lm(model):
+    if options is None and _is_dense_causal_lm(files):
         print("With --calibration self, a model of this size stays much closer to the dense one.")
 
 
@@ -92,10 +94,10 @@ def _print_summary(written: "Written", out: Path) -> None:
         print("It opens in quantplug alone.")
 
 
-def _is_dense_causal_lm(model: str) -> bool:
+def _is_dense_causal_lm(files: ModelFiles) -> bool:
     """Return whether the model is of the kind that calibration takes."""
     try:
-        _, stored_config = load_causal_lm_configs(local_folder(model, ["*.json"]))
+        _, stored_config = load_causal_lm_configs(files.fetch_configs())
     except CheckpointError:
         return False
     return stored_config is None

@@ -9,6 +9,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from quantplug import settings
+from quantplug.cli.options import Revision, model_files
 from quantplug.errors import KernelError
 from quantplug.kernels.cuda.tiles import BATCH_BOUNDS
 from quantplug.kernels.cuda.tuning import read_entries
@@ -21,9 +22,10 @@ def tune(
     tensor_parallel_size: Annotated[int, typer.Option("--tensor-parallel-size", "-tp", min=1)] = 1,
     max_batch: Annotated[int, typer.Option(min=1, help="The most tokens at once to tune for.")] = 256,
     fused: Annotated[bool, typer.Option(help="Join q, k and v, and gate and up, as vLLM does.")] = True,
+    revision: Revision = None,
 ) -> None:
     """Search tiles for a model's shapes on this GPU, and save them for later starts."""
-    shapes, dtype = layer_shapes(model, recipe, tensor_parallel_size, fused)
+    shapes, dtype = layer_shapes(model_files(model, revision), recipe, tensor_parallel_size, fused)
     read_entries(settings.tuning_file())  # A damaged tuning file should fail before the search.
     if not torch.cuda.is_available():
         raise KernelError("tuning needs a CUDA GPU, and none was found")

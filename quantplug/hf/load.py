@@ -10,12 +10,14 @@ import torch
 
 from quantplug.checkpoint.absent import with_absent_shard_hint
 from quantplug.checkpoint.extra_files import warn_of_adapter
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.index import check_dense
-from quantplug.checkpoint.reader import MODEL_FILES, Checkpoint, local_folder
+from quantplug.checkpoint.reader import Checkpoint, fetch_model
 from quantplug.errors import CheckpointError, OptionError, printable, with_layer_name
 from quantplug.formats import FORMATS, format_of
 from quantplug.hf.convert import quantize_model
 from quantplug.hf.modules import POOLER
+from quantplug.hf.origin import set_origin
 from quantplug.hf.source import build_empty_model, load_configs, load_generation_config
 from quantplug.kernels import requested_kernel
 from quantplug.quantizers import Recipe
@@ -43,6 +45,8 @@ def load_model(
     By default the dtype is the checkpoint's, and the device is the GPU if there is one. With `activations="fp8"`,
     quantized layers take their input in FP8 at the batch sizes where that is faster.
 
+    `revision` and `token` are the hub's. They also apply to the files that calibration and `save_model` fetch later.
+
     For the other options of `from_pretrained`, call that after `quantplug.hf.register()`.
     """
     from quantplug.hf.quantizer import QUANT_METHOD
@@ -53,7 +57,8 @@ def load_model(
     requested_kernel(kernel)
     device = torch.device(default_device() if device in (None, "auto") else device)
 
-    folder = local_folder(path_or_hub_id, MODEL_FILES, revision, token)
+    files = ModelFiles(path_or_hub_id, revision, token)
+    folder = fetch_model(files)
     config, stored_config = load_configs(folder, recipe)
     generation_config = load_generation_config(folder)
     empty_model = build_empty_model(config)
@@ -79,8 +84,7 @@ def load_model(
     with with_absent_shard_hint(folder, checkpoint.entries):
         model = _from_pretrained(empty_model, tensors, dtype or _default_dtype(config, stays_dense), folder)
 
-    model.name_or_path = str(path_or_hub_id)
-    model.source_revision = revision
+    set_origin(model, files)
     if generation_config and model.can_generate():
         model.generation_config = generation_config
     if parsed is None:

@@ -1,12 +1,11 @@
 """Plug quantplug into transformers as a quantizer, which `from_pretrained` and `save_pretrained` call."""
 
-from contextlib import suppress
+import logging
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers.auto import (
@@ -19,7 +18,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantplug import formats
-from quantplug.checkpoint.config import files_of, side_files, with_side_file
+from quantplug.checkpoint.config import files_of, with_side_file
+from quantplug.checkpoint.hub import ModelFiles, read_hub_file
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.targets import Targets
 from quantplug.errors import CheckpointError, OptionError
@@ -28,6 +28,8 @@ from quantplug.hf.modules import choose_modules, has_quantized_layers
 from quantplug.hf.placeholders import PlaceholderLayers
 from quantplug.hf.replace import dequantize_modules, quantize_modules
 from quantplug.quantizers import Recipe
+
+logger = logging.getLogger(__name__)
 
 QUANT_METHOD = "quantplug"
 
@@ -222,15 +224,18 @@ def _disable_hub_kernels(model: Any) -> None:
 def _merge_side_file(fields: dict[str, Any], model: Any, checkpoint_files: list[str] | None) -> dict[str, Any]:
     """Return the quantization config, completed by a file such as `quantize_config.json` beside the weights.
 
-    That file may be downloaded. Refuse a checkpoint that is not in safetensors files.
+    That file may be downloaded, with a warning if that fails. Refuse a checkpoint that is not in safetensors files.
     """
     if not checkpoint_files or not str(checkpoint_files[0]).endswith(".safetensors"):
         raise CheckpointError("quantplug reads a quantized checkpoint only from safetensors files")
     folder = Path(checkpoint_files[0]).parent
     is_from_hub = folder.parent.name == "snapshots" and not Path(model.name_or_path).is_dir()
-    if is_from_hub:  # transformers downloads no side file.
-        with suppress(OSError, ValueError):
-            snapshot_download(
-                model.name_or_path, revision=folder.name, cache_dir=folder.parents[2], allow_patterns=side_files()
-            )
-    return with_side_file(fields, files_of(folder)) or fields
+
+    def read_from_hub(name: str) -> bytes | None:  # transformers downloads no side file, and shows us no token.
+        try:
+            return read_hub_file(ModelFiles(model.name_or_path, folder.name), name, cache_dir=folder.parents[2])
+        except CheckpointError as error:
+            logger.warning("Going on without %s, which may change what the weights mean: %s", name, error)
+            return None
+
+    return with_side_file(fields, read_from_hub if is_from_hub else files_of(folder)) or fields

@@ -1,7 +1,6 @@
 """Write a quantized transformers model into a folder, with its configs and its tokenizer."""
 
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from quantplug.checkpoint.extra_files import BESIDE_TOKENIZER, copy_extra_files
 from quantplug.checkpoint.writer import new_folder, write_configs
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.hf.modules import has_quantized_layers
+from quantplug.hf.origin import origin_of
 from quantplug.hf.text import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -70,16 +70,16 @@ def _stored_config(model: Any) -> dict[str, Any]:
 def _save_tokenizer_and_extra_files(model: Any, folder: Path, tokenizer: Any) -> None:
     """Save the given tokenizer or else the source's, and copy the source's other small files.
 
-    A fault in the source's files is ignored, since they are not worth losing the checkpoint.
+    A fault in the source's files is only a warning, since they are not worth losing the checkpoint.
     """
-    source = model.name_or_path
-    revision = getattr(model, "source_revision", None)  # Only `load_model` sets it.
+    source = origin_of(model)
     if source:
-        with suppress(CheckpointError):
-            copy_extra_files(source, folder, BESIDE_TOKENIZER, revision)
-    if source and tokenizer is None:
-        with suppress(CheckpointError):
-            tokenizer = load_tokenizer(source, model.config, revision)
+        try:
+            copy_extra_files(source, folder, BESIDE_TOKENIZER)
+            if tokenizer is None:
+                tokenizer = load_tokenizer(source, model.config)
+        except CheckpointError as error:
+            logger.warning("Some files of the model's source are not saved: %s", error)
     if tokenizer is None:
         logger.warning("The checkpoint is saved without a tokenizer; pass tokenizer= to include one.")
     else:

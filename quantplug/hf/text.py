@@ -1,5 +1,6 @@
 """Prepare to run a model on text: load its tokenizer, check tokens against its limits, and pick attention kernels."""
 
+import logging
 import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -7,30 +8,45 @@ from typing import Any
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from quantplug.checkpoint.extra_files import TOKENIZER
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.errors import CheckpointError, OptionError, as_checkpoint_error
 
+logger = logging.getLogger(__name__)
 
-def load_tokenizer(path_or_hub_id: str | Path, config: Any, revision: str | None = None) -> Any:
-    """Return the model's tokenizer, or None if it has none."""
+# If a model has one of these files, its tokenizer differs without it. The others are mostly the same in older forms.
+_MAIN_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+def load_tokenizer(files: ModelFiles, config: Any) -> Any:
+    """Return the model's tokenizer, or None if it has none. If its files cannot be fetched, warn and return None."""
+    try:
+        folder = files.fetch(_MAIN_TOKENIZER_FILES, wanted=TOKENIZER)
+    except CheckpointError as error:
+        logger.warning("Going on without a tokenizer: %s", error)
+        return None
+    return _tokenizer_in(folder, config)
+
+
+def required_tokenizer(files: ModelFiles, config: Any) -> Any:
+    """Return the model's tokenizer, or raise if it has none or its files cannot be fetched."""
+    tokenizer = _tokenizer_in(files.fetch(_MAIN_TOKENIZER_FILES, wanted=TOKENIZER), config)
+    if tokenizer is None:
+        raise CheckpointError(f"{files.name} has no tokenizer that transformers can load")
+    return tokenizer
+
+
+def _tokenizer_in(folder: Path, config: Any) -> Any:
+    """Return the tokenizer in a folder, or None. Given a hub name, transformers would pass over a failed download."""
     from transformers import AutoTokenizer
 
-    with as_checkpoint_error(f"transformers cannot load the tokenizer of {path_or_hub_id}"):
+    with as_checkpoint_error(f"transformers cannot load the tokenizer of {folder}"):
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                path_or_hub_id, config=config, revision=revision, trust_remote_code=False
-            )
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         except (OSError, ValueError, TypeError):
             return None
         # With no files, some classes make a tokenizer that knows only its special tokens.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
-
-
-def required_tokenizer(path_or_hub_id: str | Path, config: Any) -> Any:
-    """Return the model's tokenizer, or raise if it has none."""
-    tokenizer = load_tokenizer(path_or_hub_id, config)
-    if tokenizer is None:
-        raise CheckpointError(f"{path_or_hub_id} has no tokenizer that transformers can load")
-    return tokenizer
 
 
 def tokenize(tokenizer: Any, text: str, **options: Any) -> list[int]:

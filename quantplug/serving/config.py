@@ -16,7 +16,6 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from quantplug import formats, kernels, settings
 from quantplug.checkpoint.config import with_side_file
@@ -28,6 +27,7 @@ from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
 from quantplug.serving import warn_if_untested
 from quantplug.serving.claim import stock_refusal
+from quantplug.serving.files import config_reader
 from quantplug.serving.linear import QuantplugLinearMethod
 from quantplug.serving.moe import QuantplugMoEMethod, unsupported_feature
 from quantplug.serving.state import ModelState, state_being_built, state_for
@@ -168,7 +168,7 @@ class QuantplugConfig(QuantizationConfig):
         settings.always_quantizes_activations()
         self.source = model_name
         embedded = self.stored_config if self.recipe is None else None  # otherwise it is the constructor's default
-        stored_config = with_side_file(embedded, lambda file: get_hf_file_bytes(file, model_name, revision))
+        stored_config = with_side_file(embedded, config_reader(model_name, revision))
         if stored_config is None:
             self._set_dense(model_name)
             return

@@ -18,7 +18,6 @@ from vllm.model_executor.model_loader import (
     register_model_loader,
 )
 from vllm.transformers_utils.config import get_safetensors_params_metadata
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from quantplug import formats
 from quantplug.checkpoint.config import parse_json, pop_quantization_config
@@ -27,6 +26,7 @@ from quantplug.checkpoint.targets import Targets
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.serving import internals
 from quantplug.serving.config import QuantplugConfig
+from quantplug.serving.files import config_reader
 from quantplug.serving.fusion import set_up_fusion
 from quantplug.serving.model import ModelLoading, loading_of
 from quantplug.serving.options import Options, refuse_unsupported_flags
@@ -105,7 +105,7 @@ class QuantplugLoader(BaseModelLoader):
         state = loading.state
         fmt = state.format
         if model_config.model != loading.source:
-            fmt = _read_format(model_config.model)
+            fmt = _read_format(model_config.model, model_config.revision)
             if type(fmt) is not type(state.format):
                 raise CheckpointError(
                     f"{model_config.model} is in another format than {loading.source}; restart the engine on it"
@@ -152,9 +152,9 @@ def _config_of(vllm_config: Any, model_config: Any) -> QuantplugConfig | None:
     return None
 
 
-def _read_format(model: str) -> formats.Format | None:
+def _read_format(model: str, revision: str | None) -> formats.Format | None:
     """Return the format of the checkpoint at a path or on the hub, or None if it is dense."""
-    read = partial(get_hf_file_bytes, model=model, revision=None)
+    read = config_reader(model, revision)
     content = parse_json(read("config.json") or b"{}", f"config.json of {model}")
     stored_config = pop_quantization_config(content, read)
     return formats.format_of(stored_config) if stored_config else None

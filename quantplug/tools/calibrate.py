@@ -13,6 +13,7 @@ import torch
 
 from quantplug import formats
 from quantplug.atomic import draft_of
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.errors import OptionError, as_checkpoint_error, with_layer_name
 from quantplug.hf.calibration.kl_estimate import Fisher, estimate_kl, fisher_information
@@ -93,7 +94,7 @@ def calibrate_checkpoint(
     model = load_model(folder, device="cpu")  # Its tensors are mapped from the files.
     check_calibratable(model)
     schemes = {name: layers[name].scheme for name in layers_in_blocks(model, list(layers))}
-    tokenizer = load_tokenizer(folder, model.config)
+    tokenizer = load_tokenizer(ModelFiles(folder), model.config)
     samples = None if options.source == SELF else read_samples(Path(options.source), model, tokenizer)
 
     # Sizing encodes each layer, so it also shows before the long work that the format can hold them all.

@@ -12,8 +12,9 @@ from quantplug import formats, kernels
 from quantplug.checkpoint import mistral
 from quantplug.checkpoint.absent import absent_shard_hint
 from quantplug.checkpoint.config import read_configs, read_json
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.index import check_dense
-from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder, weight_files
+from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, hub_weight_files, weight_files
 from quantplug.checkpoint.stored_layer import NONE_QUANTIZED, StoredLayer, stored_layers
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import LayerInfo
@@ -59,14 +60,17 @@ class Report:
                 self.faults.append(str(error))
 
 
-def inspect_checkpoint(model: str | Path, device: torch.device, dtype: torch.dtype | None = None) -> Report:
+def inspect_checkpoint(
+    model: ModelFiles | str | Path, device: torch.device, dtype: torch.dtype | None = None
+) -> Report:
     """Return a report on a folder or a hub model, with the kernels that would serve it on this device and dtype."""
     kernels.requested_kernel()  # This refuses an unknown kernel in the environment.
-    folder = local_folder(model, ["*.json"])
+    files = ModelFiles.of(model)
+    folder = files.fetch_configs()
     config_dtype = _config_dtype(folder)
     dtype = dtype or config_dtype
     report = Report(dtype=_dtype_name(dtype))
-    checkpoint = _read_headers(model, folder, report)
+    checkpoint = _read_headers(files, folder, report)
     report.bytes = sum(entry.nbytes for entry in checkpoint.entries.values())
 
     fmt = None
@@ -103,24 +107,21 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _read_headers(model: str | Path, folder: Path, report: Report) -> Checkpoint:
+def _read_headers(files: ModelFiles, folder: Path, report: Report) -> Checkpoint:
     """Read the header of every shard that can be read, from the hub if the shards are not on disk."""
-    is_on_disk = Path(model).is_dir() or _has_all_shards(folder)
-    checkpoint = Checkpoint() if is_on_disk else HubCheckpoint(str(model))
+    checkpoint = Checkpoint()
     shards = []
     with report.catching_faults():
-        shards = checkpoint.shard_paths(folder) if isinstance(checkpoint, HubCheckpoint) else weight_files(folder)
+        shards = weight_files(folder) if files.is_local else hub_weight_files(files, folder)
+    if not files.is_local:
+        if all((folder / shard).exists() for shard in shards):
+            shards = [folder / shard for shard in shards]
+        else:
+            checkpoint = HubCheckpoint(files, folder)
     for shard in shards:
         with report.catching_faults():
             checkpoint.add(shard)
     return checkpoint
-
-
-def _has_all_shards(folder: Path) -> bool:
-    try:
-        return all(shard.exists() for shard in weight_files(folder))
-    except CheckpointError:
-        return False
 
 
 def _report_quantized_layers(

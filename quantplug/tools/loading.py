@@ -1,12 +1,13 @@
 """Load the model that `generate` or `eval` runs, under a recipe of ours or of torchao's."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from quantplug.checkpoint.config import read_configs
-from quantplug.checkpoint.reader import local_folder
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.errors import OptionError
 from quantplug.hf.load import load_model
 from quantplug.quantizers.recipes import Recipe
@@ -22,15 +23,21 @@ def check_recipe(recipe: str) -> None:
 
 
 def load_by_recipe(
-    model: str | Path, dtype: torch.dtype | None, device: torch.device, recipe: str | None, kernel: str | None = None
+    model: ModelFiles | str | Path,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    recipe: str | None,
+    kernel: str | None = None,
 ) -> Any:
     """Load a model as `load_model` does, but take torchao's recipes too. Those refuse a `kernel`."""
+    files = ModelFiles.of(model)
+    load = partial(load_model, files.name, dtype, device, revision=files.revision, token=files.token)
     if recipe is None or not recipe.startswith(TORCHAO_PREFIX):
-        return load_model(model, dtype, device, recipe, kernel=kernel)
+        return load(recipe, kernel=kernel)
     torchao_recipe = TorchaoRecipe(recipe)
     if kernel:
         raise OptionError(f"{recipe} runs on torchao's kernels, so it takes no --kernel")
-    read_configs(local_folder(model, ["*.json"]), recipe)  # This refuses a model that is already quantized.
-    loaded = load_model(model, dtype, device)
+    read_configs(files.fetch_configs(), recipe)  # This refuses a model that is already quantized.
+    loaded = load()
     torchao_recipe.apply(loaded)
     return loaded

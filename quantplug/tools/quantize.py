@@ -15,8 +15,9 @@ from quantplug import formats
 from quantplug.atomic import resume_folder
 from quantplug.checkpoint.config import read_configs
 from quantplug.checkpoint.extra_files import EVERYTHING, copy_extra_files, warn_of_adapter
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.index import check_dense
-from quantplug.checkpoint.reader import MODEL_FILES, WEIGHTS_KEY, Checkpoint, local_folder
+from quantplug.checkpoint.reader import WEIGHTS_KEY, Checkpoint, fetch_model
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules, stored_layers
 from quantplug.checkpoint.targets import Targets
 from quantplug.checkpoint.writer import ShardWriter, new_folder, warn_unless_finite, write_configs
@@ -84,7 +85,7 @@ class _Job:
 
 @torch.no_grad()
 def quantize_checkpoint(
-    model: str | Path,
+    model: ModelFiles | str | Path,
     out: Path,
     recipe: str | None = None,
     format: str | None = None,
@@ -100,24 +101,25 @@ def quantize_checkpoint(
     parsed = _recipe_or_default(recipe, format)
     if calibration:
         calibration.check(parsed)
+    files = ModelFiles.of(model)
     resume = resume_folder(out)
     kl_estimates: dict[str, float] = {}
     with new_folder(out) as draft:
-        source = _open_source(model, recipe)
+        source = _open_source(files, recipe)
         if source.stored_config is None:
             format = format or formats.usual_format([parsed.scheme], parsed.embeddings)
             jobs = _QuantizingPlanner(source, parsed, format, skip, device).plan(track)
         elif calibration:
-            raise OptionError(f"{model} is already quantized, and calibration needs the dense model")
+            raise OptionError(f"{files.name} is already quantized, and calibration needs the dense model")
         elif format is None or skip:
-            raise OptionError(f"{model} is already quantized; name the format to convert it to, and skip nothing")
+            raise OptionError(f"{files.name} is already quantized; name the format to convert it to, and skip nothing")
         else:
             jobs = _plan_converting(source.tensors, formats.format_of(source.stored_config), format, device, track)
         if not jobs:
-            raise CheckpointError(f"{model} has no layer to quantize or convert")
-        copy_extra_files(model, draft, EVERYTHING)
+            raise CheckpointError(f"{files.name} has no layer to quantize or convert")
+        copy_extra_files(files, draft, EVERYTHING)
         if not any(draft.glob("tokenizer*")):
-            logger.warning("%s has no tokenizer to copy", model)
+            logger.warning("%s has no tokenizer to copy", files.name)
 
         if calibration:
             plans = {job.module_name: job.plan for job in jobs if job.plan}
@@ -139,14 +141,14 @@ def _recipe_or_default(recipe: str | None, format: str | None) -> Recipe:
     return parsed or Recipe.parse(format_class.default_recipe)
 
 
-def _open_source(model: str | Path, recipe: str | None) -> _Source:
+def _open_source(files: ModelFiles, recipe: str | None) -> _Source:
     """Find or download the checkpoint, and raise if it is quantized although a recipe is given.
 
     If it `can_be_checked`, also raise if it would not load. Warn of an adapter beside it.
     """
-    folder = local_folder(model, MODEL_FILES)
+    folder = fetch_model(files)
     model_config, stored_config = read_configs(folder, recipe)
-    source = _Source(str(model), folder, Checkpoint.in_folder(folder), model_config, stored_config)
+    source = _Source(str(files.name), folder, Checkpoint.in_folder(folder), model_config, stored_config)
     warn_of_adapter(folder)
     if stored_config is None:
         check_dense(source.tensors.dtypes)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.errors import OptionError, as_checkpoint_error
 from quantplug.hf.text import check_length, check_token_ids, max_sequence_length, required_tokenizer, tokenize
 from quantplug.packing import row_chunks
@@ -27,13 +28,15 @@ class Score:
     same_top_token: float | None  # This is the share of positions where both models favour the same token.
 
 
-def read_tokens(model: str, config: Any, text: Path, max_tokens: int | None, context: int | None) -> tuple[Tensor, int]:
+def read_tokens(
+    files: ModelFiles, config: Any, text: Path, max_tokens: int | None, context: int | None
+) -> tuple[Tensor, int]:
     """Return a text file's tokens, and the length of a window, which is `context` or else a default.
 
     Raise if the text is not UTF-8 or too short, or if its tokens or the window do not fit the model.
     """
     try:
-        ids = torch.tensor(_first_tokens(required_tokenizer(model, config), text, max_tokens))
+        ids = torch.tensor(_first_tokens(required_tokenizer(files, config), text, max_tokens))
     except UnicodeError as error:
         raise OptionError(f"{text} is not UTF-8: {error}") from error
     if len(ids) < 2:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplug import formats
-from quantplug.checkpoint.reader import local_folder
+from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.targets import Role, Targets
 from quantplug.errors import CheckpointError, KernelError, OptionError
 from quantplug.hf.modules import output_head
@@ -65,13 +65,14 @@ class LayerShape:
 
 
 def layer_shapes(
-    model: str | Path, recipe: str | None, ranks: int, fused: bool
+    model: ModelFiles | str | Path, recipe: str | None, ranks: int, fused: bool
 ) -> tuple[list[LayerShape], torch.dtype]:
     """Return the distinct shapes of a model's quantized linear layers on one rank, and the activations' dtype.
 
     Raise if the model has none.
     """
-    config, stored_config = load_configs(local_folder(model, ["*.json"]), recipe)
+    files = ModelFiles.of(model)
+    config, stored_config = load_configs(files.fetch_configs(), recipe)
     fmt = None if stored_config is None else formats.format_of(stored_config)
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     empty_model = build_empty_model(config)
@@ -95,7 +96,7 @@ def layer_shapes(
         gemm_name = _FUSED_WITH.get(leaf, leaf) if fused else leaf
         rows_by_gemm[parent, gemm_name, shape] += rows
     if not rows_by_gemm:
-        raise CheckpointError(f"{model} has no quantized linear layer")
+        raise CheckpointError(f"{files.name} has no quantized linear layer")
     shapes = [replace(shape, rows=rows) for (_, _, shape), rows in rows_by_gemm.items()]
     return list(dict.fromkeys(shapes)), dtype
 

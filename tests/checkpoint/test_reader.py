@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 from quantplug import CheckpointError, load_model, quantize_model, save_model
-from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, local_folder
+from quantplug.checkpoint.hub import ModelFiles
+from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, fetch_model, hub_weight_files
 from quantplug.checkpoint.targets import Role, Targets
 from tests.support import SMOLLM, assert_same_weights, tiny_llama
 
@@ -34,9 +35,9 @@ def test_damaged_header_is_refused_or_read_as_safetensors_reads_it(data):
 
 
 def test_model_on_the_hub_reads_as_its_download_does():
-    folder = local_folder(SMOLLM, ["*.json", "*.safetensors"])
-    local, remote = Checkpoint.in_folder(folder), HubCheckpoint(SMOLLM)
-    for shard in remote.shard_paths(folder):
+    folder = fetch_model(files := ModelFiles(SMOLLM))
+    local, remote = Checkpoint.in_folder(folder), HubCheckpoint(files, folder)
+    for shard in hub_weight_files(files, folder):
         remote.add(shard)
     assert remote.dtypes == local.dtypes
     assert torch.equal(remote.read("model.norm.weight"), local.read("model.norm.weight"))

@@ -251,7 +251,7 @@ def test_cached_model_needs_no_hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     report = as_json("inspect", SMOLLM)
     assert report["layers"] and not report["faults"]
-    with pytest.raises(CheckpointError, match="neither a folder nor"):
+    with pytest.raises(CheckpointError, match="at revision 'absent' is not in the hub's cache"):
         load_model(SMOLLM, revision="absent")
 
 

@@ -10,6 +10,7 @@ import torch
 from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
 from quantplug.hf.calibration.sequential import calibrate, check_calibratable, layers_in_blocks
 from quantplug.hf.modules import matrices_of
+from quantplug.hf.origin import origin_of
 from quantplug.hf.text import load_tokenizer
 from quantplug.quantizers import Recipe, quantize_alike
 from quantplug.weight import QuantWeight
@@ -26,8 +27,8 @@ def calibrated_weights(
     check_calibratable(model)
     device = torch.device(device or model.device)
     names = layers_in_blocks(model, list(recipes))
-    revision = getattr(model, "source_revision", None)  # Only `load_model` sets it.
-    tokenizer = load_tokenizer(model.name_or_path, model.config, revision) if model.name_or_path else None
+    origin = origin_of(model)
+    tokenizer = load_tokenizer(origin, model.config) if origin else None
     if source == SELF:
         samples = write_samples(model, tokenizer, device, seed)
     else:
