@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
+from packaging.version import Version
 
 from quantplug.errors import KernelError
 from quantplug.packing import round_up
@@ -37,13 +38,20 @@ class Gpu:
     def has_fp8(self) -> bool:
         """Return whether FP8 activations can be used.
 
-        Without `wgmma` they go to cuBLAS, whose order of adding is not batch invariant.
+        Without `wgmma` they go to cuBLAS, whose order of adding is not batch invariant. On compute capability 8.9,
+        torch before 2.12 runs that GEMM outside the current stream, so it may race or escape a CUDA graph.
         """
+        if self.capability == (8, 9) and Version(torch.__version__) < Version("2.12"):
+            return False
         return self.capability >= (8, 9) and (self.uses_hopper or not self.batch_invariant)
 
     def shared_bytes_of_block(self) -> int:
         """Return the most shared memory that one block can have."""
         return self.shared_bytes - _RESERVED_SHARED_BYTES
+
+    def resident_blocks(self, block_bytes: int) -> int:
+        """Return how many blocks, with this much shared memory each, fit in a multiprocessor at once."""
+        return self.shared_bytes // (round_up(block_bytes, 128) + _RESERVED_SHARED_BYTES)
 
     def shared_bytes_beside(self, other_block: int) -> int:
         """Return the most shared memory that a block can have next to a block that takes `other_block` bytes."""

@@ -103,17 +103,29 @@ class Function:
             with self._context:
                 _checked(driver.cuLaunchKernelEx(*call))
 
+    def resident_clusters(self, cluster: int, threads: int) -> int:
+        """Return how many clusters of this many blocks can run at once. Under MPS, that may be none."""
+        attributes = _launch_attributes(cluster, overlap=False)
+        config = _launch_config((cluster, 1), threads, self.shared_bytes, 0, attributes)
+        with self._context:
+            return _checked(driver.cuOccupancyMaxActiveClusters(self._handle, config))
+
     @lru_cache(_CACHE_SIZE)  # noqa: B019 (functions are never unloaded)
     def _config(self, grid: tuple[int, int], threads: int, shared_bytes: int, stream: int) -> Any:
         """Return the driver's launch configuration. It is cached, to keep launches cheap."""
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
-        config.hStream = stream
-        config.attrs = self._attributes
-        config.numAttrs = len(self._attributes)
-        return config
+        return _launch_config(grid, threads, shared_bytes, stream, self._attributes)
+
+
+def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, stream: int, attributes: list[Any]) -> Any:
+    """Return a new launch configuration for the driver."""
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = stream
+    config.attrs = attributes
+    config.numAttrs = len(attributes)
+    return config
 
 
 def _launch_attributes(cluster: int, overlap: bool) -> list[Any]:

@@ -19,7 +19,11 @@ SOURCES = Path(__file__).parent / "csrc"
 
 def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> bytes:
     """Return the cubin of `source` for an architecture such as `sm_90a`. The source may include the files beside it."""
-    options = [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"]
+    options = [
+        f"--gpu-architecture={_known_architecture(architecture)}",
+        "--std=c++17",
+        "--device-as-default-execution-space",
+    ]
     options += ["--minimal"]  # This leaves out headers that take longer to parse than a small kernel.
     options += [f"-D{key}={value}" for key, value in sorted(defines.items())]
     key = source.name, options, _folder_digest(source.parent), compiler_version()
@@ -34,6 +38,16 @@ def compiler_version() -> tuple[int, int]:
     except RuntimeError as error:
         raise KernelError(f"NVRTC cannot be loaded: {error}") from error
     return major, minor
+
+
+@cache
+def _known_architecture(architecture: str) -> str:
+    """Return the architecture if NVRTC knows it, or else the first of its generation, whose code runs on it too."""
+    compiler_version()  # This refuses an NVRTC that cannot be loaded.
+    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    number = int(architecture.removeprefix("sm_").removesuffix("a"))
+    first = number - number % 10
+    return f"sm_{first}" if number not in known and first in known else architecture
 
 
 @cache

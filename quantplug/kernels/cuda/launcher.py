@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 
 from torch import Tensor
 
+from quantplug.errors import KernelError
 from quantplug.kernels.base import FastPath
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.columns import STEP_COLUMNS
@@ -14,6 +15,8 @@ from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding, Shape
 from quantplug.kernels.cuda.tiles import MmaTile, Tile, WgmmaTile
 
 UNPACK_WARPS = 4
+MAX_GRID_Y = 65535  # CUDA's limit on the second dimension of a grid
+_TOKEN_BLOCK_BYTES = 16  # the size of `TokenBlock` in csrc/layout.cuh
 
 # This mirrors `Problem` in csrc/layout.cuh.
 _Problem = driver.structure(
@@ -56,6 +59,16 @@ class Launcher:
         self.function.launch(
             self._grid(tokens), self._threads, self.function.shared_bytes, ctypes.addressof(problem), *addresses
         )
+
+    def launch_in_pieces(self, problem: ctypes.Structure, blocks: int) -> None:
+        """Launch a stack's kernel on more than `MAX_GRID_Y` blocks of tokens. This advances `problem.blocks`."""
+        if not isinstance(self.tile, MmaTile):  # The Hopper kernel loops over the blocks itself.
+            self(problem, blocks * self.tile.tokens)
+            return
+        for first in range(0, blocks, MAX_GRID_Y):
+            count = min(blocks - first, MAX_GRID_Y)
+            self(problem, count * self.tile.tokens)
+            problem.blocks += count * _TOKEN_BLOCK_BYTES
 
     def fast_path(
         self, template: ctypes.Structure, tensor_names: Sequence[str], out_shape: tuple[int, ...]
@@ -133,11 +146,14 @@ def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
 
 @cache
 def gemm_function(tile: Tile | None, encoding: Encoding, gpu: Gpu, device_index: int) -> driver.Function:
-    """Return the kernel that `build_gemm` compiles, loaded on the device."""
+    """Return the kernel that `build_gemm` compiles, loaded on the device. Refuse one whose cluster cannot run."""
     cubin = build_gemm(tile, encoding, gpu)
     if tile is None:
         return driver.Function(cubin, "unpack", device_index)
     shared_bytes = tile.shared_bytes(encoding)
-    return driver.Function(
+    function = driver.Function(
         cubin, tile.source, device_index, shared_bytes, cluster=tile.split, overlap=gpu.overlaps_launches
     )
+    if tile.split > 1 and not function.resident_clusters(tile.split, tile.threads):
+        raise KernelError(f"this process's share of the GPU cannot hold a cluster of {tile.split} blocks")
+    return function

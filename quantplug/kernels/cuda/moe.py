@@ -13,7 +13,7 @@ from quantplug.kernels.activations import GATES
 from quantplug.kernels.base import Prepared
 from quantplug.kernels.cuda import driver, jit
 from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.launcher import Launcher, make_problem
+from quantplug.kernels.cuda.launcher import MAX_GRID_Y, Launcher, make_problem
 from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
 from quantplug.kernels.cuda.prologue import InputQuantization, aligned, run_prologue
 from quantplug.kernels.cuda.tiles import choose_stack_tile, stack_block_sizes, stack_block_tokens
@@ -53,11 +53,11 @@ class Routing:
         self._functions = load_routing(dtype, gpu, expert_ids.device.index)
         self._pairs = expert_ids.numel()
         # At worst, the last block of every expert holds only one pair.
-        most_blocks = (self._pairs + (block_tokens - 1) * min(experts, self._pairs)) // block_tokens
-        self.blocks = self._ids.new_empty(most_blocks, 4)  # Each row is a `TokenBlock` of csrc/layout.cuh.
+        self.most_blocks = (self._pairs + (block_tokens - 1) * min(experts, self._pairs)) // block_tokens
+        self.blocks = self._ids.new_empty(self.most_blocks, 4)  # Each row is a `TokenBlock` of csrc/layout.cuh.
         self._positions = self._ids.new_empty(self._pairs)
         threads = min(round_up(max(experts, self._pairs), 32), 1024)
-        numbers = self._pairs, experts, block_tokens, most_blocks
+        numbers = self._pairs, experts, block_tokens, self.most_blocks
         self._launch("sort_pairs", (1, 1), threads, (self._ids, self._positions, self.blocks), numbers)
 
     def dispatch(
@@ -179,7 +179,11 @@ class GroupedGemm:
             self.shape, x, stack.tensors, y, bias=bias, token_scales=token_scales, blocks=routing.blocks
         )
         launcher = self.launchers[routing.block_tokens]
-        launcher(problem, len(routing.blocks) * routing.block_tokens)
+        blocks = routing.most_blocks
+        if blocks <= MAX_GRID_Y:
+            launcher(problem, blocks * routing.block_tokens)
+        else:
+            launcher.launch_in_pieces(problem, blocks)
         return y
 
 

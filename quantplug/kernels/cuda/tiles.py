@@ -280,7 +280,8 @@ def choose_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile | None:
         for tile in _wgmma_tiles(shape, tokens, gpu):
             if tile.ways == 1:
                 return tile
-        return _make_mma_tile(shape, 32, gpu, height=_mma_heights(shape, 32)[-1], warps=4, blocks_per_sm=2)
+        mma_tile = _make_mma_tile(shape, 32, gpu, height=_mma_heights(shape, 32)[-1], warps=4, blocks_per_sm=2)
+        return _with_resident_blocks(mma_tile, shape.encoding, gpu)
     if shape.encoding.quantized_x:
         if shape.encoding.is_fp8_by_row and tokens > _LARGEST_FP8_WEIGHT_BATCH:
             return None
@@ -342,7 +343,8 @@ def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
         return next(tile for tile in options if tile.fits(encoding, gpu))
     warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
     height = min(_mma_heights(shape, tokens)[-1], 4)
-    return _make_mma_tile(shape, tokens, gpu, height, warps, _resident_warps(tokens) // warps)
+    mma_tile = _make_mma_tile(shape, tokens, gpu, height, warps, _resident_warps(tokens) // warps)
+    return _with_resident_blocks(mma_tile, encoding, gpu)
 
 
 def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
@@ -405,7 +407,21 @@ def _choose_mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> MmaTile:
     tile = _make_mma_tile(shape, tokens, gpu, *_choose_mma_sizes(shape, tokens, gpu))
     while not tile.fits(shape.encoding, gpu):
         tile = replace(tile, warps=tile.warps // 2)
-    return tile
+    return _with_resident_blocks(tile, shape.encoding, gpu)
+
+
+def _with_resident_blocks(tile: MmaTile, encoding: Encoding, gpu: Gpu) -> MmaTile:
+    """Return the tile, lowered until `blocks_per_sm` blocks fit in shared memory at once, or else with fewer blocks.
+
+    The warps stay, and with them the order of adding. On Hopper the tile stays as it is, since it was measured there.
+    """
+    if gpu.capability == (9, 0):
+        return tile
+    for height in range(tile.tiles, 0, -1):
+        lowered = replace(tile, tiles=height)
+        if gpu.resident_blocks(lowered.shared_bytes(encoding)) >= tile.blocks_per_sm:
+            return lowered
+    return replace(tile, blocks_per_sm=gpu.resident_blocks(tile.shared_bytes(encoding)))
 
 
 def _choose_mma_sizes(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, int]:
