@@ -1,6 +1,8 @@
 """Write a quantized transformers model into a folder, with its configs and its tokenizer."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +76,21 @@ def _save_tokenizer_and_extra_files(model: Any, folder: Path, tokenizer: Any) ->
     """
     source = origin_of(model)
     if source:
-        try:
+        with _warning_of_faults():
             copy_extra_files(source, folder, BESIDE_TOKENIZER)
-            if tokenizer is None:
-                tokenizer = load_tokenizer(source, model.config)
-        except CheckpointError as error:
-            logger.warning("Some files of the model's source are not saved: %s", error)
+    if source and tokenizer is None:
+        with _warning_of_faults():
+            tokenizer = load_tokenizer(source, model.config)
     if tokenizer is None:
         logger.warning("The checkpoint is saved without a tokenizer; pass tokenizer= to include one.")
     else:
         tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def _warning_of_faults() -> Iterator[None]:
+    """Log a CheckpointError from the block as a warning, instead of raising it."""
+    try:
+        yield
+    except CheckpointError as error:
+        logger.warning("Some files of the model's source are not saved: %s", error)

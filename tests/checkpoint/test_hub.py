@@ -207,6 +207,13 @@ def test_error_of_the_hub_is_named(hub, source, file, status):
     assert f"cannot download {NAME}" in message and str(status) in message and file in message
 
 
+def test_file_that_cannot_be_had_costs_a_saved_model_only_that_file(hub, source, tmp_path, caplog):
+    add_files(source, "LICENSE")
+    hub.statuses["LICENSE"] = 503
+    save_model(load_model(NAME, device="cpu", recipe="int4-g32"), tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").exists() and "LICENSE" in our_warnings(caplog)
+
+
 def test_broken_download_is_named_and_not_kept(hub, source):
     hub.cut_short.add("model.safetensors")
     with pytest.raises(CheckpointError, match=r"cannot download .* size"):
