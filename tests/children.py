@@ -1,4 +1,4 @@
-"""Runs a function in a process of its own. It forks from one that has imported vLLM and transformers."""
+"""Runs a function in a process of its own. On a CPU it forks from one that has imported vLLM and transformers."""
 
 import os
 import runpy
@@ -14,9 +14,8 @@ ENVIRONMENT = PRIVATE_ENVIRONMENT | ({} if HAS_GPU else CPU_ENVIRONMENT)
 
 
 def context():
-    # A test that sets VLLM_PLUGINS wants a process that has never loaded ours.
-    is_stock = HAS_GPU and "VLLM_PLUGINS" in os.environ
-    return get_context("spawn") if is_stock else _forkserver()
+    # With a GPU, importing vLLM starts CUDA, which does not survive a fork.
+    return get_context("spawn") if HAS_GPU else _forkserver()
 
 
 @cache

@@ -1,27 +1,25 @@
 """What the process from which children.py forks does once, so that no child has to. It runs no tensor operation."""
 
 import gc
-import os
 import pickle
 from importlib import import_module
 from multiprocessing.context import ForkContext, ForkProcess
 
 gc.disable()
 
-# CUDA does not survive a fork, so with a GPU it imports only what vLLM itself does before it forks an engine.
-MODULES = ["vllm.entrypoints.llm", "vllm.entrypoints.openai.api_server", "quantplug.methods"]
-IS_ON_CPU = os.environ.get("CPU_STANDINS") == "1"
-if IS_ON_CPU:
-    MODULES += [
-        "vllm.v1.worker.cpu_worker",
-        "vllm.model_executor.models.transformers",
-        "vllm.model_executor.models.llama",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.auto.tokenization_auto",
-        "quantplug.cli",
-        "quantplug.hf.quantizer",
-        "tests.engines",
-    ]
+MODULES = [
+    "vllm.entrypoints.llm",
+    "vllm.entrypoints.openai.api_server",
+    "quantplug.methods",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.llama",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "quantplug.cli",
+    "quantplug.hf.quantizer",
+    "tests.engines",
+]
 for name in MODULES:
     import_module(name)
 import_module("vllm.model_executor.layers.quantization").get_quantization_config("gptq")  # imports them all
@@ -40,9 +38,8 @@ class RankContext(ForkContext):
     Process = Rank
 
 
-if IS_ON_CPU:
-    for name in ("vllm.v1.executor.multiproc_executor", "vllm.v1.engine.utils"):
-        import_module(name).get_mp_context = RankContext
+for name in ("vllm.v1.executor.multiproc_executor", "vllm.v1.engine.utils"):
+    import_module(name).get_mp_context = RankContext
 # vLLM inspects a model's class in a new interpreter, to keep CUDA out of this one.
 import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda function: function()
 

@@ -100,10 +100,14 @@ def test_engine_serves_it(engines, kind, on_load, tmp_path):
     )
     dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
     limit = 2 * rounding_gap(dense, IDS, served, torch.bfloat16) if is_coarse else LOGPROB_TOLERANCE
+    log = engines.log
+    if kind == "qwen3_5_text":  # vLLM's recurrent kernels round more than transformers does, for dense weights too
+        (control,) = engines.run(tmp_path / "dense", IDS, enforce_eager=True, dtype="bfloat16")
+        limit = largest_gap(control, logits_of(dense, IDS)) + LOGPROB_TOLERANCE
     if on_load:  # the recipe's own rounding
         limit += LOGPROB_TOLERANCE
     assert largest_gap(served, logits_of(dense, IDS)) <= limit
-    assert ("experts in torch" in engines.log) == (kind != "qwen3_5_text")
+    assert ("experts in torch" in log) == (kind != "qwen3_5_text")
 
 
 @pytest.mark.engine

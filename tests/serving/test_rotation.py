@@ -59,13 +59,15 @@ def test_stock_vllm_refuses_it(tmp_path):
     [("int4-g64-sym", "gptq"), ("int4-g64", "compressed-tensors"), ("int4-g128-sym-a8", "compressed-tensors")],
 )
 def test_stock_vllm_serves_a_calibrated_file_with_no_rotation(engines, recipe, format, tmp_path, monkeypatch):
-    """Half of the symmetric scales are negative."""
+    """Half of the symmetric scales are negative. Stock's kernel for FP8 activations takes only bfloat16."""
+    has_fp8 = recipe.endswith("-a8")
+    dtype = torch.bfloat16 if has_fp8 else torch.float16
     model = tiny_llama(hidden_size=256, intermediate_size=512, num_key_value_heads=2, initializer_range=0.04)
-    twin = write_calibrated(model.bfloat16(), tmp_path / "model", recipe, format)
+    twin = write_calibrated(model.to(dtype), tmp_path / "model", recipe, format)
     monkeypatch.setenv("VLLM_PLUGINS", "")
-    (served,) = engines.run(tmp_path / "model", IDS, dtype="bfloat16", enforce_eager=True)
-    inherent = rounding_gap(twin, IDS, served, torch.bfloat16)
-    if recipe.endswith("-a8"):
+    (served,) = engines.run(tmp_path / "model", IDS, dtype=dtype, enforce_eager=True)
+    inherent = rounding_gap(twin, IDS, served, dtype)
+    if has_fp8:
         inherent += fp8_activation_gap(twin, IDS, served)
     assert largest_gap(served, logits_of(twin, IDS)) <= 2 * inherent
     assert "Kernel cuda" not in engines.log

@@ -13,7 +13,7 @@ from quantplug import quantize
 from tests import children
 from tests.checkpoints import write_gptq
 from tests.commands import command
-from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of, rounding_gap
+from tests.engines import KERNEL_LINE, LOGPROB_TOLERANCE, largest_gap, logits_of
 from tests.support import SMOLLM, tiny_llama
 
 pytestmark = pytest.mark.engine
@@ -119,7 +119,7 @@ def test_real_model_with_compilation_and_graphs(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "options"), [("bfloat16", ""), ("float16", ""), ("float16", "--calibration self")])
-def test_stock_vllm_serves_what_quantize_writes(dtype, options, tmp_path):
+def test_stock_vllm_serves_what_quantize_writes(engines, dtype, options, tmp_path):
     command("quantize", SMOLLM, folder := tmp_path / "model", "--format", "gptq", *options.split())
     ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
     with serve(folder, "--dtype", dtype, "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
@@ -130,4 +130,9 @@ def test_stock_vllm_serves_what_quantize_writes(dtype, options, tmp_path):
         f"answer: {answer!r}; largest logprob gap: {gap:.3f}", *re.findall(r"Using \w+ for \w+", server.log.read_text())
     )
     assert "Paris" in answer and "quantplug serves" not in server.log.read_text()
-    assert gap <= (0.1 if dtype == "float16" else 2 * rounding_gap(dense, ids, served, torch.bfloat16))
+    limit = 0.1
+    if dtype == "bfloat16":  # what that type costs in this engine, with no quantization
+        dense.save_pretrained(tmp_path / "dense")
+        (control,) = engines.run(tmp_path / "dense", ids, dtype=dtype, enforce_eager=True, max_model_len=512)
+        limit = largest_gap(control, logits_of(dense, ids)) + LOGPROB_TOLERANCE
+    assert gap <= limit
