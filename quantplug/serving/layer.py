@@ -41,6 +41,7 @@ class LayerLoader(ABC, Generic[Shard]):
         self.device = torch.get_default_device()
         self.parts: tuple[Part, ...] = ()  # empty until the first load is complete
         self.is_fresh = False  # whether it was filled since the last load ended
+        self.stored_modules: set[str] = set()  # the checkpoint's quantized modules that it has received
         self.placeholders: dict[str, nn.Parameter] = {}
         self._prepared = nn.Module()  # holds the tensors of `parts`
         self._slices: dict[Any, Weight] = {}
@@ -74,6 +75,7 @@ class LayerLoader(ABC, Generic[Shard]):
         """Keep this rank's slice of a whole module's weight, and prepare the layer if that completes it."""
         with with_layer_name(self.module_name(shard)):
             if isinstance(weight, TrackedWeight):
+                self.stored_modules.update(module.name for module in weight.modules)
                 weight = weight.resolve(self.device)
             elif isinstance(weight, Tensor) and (not weight.is_floating_point() or weight.element_size() == 1):
                 raise CheckpointError(f"the weight is {weight.dtype}, but the model's config says that it is dense")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
@@ -128,8 +129,7 @@ class ModelLoading:
                 loader.show_prepared()
 
     def _new_joiner(self, copies: bool) -> TensorJoiner:
-        config = self._model_config
-        return TensorJoiner(self._model, self.state, config.dtype, config.hf_config.model_type, copies)
+        return TensorJoiner(self._model, self.state, self._model_config, copies)
 
     def _abandon_load(self) -> None:
         """Forget the tensors and slices of a load that did not end, so that they cannot mix with the next one's."""
@@ -145,6 +145,7 @@ class ModelLoading:
             self.state.index.read(joiner.dtypes, self.state.format)
         for loader in layer_loaders(self._model):
             loader.end_load(is_required=not self._may_come_from_target(loader))
+            _check_no_bias_is_dropped(loader, joiner)
         if not self.is_loaded:
             self._check_dense_tensors(loaded)
             self._check_cache_scales(joiner)
@@ -202,6 +203,13 @@ class ModelLoading:
 def loading_of(model: nn.Module) -> ModelLoading | None:
     """Return what runs a model's loads, or None if quantplug does not serve the model."""
     return vars(model).get("quantplug_loading")
+
+
+def _check_no_bias_is_dropped(loader: LayerLoader[Any], joiner: TensorJoiner) -> None:
+    """Refuse a bias, other than zeros, for a linear layer that was built with none. Many classes skip it in silence."""
+    dropped = loader.stored_modules & joiner.biased_modules
+    if dropped and isinstance(loader.layer, LinearBase) and getattr(loader.layer, "bias", None) is None:
+        raise CheckpointError(f"{min(dropped)}.bias is not zero, but the model's config gives that layer no bias")
 
 
 def _has_scaled_cache(layer: nn.Module) -> bool:

@@ -6,6 +6,7 @@ and places that as it does a dense weight.
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format
 from quantplug.formats.experts import is_stack, split_key
 from quantplug.module_names import CACHE_SCALES, EMBEDDING, HEAD, canonical_key
+from quantplug.serving.chunked_qkv import is_chunked_qkv, separately_scaled_parts, sort_chunks
 from quantplug.serving.expert_tensors import ExpertTensors
 from quantplug.serving.state import ModelState
 from quantplug.serving.tracking import StoredModule, TrackedWeight
@@ -30,19 +32,21 @@ class TensorJoiner:
     `ExpertTensors` gives some tensors straight to their layers. `delivered` names the parameters that were filled so.
     """
 
-    def __init__(self, model: nn.Module, state: ModelState, dtype: torch.dtype, model_type: str, copies: bool) -> None:
+    def __init__(self, model: nn.Module, state: ModelState, model_config: Any, copies: bool) -> None:
         """With `copies`, a tensor is copied before it is kept, because its source may reuse the buffer."""
         self.dtypes: dict[str, torch.dtype] = {}  # of every tensor so far, by key
         self.delivered: set[str] = set()
+        self.biased_modules: set[str] = set()  # those whose bias is not zero
         self._state = state
-        self._dtype = dtype
-        self._is_conv1d_model = model_type in _CONV1D_MODELS
+        self._dtype = model_config.dtype
+        self._text_config = model_config.hf_text_config
+        self._is_conv1d_model = model_config.hf_config.model_type in _CONV1D_MODELS
         self._copies = copies
         self._stored_names = {each.name for each in state.format.stored_tensors()} if state.format else set()
         self._waiting: dict[str, dict[str, Tensor]] = {}  # by module, then by name
         self._keys: dict[tuple[str, str], str] = {}  # of those tensors
         self._joined: set[str] = set()
-        self._experts = ExpertTensors(model, state, dtype, self.delivered)
+        self._experts = ExpertTensors(model, state, self._dtype, self.delivered)
 
     @property
     def is_waiting(self) -> bool:
@@ -72,7 +76,10 @@ class TensorJoiner:
 
     def _pass_dense(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield a dense tensor, unless it goes straight to a layer of experts."""
-        if not self._experts.take_dense(*split_key(self._state.format, key), tensor):
+        module, name = split_key(self._state.format, key)
+        if name == "bias" and tensor.any():
+            self.biased_modules.add(module)
+        if not self._experts.take_dense(module, name, tensor):
             yield key, tensor
 
     def _add(self, fmt: Format, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -110,6 +117,11 @@ class TensorJoiner:
             yield from self._experts.add_stack(fmt, module, tensors)
         elif ".experts." in module and tensors.keys() < self._state.index.tensor_names(module):
             return  # vLLM withheld the codes of another rank's expert. If it is this rank's, its layer reports that
+        elif fmt.has_marker(tensors) and is_chunked_qkv(self._text_config, module, tensors):
+            self._joined.add(module)
+            parts = separately_scaled_parts(self._text_config, tensors)
+            weight = torch.cat([self._as_weight(fmt, module, part) for part in parts])
+            yield from sort_chunks(self._text_config, module, weight).items()
         elif fmt.has_marker(tensors):
             self._joined.add(module)
             weight = self._as_weight(fmt, module, tensors)

@@ -63,6 +63,18 @@ def test_a_missing_tensor_is_refused(engines, missing, cause, tmp_path):
 
 
 @pytest.mark.engine
+def test_a_bias_that_the_config_lacks_is_refused_unless_it_is_zero(engines, tmp_path):
+    key = "model.layers.1.self_attn.v_proj.bias"
+    folder = gptq_llama(tmp_path / "model")
+    rows = tiny_llama().model.layers[1].self_attn.v_proj.out_features
+    change_tensors(folder, lambda tensors: tensors.update({key: torch.zeros(rows)}))
+    engines.run(folder, IDS, **OURS)
+    change_tensors(folder, lambda tensors: tensors.update({key: torch.ones(rows)}))
+    with pytest.raises(CheckpointError, match=f"{key} is not zero"):
+        engines.run(folder, IDS, **OURS)
+
+
+@pytest.mark.engine
 def test_a_dense_model_with_no_head_is_refused_too(engines, tmp_path):
     tiny_llama().save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match=r"lm_head\.weight"):
