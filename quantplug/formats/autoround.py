@@ -77,6 +77,7 @@ class AutoRoundFormat(Format):
             quantized_head="lm_head" in overrides,
             notes=tuple(unused_activations(f"{bits}-bit") for bits in sorted(activation_bits) if bits < _DENSE_BITS),
             other_schemes=tuple(dict.fromkeys(rule.settings.scheme for rule in rules if rule.settings)),
+            matched_activations=(default.scheme,) if config.whole("act_bits") == default.bits else (),
         )
         return cls(parsed)
 

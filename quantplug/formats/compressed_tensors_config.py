@@ -60,6 +60,7 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
     by_class = None
     groups = []
     notes = set()
+    matched = []
     ignored = keys.names("ignore") or ()
     rules = [Rule(Pattern(entry.removeprefix(_REGEX), "ignore"), None) for entry in ignored if entry.startswith(_REGEX)]
     own_activations = keys.sections(_OWN_KEY)
@@ -82,6 +83,8 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
             settings = replace(settings, scheme=replace(settings.scheme, activations=activations))
         elif group.first("input_activations"):
             notes.add(FINER_ACTIVATIONS if kind == "FP8" else unused_activations(kind))
+            if kind == f"FP{settings.scheme.bits}":
+                matched.append(settings.scheme)
         groups.append(settings)
         for target in group.names("targets") or ():
             if target.startswith(_REGEX):
@@ -102,6 +105,7 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
         quantized_head=any(map(HEAD.search, by_name)),
         notes=tuple(sorted(notes)),
         fp8_cache=bool(keys.first("kv_cache_scheme")),
+        matched_activations=tuple(dict.fromkeys(matched)),
         by_name=by_name,
         by_class=by_class,
         groups=tuple(dict.fromkeys(groups)),

@@ -65,6 +65,8 @@ class CheckpointConfig:
     rotated: bool = False  # the config sets GPTQModel's `rotation`, which is read but not written
     other_schemes: tuple[Scheme, ...] = ()  # that a layer's tensors may show, beside the default
     is_partial: bool = False  # the rest of it is in a side file, where stock vLLM also looks
+    # The schemes whose layers may round their activations to the weights' own code, where quantplug keeps 16 bits.
+    matched_activations: tuple[Scheme, ...] = ()
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:

@@ -97,8 +97,10 @@ def _checkpoint_config(
     config.choice("activation_scheme", ["dynamic", "static"])
     rules = (Rule(Pattern(r".*\.experts\b", "quant_method"), LayerSettings(experts)),) if experts else ()
     notes = [] if scheme.activations else [FINER_ACTIVATIONS]
+    matched = [] if scheme.activations else [scheme]
     if experts == NVFP4:
         notes.append(unused_activations("FP4"))
+        matched.append(NVFP4)
     return CheckpointConfig(
         method,
         method,
@@ -107,4 +109,5 @@ def _checkpoint_config(
         skipped=config.names("ignored_layers") or config.names("modules_to_not_convert") or (),
         notes=tuple(notes),
         other_schemes=(experts, *others) if experts else tuple(others),
+        matched_activations=tuple(matched),
     )

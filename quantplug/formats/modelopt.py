@@ -86,9 +86,16 @@ class ModelOptFormat(ScaledFormat):
         fp8_cache = not config.text("quant_method") and _asks_for_fp8_cache(keys)
         if algorithm != _MIXED:
             settings = LayerSettings(_scheme(keys))
-            return cls(
-                CheckpointConfig(cls.name, algorithm, settings, rules, notes=_notes([keys]), fp8_cache=fp8_cache)
+            uniform = CheckpointConfig(
+                cls.name,
+                algorithm,
+                settings,
+                rules,
+                notes=_notes([keys]),
+                fp8_cache=fp8_cache,
+                matched_activations=_matched_activations([keys]),
             )
+            return cls(uniform)
 
         _refuse_unsupported(keys)
         layers = keys.sections(_LAYERS)
@@ -106,6 +113,7 @@ class ModelOptFormat(ScaledFormat):
             fp8_cache=fp8_cache,
             other_schemes=tuple(others),
             is_partial=not layers,
+            matched_activations=_matched_activations(layers.values()),
             by_name=by_name,
         )
         return cls(mixed)
@@ -153,8 +161,24 @@ def _refuse_unsupported(keys: Keys) -> None:
 
 def _notes(layers: Collection[Keys]) -> tuple[str, ...]:
     """Return the log's notes on the activations of these layers' algorithms."""
-    algorithms = {layer.text("quant_algo") for layer in layers}
+    algorithms = {layer.text("quant_algo") for layer in filter(_has_unused_activations, layers)}
     return tuple(dict.fromkeys(note for algorithm, note in _NOTES.items() if algorithm in algorithms))
+
+
+def _matched_activations(layers: Collection[Keys]) -> tuple[Scheme, ...]:
+    """Return the schemes of those layers whose algorithm rounds the activations to the weights' own code."""
+    return tuple(dict.fromkeys(map(_scheme, filter(_has_unused_activations, layers))))
+
+
+def _has_unused_activations(keys: Keys) -> bool:
+    """Return whether an algorithm allows activations that quantplug does not use.
+
+    Some weight-only files name the algorithm NVFP4, and show only in `config_groups` that they have none.
+    """
+    algorithm = keys.text("quant_algo")
+    if algorithm == "nvfp4" and (groups := keys.sections("config_groups")):
+        return any(group.first("input_activations") for group in groups.values())
+    return algorithm in _NOTES
 
 
 def _asks_for_fp8_cache(keys: Keys) -> bool:

@@ -11,6 +11,7 @@ from quantplug.methods.hqq import HQQConfig, HQQLinearMethod
 from quantplug.serving import internals
 from quantplug.serving.claim import readable_method
 from quantplug.serving.config import QuantplugConfig
+from quantplug.serving.handover import hand_over
 from quantplug.serving.loader import register_loaders
 
 __all__ = [
@@ -37,6 +38,7 @@ def register() -> None:
     """
     register_loaders()
     internals.survive_unknown_algorithms(readable_method)
+    internals.revise_model_configs(hand_over)
     for config in CONFIGS:
         register_quantization_config(config.get_name())(config)
         internals.undeprecate(config.get_name())

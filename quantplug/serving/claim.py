@@ -9,6 +9,9 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_qu
 from quantplug.errors import CheckpointError
 from quantplug.formats import format_of
 
+# What vLLM's config classes raise for a checkpoint that they do not take.
+REFUSALS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, NotImplementedError)
+
 
 def readable_method(config: Mapping[str, Any]) -> str | None:
     """Return the `quant_method` that a `quantization_config` means, or None if quantplug refuses it."""
@@ -35,6 +38,6 @@ def stock_refusal(config: Mapping[str, Any], hf_config: Any) -> str | None:
         if method not in QUANTIZATION_METHODS:
             return "stock vLLM does not know it"
         get_quantization_config(str(method)).from_config(config)
-    except (ValueError, TypeError, LookupError, AttributeError, AssertionError, NotImplementedError) as error:
+    except REFUSALS as error:
         return f"stock vLLM refuses it: {' '.join(str(error).split()):.200}"
     return None

@@ -28,6 +28,7 @@ from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
 from quantplug.serving import warn_if_untested
 from quantplug.serving.claim import stock_refusal
 from quantplug.serving.files import config_reader
+from quantplug.serving.handover import warn_if_stock_is_faster
 from quantplug.serving.linear import QuantplugLinearMethod
 from quantplug.serving.moe import QuantplugMoEMethod, unsupported_feature
 from quantplug.serving.state import ModelState, state_being_built, state_for
@@ -173,8 +174,10 @@ class QuantplugConfig(QuantizationConfig):
             self._set_dense(model_name)
             return
         self.recipe = None
-        for note in self._set_format(stored_config).config.notes:
+        parsed = self._set_format(stored_config).config
+        for note in parsed.notes:
             log_once(logger, logging.INFO, note)
+        warn_if_stock_is_faster(parsed)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         """Teach the index the names that the model's class gives to the checkpoint's modules."""

@@ -133,6 +133,25 @@ def survive_unknown_algorithms(method_of: Callable[[Any], str | None]) -> None:
     ModelArchConfigConvertorBase._normalize_quantization_config = normalize_or_name
 
 
+def revise_model_configs(revise: Callable[[Any, Any], Any]) -> None:
+    """Replace each `ModelConfig` that an engine's arguments make by `revise(engine_args, model_config)`.
+
+    vLLM's hook for choosing a method, `override_quantization_method`, is not shown `additional_config`. By the time
+    a config or a loader sees that, much has been derived from the method's name.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_model_config
+    if hasattr(create, "__wrapped__"):
+        return
+
+    @wraps(create)
+    def create_and_revise(self: Any) -> Any:
+        return revise(self, create(self))
+
+    EngineArgs.create_model_config = create_and_revise
+
+
 def marlin_group_sizes() -> list[int]:
     """Return the group sizes that stock vLLM's GPTQ kernels take. It checks them only once it builds a layer."""
     from vllm.model_executor.layers.quantization.utils.marlin_utils import MARLIN_SUPPORTED_GROUP_SIZES

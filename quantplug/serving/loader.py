@@ -28,6 +28,7 @@ from quantplug.serving import internals
 from quantplug.serving.config import QuantplugConfig
 from quantplug.serving.files import config_reader
 from quantplug.serving.fusion import set_up_fusion
+from quantplug.serving.handover import checking_scales
 from quantplug.serving.model import ModelLoading, loading_of
 from quantplug.serving.options import Options, refuse_unsupported_flags
 from quantplug.serving.state import ModelState
@@ -59,7 +60,8 @@ class QuantplugLoader(BaseModelLoader):
         """Load the model from its files, or with random weights under `--load-format dummy`."""
         loading = loading_of(model)
         if loading is None:
-            super().load_weights(model, model_config)
+            with checking_scales(model, model_config):
+                super().load_weights(model, model_config)
             return
         internals.skip_loaders_own_check(self)
         loading.expect_checkpoint(reuses_buffers=self.load_config.load_format in _STREAMING_FORMATS)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 from vllm.config import DeviceConfig, LoadConfig, VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
 from vllm.ir import ops  # noqa: F401 (registers them)
 from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear
@@ -167,6 +168,13 @@ def test_a_layer_that_its_class_builds_and_drops_is_not_waited_for(monkeypatch, 
     with caplog.at_level(logging.INFO):
         weights.end_first_load()
     assert [line.split()[:2] for line in caplog.messages[-1].splitlines()[2:]] == [["wk", "dense"], ["wq", "int4-g64"]]
+
+
+def test_the_engines_arguments_are_wrapped_once():
+    """tests/serving/test_handover.py shows that an engine uses the revised config."""
+    register()
+    register()
+    assert not hasattr(EngineArgs.create_model_config.__wrapped__, "__wrapped__")
 
 
 def test_an_algorithm_that_vllm_cannot_name_reaches_the_methods():
