@@ -51,8 +51,10 @@ def hand_over(engine_args: Any, model_config: Any) -> Any:
 
     Otherwise return `model_config`. The whole checkpoint goes one way, so that no layer meets the other's loader.
     """
+    if engine_args.quantization != _OURS:
+        return model_config
     capability = device_capability()
-    if engine_args.quantization != _OURS or capability is None or not _stock_schemes(capability):
+    if capability is None or not _stock_schemes(capability):
         return model_config
     read = config_reader(model_config.model, model_config.revision)
     stored_config = with_side_file(model_config.model_arch_config.quantization_config, read)
