@@ -105,6 +105,14 @@ def test_other_formats_and_flags(config, flag, claimant):
     assert claimants(config, flag) == [claimant] * bool(claimant)
 
 
+def test_auto_round_is_claimed_only_if_it_mixes_integers_and_floats():
+    config = GPTQ | {"quant_method": "auto-round", "data_type": "int", "packing_format": "auto_round:auto_gptq"}
+    layer = "model.layers.0.mlp.up_proj"
+    floats = {"data_type": "mx_fp", "group_size": 32}
+    assert claimants(config | {"extra_config": {layer: {"bits": 8}}}) == []
+    assert claimants(config | {"extra_config": {layer: floats}}) == ["quantplug"]
+
+
 def test_a_newer_vllm_is_tried_with_one_warning(monkeypatch, caplog, tmp_path):
     for version in (f"{TESTED_VLLM[-1]}.3", "9.1.0rc1"):
         monkeypatch.setattr(vllm, "__version__", version)
