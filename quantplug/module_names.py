@@ -7,6 +7,7 @@ EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_em
 HEAD = re.compile(r"(^|\.)lm_head$")
 ROUTERS = (".gate", ".router", ".shared_expert_gate")  # beside a layer's experts
 LATENT_UP_PROJECTION = ".kv_b_proj"  # of multi-head latent attention (MLA)
+GROUPED_OUTPUT_PROJECTION = ".wo_a"  # of DeepSeek V4: a matrix for each group of heads
 
 GATE, UP, DOWN, GATE_UP = "gate_proj", "up_proj", "down_proj", "gate_up_proj"
 # Each name of an expert's projection, with the usual name for it. The last two are Granite's.

@@ -22,7 +22,7 @@ from quantplug.checkpoint.config import with_side_file
 from quantplug.checkpoint.targets import Role, Targets
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.logs import log_once
-from quantplug.module_names import ROUTERS
+from quantplug.module_names import GROUPED_OUTPUT_PROJECTION, ROUTERS
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
 from quantplug.serving import warn_if_untested
@@ -165,6 +165,11 @@ class QuantplugConfig(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         """Complete the config from the file beside config.json, or find that the model is dense."""
         warn_if_untested()
+        if getattr(hf_config, "model_type", None) == "deepseek_v41":
+            raise OptionError(
+                "quantplug cannot serve DeepSeek V4.1: vLLM's class hands its layers' codes and scales to kernels of "
+                "its own. Serve it with no --quantization flag"
+            )
         kernels.requested_kernel()  # a wrong variable should fail before any weight loads
         settings.always_quantizes_activations()
         self.source = model_name
@@ -218,8 +223,8 @@ class QuantplugConfig(QuantizationConfig):
         if isinstance(layer, LinearBase):
             modules = state.unfused_names(name, self.packed_modules_mapping)
             is_quantized = any(_may_be_quantized(state, module) for module in modules)
-            is_router = state.in_engine and _is_router(layer, name)
-            return self.linear_method() if is_quantized and not is_router else UnquantizedLinearMethod()
+            must_be_dense = state.in_engine and _class_reads_weight(layer, name)
+            return self.linear_method() if is_quantized and not must_be_dense else UnquantizedLinearMethod()
         if isinstance(layer, ParallelLMHead):
             return self.linear_method() if _head_is_quantized(state, name, vllm_config) else None
         if isinstance(layer, VocabParallelEmbedding):
@@ -240,8 +245,13 @@ def _may_be_quantized(state: ModelState, module: str) -> bool:
     return state.index.is_quantized(module) is not False  # the tensors outrank the config
 
 
-def _is_router(layer: LinearBase, name: str) -> bool:
-    """Return whether a layer routes tokens to experts. Classes read a router's `weight`, so it must be dense."""
+def _class_reads_weight(layer: LinearBase, name: str) -> bool:
+    """Return whether the model's class multiplies by a layer's `weight` itself, so that the layer must be dense.
+
+    Classes do so with routers, and DeepSeek V4's with its grouped output projection.
+    """
+    if name.endswith(GROUPED_OUTPUT_PROJECTION):
+        return True
     return any(f".{part}" in ROUTERS for part in name.split(".")) and layer.output_size <= _MOST_EXPERTS
 
 
