@@ -6,6 +6,7 @@ speculative decoding do not work. Nothing happens unless CPU_STANDINS=1.
 
 import os
 from contextlib import suppress
+from itertools import pairwise
 
 import torch
 
@@ -116,6 +117,17 @@ def gumbel_sample_cpu(logits, idx, temperature, seeds, pos, scale, *_):
             probs = (logits[i].float() / (t if scale else 1)).softmax(-1)
             out[i] = torch.multinomial(probs, 1, generator=rng)
     return out
+
+
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, decay, b, c, skip, gate, starts, chunk_states, _chunk_starts):
+    """Run Mamba-2's recurrence over each prompt, one token at a time."""
+    assert gate is None and chunk_states is None
+    b, c = (each.float().repeat_interleave(x.shape[1] // each.shape[1], 1) for each in (b, c))  # by head
+    for state, (lo, hi) in zip(states, pairwise(starts.tolist()), strict=True):
+        for t in range(lo, hi):
+            state *= (dt[t] * decay).exp()[:, None, None]
+            state += (dt[t, :, None] * x[t])[..., None] * b[t, :, None]
+            out[t] = (state * c[t, :, None]).sum(-1) + skip.view(len(state), -1) * x[t]
 
 
 def _topk_softmax(weights, ids, _positions, logits, renormalize, bias=None, *_):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from types import SimpleNamespace
 
 import architectures
 import pytest
@@ -18,7 +19,7 @@ from transformers import (
     LlavaForConditionalGeneration,
 )
 
-from quantplug import CheckpointError, QuantWeight, quantize
+from quantplug import CheckpointError, OptionError, QuantWeight, quantize
 from quantplug.serving.tracking import StoredModule, TrackedWeight
 from tests import children
 from tests.checkpoints import change_tensors, write_gptq, write_quantized_twin
@@ -78,19 +79,58 @@ def test_each_rank_holds_what_it_would_of_the_dense_twin(kind, tmp_path):
     assert children.call(architectures.check, kind, log=tmp_path / "log") == ["served"] * 2
 
 
+@on_cpu_ranks
+@pytest.mark.parametrize("kind", ["llama4_text", "mamba2", "deepseek_v32", "deepseek_v4"])
+def test_each_rank_holds_what_an_fp8_file_means(kind, tmp_path):
+    assert children.call(architectures.check, kind, "fp8", log=tmp_path / "log") == ["served"]
+
+
+def attention_of_deepseek_v4(folder):
+    """Return whether `wo_a.weight` is the matrix that the file means, and whether `wo_b` is quantized."""
+    architectures.write_twins("deepseek_v4", folder, stored_as="fp8")
+    attention = architectures.load(folder / "fp8", 0, 1, quantization="quantplug").model.layers[0].attn
+    meant = load_file(folder / "dense/model.safetensors")["layers.0.attn.wo_a.weight"]
+    return torch.equal(attention.wo_a.weight, meant), architectures.is_quantized(attention.wo_b)
+
+
+@on_cpu_ranks
+def test_a_layer_whose_weight_the_class_multiplies_by_is_unpacked(tmp_path):
+    assert children.call(attention_of_deepseek_v4, tmp_path, log=tmp_path / "log") == (True, True)
+    assert "wo_a is stored quantized, but vLLM needs it dense" in (tmp_path / "log").read_text()
+
+
+def configure_deepseek_v41(folder):
+    from quantplug.serving.config import QuantplugConfig
+
+    hf_config = SimpleNamespace(model_type="deepseek_v41")
+    QuantplugConfig.from_config(architectures.FP8_CONFIG).maybe_update_config(str(folder), hf_config)
+
+
+def test_a_class_that_needs_vllms_own_quantized_tensors_is_refused(tmp_path):
+    with pytest.raises(OptionError, match=r"cannot serve DeepSeek V4\.1"):
+        children.call(configure_deepseek_v41, tmp_path, log=tmp_path / "log")
+
+
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("kind", "on_load"),
     [
         ("mixtral", False),
         ("llama4_text", True),
+        ("llama4_text", False),
+        ("mamba2", False),
+        ("nemotron_h", False),
+        ("ernie4_5_moe", False),
         ("hunyuan_v1_moe", False),
         ("gpt_oss", True),
-        *(pytest.param(kind, False, marks=needs_a_gpu) for kind in ("deepseek_v2", "nemotron_h", "qwen3_5_text")),
+        *(pytest.param(kind, False, marks=needs_a_gpu) for kind in ("deepseek_v2", "qwen3_5_text")),
     ],
 )
 def test_engine_serves_it(engines, kind, on_load, tmp_path):
-    """Routers are quantized in the files. Every token goes to all experts, so that rounding changes no route."""
+    """Routers are quantized in the files. Every token goes to all experts, so that rounding changes no route.
+
+    Nor then does ERNIE's routing bias, which vLLM's router for CPUs ignores.
+    """
     architectures.write_twins(kind, tmp_path, routes_to_all=True)
     options = {"additional_config": {"quantplug": {"recipe": "int8-g32"}}} if on_load else {}
     options |= {"quantization": "quantplug", "enforce_eager": True}
@@ -107,7 +147,7 @@ def test_engine_serves_it(engines, kind, on_load, tmp_path):
     if on_load:  # the recipe's own rounding
         limit += LOGPROB_TOLERANCE
     assert largest_gap(served, logits_of(dense, IDS)) <= limit
-    assert ("experts in torch" in log) == (kind != "qwen3_5_text")
+    assert ("experts in torch" in log) == (kind not in ("qwen3_5_text", "mamba2"))
 
 
 @pytest.mark.engine
@@ -186,14 +226,15 @@ def test_multimodal_model_reloads_by_the_new_config(tmp_path):
     assert children.call(reload_llava, tmp_path, log=tmp_path / "log")
 
 
-def class_module(folder):
-    architectures.write_twins("qwen3_5_text", folder)
+def class_module(kind, folder):
+    architectures.write_twins(kind, folder)
     return type(architectures.load(folder / "gptq", 0, 1, quantization="quantplug")).__module__
 
 
 @on_cpu_ranks
-def test_the_sweep_builds_the_class_that_vllm_picks_on_cuda(tmp_path):
-    assert ".nvidia." in children.call(class_module, tmp_path, log=tmp_path / "log")
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "glm_moe_dsa"])
+def test_the_sweep_builds_the_class_that_vllm_picks_on_cuda(kind, tmp_path):
+    assert ".nvidia." in children.call(class_module, kind, tmp_path, log=tmp_path / "log")
 
 
 def latent_weights(folder):
