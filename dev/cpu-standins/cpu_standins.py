@@ -119,7 +119,7 @@ def gumbel_sample_cpu(logits, idx, temperature, seeds, pos, scale, *_):
     return out
 
 
-def mamba_chunk_scan_fwd_cpu(out, states, x, dt, decay, b, c, skip, gate, starts, chunk_states, _chunk_starts):
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, decay, b, c, skip, gate, starts, chunk_states=None, *_):
     """Run Mamba-2's recurrence over each prompt, one token at a time."""
     assert gate is None and chunk_states is None
     b, c = (each.float().repeat_interleave(x.shape[1] // each.shape[1], 1) for each in (b, c))  # by head
