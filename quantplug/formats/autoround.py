@@ -28,6 +28,7 @@ _LAYOUTS = {
     **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq", "awq", "awq:marlin"), _AWQ),
 }
 _FLOAT_PACKING = re.compile(r"auto_round:(llm_compressor|(mx_?|nv_?)?fp\w*)")
+_MIXED_FAULT = "it mixes integers and floats, and stock vLLM ignores a layer's own data_type"
 # By the start of `data_type`, the bits and the group size.
 _FLOAT_SCHEMES = {("mx_fp", 4, 32): MXFP4, ("mx_fp", 8, 32): MXFP8, ("nv_fp", 4, 16): NVFP4}
 _DENSE_BITS = 16
@@ -68,6 +69,9 @@ class AutoRoundFormat(Format):
             outside_blocks = Pattern(f"(?i)(?!{'|'.join(map(re.escape, blocks))})", _BLOCKS[0])
             rules.append(Rule(outside_blocks, None))
 
+        other_schemes = tuple(dict.fromkeys(rule.settings.scheme for rule in rules if rule.settings))
+        schemes = (default.scheme, *other_schemes)
+        mixes_codes = 0 < len(_floats_among(schemes)) < len(schemes)
         activation_bits = {keys.whole("act_bits") or _DENSE_BITS for keys in (config, *overrides.values())}
         parsed = GPTQConfig(
             cls.name,
@@ -76,7 +80,8 @@ class AutoRoundFormat(Format):
             tuple(rules),
             quantized_head="lm_head" in overrides,
             notes=tuple(unused_activations(f"{bits}-bit") for bits in sorted(activation_bits) if bits < _DENSE_BITS),
-            other_schemes=tuple(dict.fromkeys(rule.settings.scheme for rule in rules if rule.settings)),
+            other_schemes=other_schemes,
+            stock_vllm_fault=_MIXED_FAULT if mixes_codes else None,
             matched_activations=(default.scheme,) if config.whole("act_bits") == default.bits else (),
         )
         return cls(parsed)

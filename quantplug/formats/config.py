@@ -64,6 +64,7 @@ class CheckpointConfig:
     fp8_cache: bool = False  # the checkpoint asks for a KV cache in FP8, and stores scales for it
     rotated: bool = False  # the config sets GPTQModel's `rotation`, which is read but not written
     other_schemes: tuple[Scheme, ...] = ()  # that a layer's tensors may show, beside the default
+    stock_vllm_fault: str | None = None  # why stock vLLM would misread this config, though it knows the format
     is_partial: bool = False  # the rest of it is in a side file, where stock vLLM also looks
     # The schemes whose layers may round their activations to the weights' own code, where quantplug keeps 16 bits.
     matched_activations: tuple[Scheme, ...] = ()

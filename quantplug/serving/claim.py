@@ -8,8 +8,6 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_qu
 
 from quantplug.errors import CheckpointError
 from quantplug.formats import format_of
-from quantplug.formats.autoround import AutoRoundFormat
-from quantplug.scheme import Code
 
 # What vLLM's config classes raise for a checkpoint that they do not take.
 REFUSALS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, NotImplementedError)
@@ -31,9 +29,8 @@ def stock_refusal(config: Mapping[str, Any], hf_config: Any) -> str | None:
         return None
     if parsed.is_partial and config.get("quant_method"):
         return None
-    mixes_codes = len({scheme.code is Code.INTEGER for scheme in parsed.schemes}) > 1
-    if parsed.method == AutoRoundFormat.name and mixes_codes:
-        return "it mixes integers and floats, and stock vLLM ignores a layer's own data_type"
+    if parsed.stock_vllm_fault:
+        return parsed.stock_vllm_fault
     config = copy.deepcopy(dict(config))  # vLLM's classes change it
     try:
         classes = map(get_quantization_config, QUANTIZATION_METHODS)
