@@ -56,7 +56,7 @@ def _refuse_unknown_tensors(keys: Iterable[str], layers: Collection[str], fmt: F
 
     A router may have parameters of its own.
     """
-    known = {"weight", "bias", *fmt.unused_names, *(tensor.name for tensor in fmt.stored_tensors())}
+    known = {"bias", *fmt.unused_names, *(tensor.name for tensor in fmt.stored_tensors())}
     for key in keys:
         module, name = split_key(fmt, key)
         is_unknown = name not in known if module in layers else module.rpartition(".")[0] in layers

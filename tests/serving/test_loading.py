@@ -74,6 +74,14 @@ def test_a_bias_that_the_config_lacks_is_refused_unless_it_is_zero(engines, tmp_
         engines.run(folder, IDS, **OURS)
 
 
+def test_a_dense_weight_beside_its_codes_is_refused(tmp_path):
+    key = "model.layers.0.self_attn.o_proj.weight"
+    stale = tiny_llama().get_parameter(key).detach()
+    folder = change_tensors(gptq_llama(tmp_path / "model"), lambda tensors: tensors.update({key: stale}))
+    with pytest.raises(CheckpointError, match=f"{key} is no tensor of any gptq layer"):
+        quantplug.load_model(folder)
+
+
 @pytest.mark.engine
 def test_a_dense_model_with_no_head_is_refused_too(engines, tmp_path):
     tiny_llama().save_pretrained(tmp_path)
