@@ -272,3 +272,8 @@ FLOAT_SCHEMES = {
     "nf4": Scheme(4, 64, ZeroPoint.SYMMETRIC, code=Code.NF4),
     "fp8-block": Scheme(8, 128, ZeroPoint.SYMMETRIC, code=Code.E4M3, block_rows=128),
 }
+
+
+def is_code_dtype(dtype: torch.dtype) -> bool:
+    """Return whether no dense weight has this dtype."""
+    return dtype.itemsize == 1 or not dtype.is_floating_point

@@ -10,7 +10,7 @@ from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS, Format
 from quantplug.formats.experts import split_key
 from quantplug.module_names import CACHE_SCALES, EMBEDDING, PROJECTIONS, ROUTERS, canonical_key
-from quantplug.scheme import FP8
+from quantplug.scheme import FP8, is_code_dtype
 
 Dtypes = Mapping[str, torch.dtype]  # of all tensors, by key
 Renaming = Callable[[dict[str, str]], dict[str, str]]  # renames the keys of a dict
@@ -73,11 +73,6 @@ def check_dense(dtypes: Dtypes) -> None:
         _, name = split_key(None, key)
         if _holds_codes(name, dtype) or (name in markers and not dtype.is_floating_point):
             raise CheckpointError(f"{key} is {_kind(dtype)}, but config.json has no quantization_config")
-
-
-def is_code_dtype(dtype: torch.dtype) -> bool:
-    """Return whether no dense weight has this dtype."""
-    return dtype.itemsize == 1 or not dtype.is_floating_point
 
 
 def _holds_codes(name: str, dtype: torch.dtype) -> bool:

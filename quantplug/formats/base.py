@@ -13,7 +13,7 @@ from quantplug.formats.config import CheckpointConfig, Keys
 from quantplug.module_names import HEAD
 from quantplug.packing import CHUNK_VALUES
 from quantplug.quantizers.recipes import DEFAULT_RECIPE
-from quantplug.scheme import FP8, Code, Scheme
+from quantplug.scheme import FP8, Code, Scheme, is_code_dtype
 from quantplug.weight import QuantWeight
 
 Candidate = TypeVar("Candidate")
@@ -105,7 +105,7 @@ class Format(ABC):
 
     def is_dense(self, name: str, dtype: torch.dtype) -> bool:
         """Return whether a layer's tensor is its unquantized weight. Some formats call their codes `weight` too."""
-        return name == "weight" and dtype.is_floating_point and dtype.itemsize > 1
+        return name == "weight" and not is_code_dtype(dtype)
 
     def is_complete(self, names: Collection[str]) -> bool:
         """Return whether `names` has every tensor that a layer can have, so that no more are to come."""
@@ -190,6 +190,11 @@ def read_with_first_that_fits(
         except CheckpointError as error:
             errors.append(error)
     raise errors[0]
+
+
+def as_headers(fmt: Format, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a layer's tensors as `Format.layer_info` takes them: on the meta device, but for its `header_names`."""
+    return {name: tensor if name in fmt.header_names else tensor.to("meta") for name, tensor in tensors.items()}
 
 
 def require_present(tensors: Mapping[str, Tensor], name: str) -> Tensor:

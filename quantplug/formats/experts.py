@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantplug.errors import CheckpointError, with_layer_name
-from quantplug.formats.base import Format, LayerInfo
+from quantplug.formats.base import Format, LayerInfo, as_headers
 from quantplug.module_names import DOWN, GATE, GATE_UP, PROJECTIONS, UP, unfused_projections
 from quantplug.weight import QuantWeight, concat_rows
 
@@ -151,10 +151,7 @@ class StackedExperts:
     def _read_outline(self, projection: str) -> LayerInfo | tuple[int, ...]:
         """Return the outline of the first expert's projection, from the shapes and the tiny header tensors."""
         module = self._module_of(projection)
-        tensors = {
-            name: tensor if name in self._fmt.header_names else tensor.to("meta")
-            for name, tensor in self._tensors_of(0, projection).items()
-        }
+        tensors = as_headers(self._fmt, self._tensors_of(0, projection))
         with with_layer_name(module):
             info = None if self._is_dense(module) else self._fmt.layer_info(tensors, module)
             rows, *columns = info.shape if info else tensors["weight"].shape

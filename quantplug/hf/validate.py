@@ -9,7 +9,6 @@ from torch.nn import Parameter
 
 from quantplug import formats
 from quantplug.checkpoint.absent import with_absent_shard_hint
-from quantplug.checkpoint.index import is_code_dtype
 from quantplug.checkpoint.reader import Checkpoint
 from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
 from quantplug.errors import CheckpointError, with_layer_name
@@ -20,6 +19,7 @@ from quantplug.hf.naming import Naming
 from quantplug.hf.source import build_empty_model, load_configs, load_generation_config
 from quantplug.hf.unneeded import UnneededTensors
 from quantplug.module_names import EXPERT_BIASES, PROJECTIONS
+from quantplug.scheme import is_code_dtype
 
 _MAX_BUFFER_BYTES = 1 << 30  # This bounds each mask or table that a model computes from its config alone.
 

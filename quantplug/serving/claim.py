@@ -41,5 +41,10 @@ def stock_refusal(config: Mapping[str, Any], hf_config: Any) -> str | None:
             return "stock vLLM does not know it"
         get_quantization_config(str(method)).from_config(config)
     except REFUSALS as error:
-        return f"stock vLLM refuses it: {' '.join(str(error).split()):.200}"
+        return describe_refusal(error)
     return None
+
+
+def describe_refusal(error: Exception) -> str:
+    """Return one short line for the log that says why stock vLLM refused a checkpoint."""
+    return f"stock vLLM refuses it: {' '.join(str(error).split()):.200}"

@@ -19,7 +19,7 @@ from quantplug.formats.scaled import MXFP8
 from quantplug.logs import log_once, warn_once
 from quantplug.scheme import FLOAT_SCHEMES, MXFP4, NVFP4, Scheme
 from quantplug.serving import internals
-from quantplug.serving.claim import REFUSALS
+from quantplug.serving.claim import REFUSALS, describe_refusal
 from quantplug.serving.files import config_reader
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def hand_over(engine_args: Any, model_config: Any) -> Any:
             return _keep(model_config, "stock vLLM cannot read it")
         VllmConfig.get_quantization_config(stock_model_config, stock_args.create_load_config())  # checks the dtype too
     except REFUSALS as error:
-        return _keep(model_config, f"stock vLLM refuses it: {' '.join(str(error).split()):.200}")
+        return _keep(model_config, describe_refusal(error))
     warn_once(
         logger,
         f"quantplug hands this checkpoint over to stock vLLM's {stock_model_config.quantization}, which has "

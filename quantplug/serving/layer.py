@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.layers.parts import Part, Weight
 from quantplug.quantizers import random_weight
-from quantplug.scheme import ZeroPoint
+from quantplug.scheme import ZeroPoint, is_code_dtype
 from quantplug.serving import internals
 from quantplug.serving.state import ModelState
 from quantplug.serving.tracking import TrackedWeight
@@ -77,7 +77,7 @@ class LayerLoader(ABC, Generic[Shard]):
             if isinstance(weight, TrackedWeight):
                 self.stored_modules.update(module.name for module in weight.modules)
                 weight = weight.resolve(self.device)
-            elif isinstance(weight, Tensor) and (not weight.is_floating_point() or weight.element_size() == 1):
+            elif isinstance(weight, Tensor) and is_code_dtype(weight.dtype):
                 raise CheckpointError(f"the weight is {weight.dtype}, but the model's config says that it is dense")
             self._keep_slice(weight, shard)
         if self.state.in_engine and self._missing() is None:

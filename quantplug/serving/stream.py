@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format
+from quantplug.formats.base import as_headers
 from quantplug.formats.experts import is_stack, split_key
 from quantplug.module_names import CACHE_SCALES, EMBEDDING, HEAD, canonical_key
 from quantplug.serving.chunked_qkv import is_chunked_qkv, separately_scaled_parts, sort_chunks
@@ -134,9 +135,8 @@ class TensorJoiner:
 
     def _as_weight(self, fmt: Format, module: str, tensors: dict[str, Tensor]) -> Tensor:
         """Return a quantized module as a `TrackedWeight`. It is decoded only if a layer of this rank takes it."""
-        headers = {name: tensor if name in fmt.header_names else tensor.to("meta") for name, tensor in tensors.items()}
         with with_layer_name(module):
-            shape = fmt.layer_info(headers, module).shape
+            shape = fmt.layer_info(as_headers(fmt, tensors), module).shape
         weight = TrackedWeight.of(StoredModule(module, shape, partial(_decode, fmt, module, tensors)), self._dtype)
         is_transposed = self._is_conv1d_model and not (HEAD.search(module) or EMBEDDING.search(module))
         return weight.t() if is_transposed else weight

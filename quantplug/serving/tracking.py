@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from quantplug.errors import CheckpointError
 from quantplug.layers.parts import Weight
 from quantplug.logs import warn_once
+from quantplug.scheme import is_code_dtype
 from quantplug.weight import QuantWeight, concat_rows
 
 logger = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ class TrackedWeight(Tensor):
         if func._schema.is_mutable or op is aten.as_strided:
             raise CheckpointError(f"{first.modules[0].name}: vLLM's class changes it in place, so it must be dense")
         dtype = kwargs.get("dtype") or first.dtype
-        if op in _COPIES and dtype.is_floating_point and dtype.itemsize > 1:
+        if op in _COPIES and not is_code_dtype(dtype):
             return cls(first.modules, first.rows, first.columns, dtype)
         is_move = op in _MOVES or (op in _RESHAPES and not isinstance(args[1], torch.dtype))
         if is_move and len({module.shape[1] for subject in subjects for module in subject.modules}) == 1:
