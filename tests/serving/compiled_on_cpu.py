@@ -5,6 +5,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.platforms.cpu import CpuPlatform
 
 from quantplug.serving import fusion, internals
@@ -14,6 +15,7 @@ torch.compiler.set_stance("default")
 fusion.FUSING_KERNELS = ("torch",)
 
 _update_config = CpuPlatform.check_and_update_config
+_all_reduce_in_place = CpuCommunicator.all_reduce
 _configure_passes = PostGradPassManager.configure
 
 
@@ -41,5 +43,7 @@ def configure_passes(self, config):
 
 CpuPlatform.check_and_update_config = staticmethod(update_config)
 CpuPlatform.use_custom_op_collectives = lambda *_: True
+# As on a GPU, the result is a new tensor. torch refuses an op that returns its input, if the variable CI is set.
+CpuCommunicator.all_reduce = lambda self, x: _all_reduce_in_place(self, x.clone())
 PostGradPassManager.configure = configure_passes
 FixFunctionalizationPass.__call__ = lambda self, graph: None  # it names CUDA ops, and runs after our pass
