@@ -28,6 +28,7 @@ class ModelFiles:
     name: str | Path
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)  # None stands for the user's login.
+    trust_remote_code: bool = False  # The user allows the Python files among them to run.
 
     def __post_init__(self) -> None:
         # The HTTP client would refuse such a token too, but with an error that quotes it.

@@ -20,14 +20,17 @@ class Dtype(StrEnum):
 
 Model = Annotated[str, typer.Argument(help="A folder or a hub name.")]
 Revision = Annotated[str | None, typer.Option(help="For a hub name: a branch, a tag or a commit. By default main.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the model's own Python files, if transformers lacks its class.")
+]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default the GPU, if there is one.")]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="Of the activations. By default the checkpoint's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")]
 
 
-def model_files(model: str, revision: str | None) -> ModelFiles:
+def model_files(model: str, revision: str | None, trust_remote_code: bool = False) -> ModelFiles:
     """Return the files that a model's name and revision stand for. Refuse a revision of a folder."""
-    files = ModelFiles(model, revision)
+    files = ModelFiles(model, revision, trust_remote_code=trust_remote_code)
     if revision is not None and files.is_local:
         raise typer.BadParameter(f"{model} is a folder, and only a model on the hub has revisions")
     return files
