@@ -99,12 +99,12 @@ def test_misuse_is_refused():
         replace(weight, zeros=None)
 
 
-@given(st.integers(2, 8), st.sampled_from(["", "-g16", "-g50"]), st.sampled_from(["", "-sym"]), st.integers(1, 130))
+@given(st.integers(2, 8), st.sampled_from(["", "-g16", "-g50"]), st.sampled_from(["", "-absmax"]), st.integers(1, 130))
 def test_quantizer_rounds_to_the_nearest_code(bits, group, symmetric, columns):
     dense = torch.randn(5, columns, generator=torch.Generator().manual_seed(columns))
     dense[0], dense[1] = 0, dense[1].abs()
     weight = quantize(dense, f"int{bits}{group}{symmetric}")
-    assert str(weight.scheme) == f"int{bits}{group}{symmetric}"
+    assert str(weight.scheme) == f"int{bits}{group}{symmetric and '-sym'}"
     steps, error = weight.scales.float()[:, weight.column_groups()], (weight.dequantize(torch.float32) - dense).abs()
     assert (error <= steps * (0.5 + 2**bits * 2**-10)).all()  # half a step, and the rounding of the scale
 
@@ -135,7 +135,7 @@ def test_fitting_beats_the_hqq_package(bits, group_size):
     assert all((ours - dense).norm(p) <= (theirs - dense).norm(p) for p in (1, 2))
 
 
-@pytest.mark.parametrize("recipe", ["int8-g32", "int8-g32-hqq"])
+@pytest.mark.parametrize("recipe", ["int8-g32", "int8-g32-sym", "int8-g32-hqq"])
 @pytest.mark.parametrize("magnitude", [1e-12, 1e-4, 1, 1e9])
 def test_quantizer_at_any_magnitude(magnitude, recipe):
     dense = (torch.randn(8, 128) * magnitude).bfloat16()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -50,13 +51,13 @@ def quantize_alike(
                 f"only a float matrix of 16 bits or more can be quantized, not {dense.dtype} {list(dense.shape)}"
             )
     if recipe.least_decibels is None:
-        return [_quantize_matrix(dense, recipe.scheme) for dense in matrices]
+        return [_quantize_matrix(dense, recipe.scheme, recipe.absmax) for dense in matrices]
     for bits in widths:
         if bits == 1 and recipe.scheme.zero_point is not ZeroPoint.FLOAT:
             continue  # 1-bit weights always get float zero-points, which this recipe does not ask for
         weights = []
         for dense in matrices:
-            weights.append(_quantize_matrix(dense, replace(recipe.scheme, bits=bits)))
+            weights.append(_quantize_matrix(dense, replace(recipe.scheme, bits=bits), recipe.absmax))
             if signal_to_noise(dense, weights[-1]) < recipe.least_decibels:
                 break
         else:
@@ -64,9 +65,9 @@ def quantize_alike(
     return None
 
 
-def _quantize_matrix(dense: Tensor, scheme: Scheme) -> QuantWeight:
+def _quantize_matrix(dense: Tensor, scheme: Scheme, absmax: bool) -> QuantWeight:
     """Quantize one matrix with the quantizer that the scheme calls for, after any rotation."""
-    quantizer = fit_zero_points if scheme.zero_point is ZeroPoint.FLOAT else round_to_nearest
+    quantizer = fit_zero_points if scheme.zero_point is ZeroPoint.FLOAT else partial(round_to_nearest, absmax=absmax)
     if not scheme.rotation:
         return quantizer(dense, scheme)
     rotation = plain_rotation(scheme.rotation, dense.shape[1], dense.device)

@@ -23,7 +23,7 @@ from quantplug.errors import CheckpointError
 from quantplug.packing import pack
 from quantplug.quantizers import quantize
 from quantplug.quantizers.rotating import balancing_rotation, plain_rotation
-from quantplug.quantizers.rounding import storable_scales, working_chunks
+from quantplug.quantizers.rounding import range_scales, storable_scales, working_chunks
 from quantplug.rotation import Rotation
 from quantplug.scheme import Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
@@ -191,7 +191,7 @@ def _choose_grid(dense: Tensor, importance: Tensor, scheme: Scheme, dtype: torch
 
     found = [_search_scales(grouped(dense[rows]), grouped(importance), scheme) for rows in working_chunks(dense)]
     scales, zeros = (torch.cat(table)[..., 0] for table in zip(*found, strict=True))
-    scales = storable_scales(scales.abs(), dtype).copysign(scales.sign().to(torch.int8))
+    scales = storable_scales(scales, dtype)
     return replace(plain, scales=scales, zeros=None if scheme.symmetric else zeros.to(torch.uint8))
 
 
@@ -199,14 +199,10 @@ def _search_scales(groups: Tensor, importance: Tensor, scheme: Scheme) -> tuple[
     """Return the scale and the zero-point with the least weighted error, for each group of `[rows, groups, size]`."""
     low = groups.amin(-1, keepdim=True).clamp(max=0)
     high = groups.amax(-1, keepdim=True).clamp(min=0)
+    full_scales = range_scales(low, high, scheme)
+    zeros = (-low / full_scales).nan_to_num(0).round()
     if scheme.symmetric:
-        # There is one more negative code than positive ones. The scale's sign gives that code to the largest weight.
-        extreme = high.where(high > -low, low)
-        full_scales = -extreme / scheme.middle_code
-        zeros = torch.full_like(low, scheme.middle_code)
-    else:
-        full_scales = (high - low) / scheme.largest_code
-        zeros = (-low / full_scales).nan_to_num(0).round()
+        zeros.fill_(scheme.middle_code)
     steps = groups / full_scales.masked_fill(full_scales == 0, 1)
     lowest = -zeros
     highest = scheme.largest_code - zeros

@@ -45,6 +45,8 @@ def random_weight(
     table_shape = (rows, scheme.group_count(columns))
     codes = torch.randint(256, (rows, ceil_div(columns * scheme.bits, 8)), dtype=torch.uint8, device=device)
     scales = (torch.rand(table_shape, device=device) + 0.5) / (scheme.middle_code * columns**0.5)
+    if scheme.symmetric:  # real ones have either sign, so a kernel's self-test must meet both
+        scales[::2, ::2].neg_()
     zeros = {
         ZeroPoint.SYMMETRIC: None,
         ZeroPoint.INTEGER: torch.randint(1 << scheme.bits, table_shape, dtype=torch.uint8, device=device),

@@ -18,8 +18,11 @@ logger = logging.getLogger(__name__)
 _USUAL_GLOBAL_SCALE = 2.0**-7  # for matrices whose largest weight is from 0.005 to 21
 
 
-def round_to_nearest(dense: Tensor, scheme: Scheme) -> QuantWeight:
-    """Quantize a matrix by rounding each weight to the nearest code."""
+def round_to_nearest(dense: Tensor, scheme: Scheme, absmax: bool = False) -> QuantWeight:
+    """Quantize a matrix by rounding each weight to the nearest code.
+
+    With `absmax`, a symmetric integer scheme gets GPTQ's positive scales, which are less accurate than signed ones.
+    """
     if scheme.code is not Code.INTEGER:
         return _round_to_floats(dense, scheme)
     if scheme.bits == 1:
@@ -29,7 +32,7 @@ def round_to_nearest(dense: Tensor, scheme: Scheme) -> QuantWeight:
     # The range includes 0, so that the zero-point is a valid code.
     low = torch.cat([low for low, _ in ranges]).clamp(max=0)
     high = torch.cat([high for _, high in ranges]).clamp(min=0)
-    exact_scales = _symmetric_scales(low, high, scheme) if scheme.symmetric else (high - low) / scheme.largest_code
+    exact_scales = torch.maximum(-low, high) / (scheme.largest_code / 2) if absmax else range_scales(low, high, scheme)
     scales = storable_scales(exact_scales, dense.dtype)
     divisors = scales.float().masked_fill(scales == 0, 1)
     zeros = (-low / divisors).round().clamp(0, scheme.largest_code)
@@ -108,9 +111,16 @@ def _grouped(dense: Tensor, scheme: Scheme) -> Tensor:
     return pad(dense.float(), (0, -dense.shape[1] % size)).unflatten(1, (-1, size))
 
 
-def _symmetric_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
-    """Return the scales of GPTQ's symmetric grid. They are positive, as some readers of these formats assume."""
-    return torch.maximum(-low, high) / (scheme.largest_code / 2)
+def range_scales(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor:
+    """Return the scales that spread the integer codes over groups with these ranges, which must include 0.
+
+    A symmetric scheme has one more negative code than positive ones. The sign of the scale gives that code to the
+    group's largest weight, which makes the step smaller and that weight exact.
+    """
+    if not scheme.symmetric:
+        return (high - low) / scheme.largest_code
+    extreme = high.where(high > -low, low)
+    return -extreme / scheme.middle_code
 
 
 def _check_finite(scales: Tensor) -> None:
@@ -123,7 +133,7 @@ def storable_scales(scales: Tensor, dense_dtype: torch.dtype) -> Tensor:
     """Cast scales to float16, which every reader expects, or to bfloat16 if they are outside float16's range."""
     _check_finite(scales)
     float16 = torch.finfo(torch.float16)
-    fits_float16 = float16.smallest_normal / 16 <= scales.max() <= float16.max / 2
+    fits_float16 = float16.smallest_normal / 16 <= scales.abs().max() <= float16.max / 2
     if not fits_float16 and scales.any():
         return scales.to(torch.bfloat16)
     if dense_dtype == torch.bfloat16:

@@ -55,6 +55,32 @@ def test_auto_takes_the_fewest_bits_that_keep_the_ratio(least, ending, power):
     )
 
 
+def one_of(*texts):
+    return st.sampled_from(texts)
+
+
+DECIBELS = st.from_regex(r"-[0-9]{1,2}(\.[0-9]{1,20})?db", fullmatch=True)
+INTEGER_WORDS = st.tuples(
+    st.integers(2, 8).map("int{}".format) | (one_of("") | DECIBELS).map("auto{}".format),
+    one_of("", "-g1", "-g64", "-g128"),
+    one_of("", "-sym", "-absmax", "-hqq"),
+    one_of("", "-a8"),
+).map("".join)
+OTHER_WORDS = one_of("int1", "int1-g8-hqq", "fp8", "fp8-weight-only", "fp8-block", "fp8-block-weight-only", "nf4-a8")
+OPTIONS = st.lists(one_of("+rotate", "+embeddings", "+head"), unique=True).map("".join)
+
+
+@given(INTEGER_WORDS | OTHER_WORDS | one_of("nvfp4", "mxfp4-a8"), OPTIONS)
+def test_a_recipe_spells_itself(word, options):
+    recipe = Recipe.parse(word + options)
+    assert Recipe.parse(str(recipe)) == recipe
+
+
+@pytest.mark.parametrize("word", ["int4-g64-hqq-a8+rotate+embeddings+head", "auto-20db-g64-absmax", "int8-sym", "fp8"])
+def test_a_word_in_its_usual_form_comes_back_unchanged(word):
+    assert str(Recipe.parse(word)) == word
+
+
 def test_what_one_matrix_cannot_follow():
     with pytest.raises(CheckpointError, match="not even 8 bits"):
         quantize(torch.randn(8, 64), "auto-70db")
