@@ -266,7 +266,8 @@ class _QuantizingPlanner:
 
         layer = replace(stored, fused=stored.fused and is_llama4(module))
         scheme = replace(recipe.scheme, bits=weights[0].scheme.bits)
-        make_weights: Any = partial(self._quantize, name, Recipe(scheme))  # With a fixed width, it never gives None.
+        # With a fixed width, it never gives None.
+        make_weights: Any = partial(self._quantize, name, replace(recipe, scheme=scheme, least_decibels=None))
         return _Job(
             layer,
             replaced_keys=stored.keys(self._source.tensors, None) + self._dropped_keys.get(name, []),
