@@ -9,7 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from quantplug.checkpoint.config import side_files
+from quantplug.checkpoint.config import read_json, side_files
+from quantplug.checkpoint.foreign import refuse_foreign_config, refuse_foreign_files, refuse_foreign_name
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.logs import warn_once
 
@@ -46,8 +47,18 @@ class ModelFiles:
         return Path(self.name).is_dir()
 
     def fetch_configs(self) -> Path:
-        """Return a folder with the model's JSON files. Offline, only its config and side files must be cached."""
-        return self.fetch(side_files(), wanted=["*.json"])
+        """Return a folder with the model's JSON files. Offline, only its config and side files must be cached.
+
+        Refuse a model whose name, config or lack of a config shows it to be in a foreign format.
+        """
+        if not self.is_local:
+            refuse_foreign_name(self.name)
+        folder = self.fetch(side_files(), wanted=["*.json"])
+        if (folder / "config.json").exists():
+            refuse_foreign_config(self.name, read_json(folder / "config.json"))
+        else:
+            refuse_foreign_files(self.name, local_paths(folder) if self.is_local else self.paths(folder))
+        return folder
 
     def fetch(self, needed: Collection[str] = (), wanted: Collection[str] = ()) -> Path:
         """Return a folder with config.json and all files that match the patterns, or raise CheckpointError.
@@ -102,6 +113,11 @@ class ModelFiles:
         return Path(
             snapshot_download(str(self.name), revision=self.revision, token=self.token, allow_patterns=patterns)
         )
+
+
+def local_paths(folder: Path) -> list[str]:
+    """Return the paths in a folder and in its direct subfolders, where a model's variants and exports are kept."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
 
 
 def read_hub_file(files: ModelFiles, name: str, cache_dir: Path | None = None) -> bytes | None:

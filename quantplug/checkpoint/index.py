@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 
 import torch
 
+from quantplug.checkpoint.foreign import refuse_foreign_tensors
 from quantplug.errors import CheckpointError
 from quantplug.formats import FORMATS, Format
 from quantplug.formats.experts import split_key
@@ -66,6 +67,7 @@ def _refuse_unknown_tensors(keys: Iterable[str], layers: Collection[str], fmt: F
 
 def check_dense(dtypes: Dtypes) -> None:
     """Refuse quantized tensors in a checkpoint whose config says that it is dense."""
+    refuse_foreign_tensors(dtypes)
     markers = {cls.marker_name for cls in FORMATS.values()}
     for key, dtype in dtypes.items():
         if key.endswith(".codes") and f"{key.removesuffix('.codes')}.scheme" in dtypes:

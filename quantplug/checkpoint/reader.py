@@ -13,10 +13,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from quantplug.checkpoint.config import read_json, side_files
-from quantplug.checkpoint.hub import ModelFiles, explaining_failures
+from quantplug.checkpoint.config import read_configs, read_json, side_files
+from quantplug.checkpoint.foreign import refuse_foreign_files
+from quantplug.checkpoint.hub import ModelFiles, explaining_failures, local_paths
 from quantplug.errors import CheckpointError
-from quantplug.formats import Format
+from quantplug.formats import Format, format_of
 from quantplug.scheme import E8M0, FP8
 
 SINGLE_FILE = "model.safetensors"
@@ -180,10 +181,16 @@ class HubCheckpoint(Checkpoint):
 
 
 def fetch_model(files: ModelFiles) -> Path:
-    """Return a folder with the model's configs and the weight files that will be read. No other weights are fetched."""
+    """Return a folder with the model's configs and the weight files that will be read. No other weights are fetched.
+
+    A model on the hub whose quantization config we do not read is refused before its weights are downloaded.
+    """
     folder = files.fetch_configs()
     if files.is_local:
         return folder
+    _, quantization_config = read_configs(folder)
+    if quantization_config is not None:
+        format_of(quantization_config)
     shards = [shard.as_posix() for shard in hub_weight_files(files, folder)]
     folder = files.fetch([*side_files(), *shards], wanted=["*.json"])
     files.warn_of_missing(files.missing(folder, ["generation_config.json"]))
@@ -198,7 +205,9 @@ def hub_weight_files(files: ModelFiles, configs: Path) -> list[Path]:
     index = str(_named_weights(configs) or INDEX_FILE)
     if index.endswith(".index.json") and files.missing(configs, [index]):
         configs = files.fetch([index])
-    present = [path for path in files.paths(configs) if path.endswith(".safetensors") and "/" not in path]
+    paths = files.paths(configs)
+    refuse_foreign_files(files.name, paths)
+    present = [path for path in paths if path.endswith(".safetensors") and "/" not in path]
     return [shard.relative_to(configs) for shard in weight_files(configs, present)]
 
 
@@ -231,6 +240,7 @@ def weight_files(folder: Path, present: Collection[str] | None = None) -> list[P
     else:
         shards = _without_second_copies(folder / name for name in present if not name.startswith("adapter_"))
     if not shards:
+        refuse_foreign_files(folder, local_paths(folder))
         raise CheckpointError(f"{folder} holds no safetensors file of a model")
     return shards
 

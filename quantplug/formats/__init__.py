@@ -103,7 +103,10 @@ def format_of(config: Mapping[str, Any]) -> Format:
             return cls.from_config(keys)
     method = keys.text("quant_method", "method")
     cause = f"quant_method is {method!r:.80}" if method else "quantization_config has no 'quant_method' and no 'bits'"
-    raise CheckpointError(f"{cause}; the formats are {', '.join(FORMATS)}")
+    raise CheckpointError(
+        f"{cause}; the formats are {', '.join(FORMATS)}. Run the model in the library that wrote it, or give quantplug "
+        "the dense model that it was made from"
+    )
 
 
 def recognized_format(config: Mapping[str, Any]) -> type[Format] | None:
