@@ -119,6 +119,7 @@ class Quantizer(HfQuantizer):
         # Otherwise transformers would refuse `half()` and `to()`, or import the format's library.
         model.is_quantized = False
         model.quantization_method = QUANT_METHOD
+        _mark_for_peft(model)
         return model
 
     def _recipes(self, model: Any) -> dict[str, Recipe]:
@@ -183,6 +184,7 @@ def attach_quantizer(model: Any) -> None:
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         model.hf_quantizer = Quantizer(StoredConfig(quant_method=QUANT_METHOD))
     _disable_hub_kernels(model)
+    _mark_for_peft(model)
 
 
 def detach_quantizer(model: Any) -> None:
@@ -190,6 +192,7 @@ def detach_quantizer(model: Any) -> None:
     if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         del model.hf_quantizer
         model.__dict__.pop("quantization_method", None)
+        _mark_for_peft(model, is_quantized=False)
         model.config.__dict__.pop("quantization_config", None)
 
 
@@ -209,6 +212,14 @@ def attach_quantizer_on_save() -> None:
         return original(self, *arguments, **options)
 
     PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _mark_for_peft(model: Any, is_quantized: bool = True) -> None:
+    """Tell PEFT's `prepare_model_for_kbit_training` whether the model is quantized, and so to checkpoint gradients.
+
+    PEFT has a fixed list of marks. This is the only one that leads neither it nor transformers to another library.
+    """
+    model.hqq_quantized = is_quantized
 
 
 def _disable_hub_kernels(model: Any) -> None:

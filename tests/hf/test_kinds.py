@@ -160,16 +160,32 @@ def test_what_was_frozen_is_frozen_again():
     assert {name: parameter.requires_grad for name, parameter in model.named_parameters()} == before
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
 @pytest.mark.parametrize("make", [tiny_llama, tiny_moe])
-def test_model_that_is_prepared_for_kbit_training_trains(make):
+def test_model_that_is_prepared_for_kbit_training_checkpoints_and_trains(make, is_loaded, tmp_path):
     peft = pytest.importorskip("peft")
     model = quantize_model(make().bfloat16())
-    expected, model = model(IDS).logits, peft.prepare_model_for_kbit_training(model)
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    if is_loaded:
+        save_model(model, tmp_path, "gptq")
+        model = load_model(tmp_path, device="cpu")
+    expected = model(IDS).logits
+    calls = []
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    model = peft.prepare_model_for_kbit_training(model)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).train()
     output = model(IDS, labels=IDS)
     output.loss.backward()
-    assert output.logits.dtype == torch.float32 and (output.logits - expected).abs().median() < 0.05
+    assert len(calls) == 2  # the backward pass computed the block again
+    assert output.logits.dtype == torch.bfloat16 and (output.logits - expected).abs().median() < 0.05
     assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
+    torch.optim.Adam(model.parameters(), 1e-2).step()
+    assert model(IDS, labels=IDS).loss < output.loss
+
+
+def test_model_that_is_dense_again_is_prepared_as_any_dense_one():
+    peft = pytest.importorskip("peft")
+    model = peft.prepare_model_for_kbit_training(dequantize_model(quantize_model(tiny_llama())))
+    assert not model.model.layers[0].gradient_checkpointing
 
 
 EXPERT_PARAMETERS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
