@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
 HEAD = re.compile(r"(^|\.)lm_head$")
@@ -53,5 +54,8 @@ def experts_module(layer: str) -> str:
 
 
 def has_parts(module: str, parts: str) -> bool:
-    """Return whether `parts`, such as `mlp` or `layers.0`, is a run of whole parts of the module's name."""
-    return f".{parts}." in f".{module}."
+    """Return whether `parts`, such as `mlp` or `layers.0`, is a run of whole parts of the module's name.
+
+    `parts` may be a glob, such as `layers.[0-3]` or `layers.*.down_proj`, in which `*` also stands for several parts.
+    """
+    return fnmatchcase(f".{module}.", f"*.{parts}.*")

@@ -1,5 +1,6 @@
 """Decides which layers of a dense model get quantized. The caller says what role each module has."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,6 +9,8 @@ from typing import Self
 from quantplug.errors import OptionError
 from quantplug.formats import CheckpointConfig
 from quantplug.module_names import ROUTERS, has_parts
+
+_RANGE_OF_NUMBERS = re.compile(r"\[(?:[0-9]{2,}-[0-9]+|[0-9]-[0-9]{2,})\]")
 
 
 class Role(Enum):
@@ -22,7 +25,7 @@ class Role(Enum):
 class Targets:
     """The layers of a dense model that are to be quantized."""
 
-    skip: tuple[str, ...] = ()  # each entry is a run of whole parts of a module's name, such as `layers.0`
+    skip: tuple[str, ...] = ()  # each entry is a run of whole parts of a module's name, or a glob for one
     head: bool = False
     embeddings: bool = False
     config: CheckpointConfig | None = None  # its rules may leave more layers dense
@@ -44,8 +47,15 @@ class Targets:
         return self.config is None or self.config.settings_for(module) is not None
 
     def check_skip(self, layers: Collection[str]) -> None:
-        """Refuse a `skip` entry that matches no layer. A misspelt one would quantize what should stay dense."""
+        """Refuse a `skip` entry that matches no layer. A misspelt one would quantize what should stay dense.
+
+        Also refuse a range such as `[10-12]`, which as a glob matches 0, 1 and 2.
+        """
         for entry in self.skip:
+            if _RANGE_OF_NUMBERS.search(entry):
+                raise OptionError(
+                    f"in skip entry {entry!r}, brackets stand for one digit; write layers 10 to 12 as layers.1[0-2]"
+                )
             if not any(has_parts(layer, entry) for layer in layers):
                 raise OptionError(f"skip entry {entry!r} matches no linear layer, such as {list(layers)[-3:]}")
 
