@@ -39,6 +39,7 @@ def register() -> None:
     register_loaders()
     internals.survive_unknown_algorithms(readable_method)
     internals.revise_model_configs(hand_over)
+    internals.track_method_choice()
     for config in CONFIGS:
         register_quantization_config(config.get_name())(config)
         internals.undeprecate(config.get_name())

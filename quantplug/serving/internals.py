@@ -7,6 +7,7 @@ A new release of vLLM is most likely to break this file. tests/serving/test_inte
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ NORM_OPS = ("vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm")
 """The norms in a compiled graph. vLLM's IR is the only place where a norm is still one node."""
 
 _OFFLOADED = "_vllm_is_uva_offloaded"
+_choosing_method: ContextVar[Any] = ContextVar("the ModelConfig that is choosing its method", default=None)
 
 
 def weight_files(loader: Any, model_config: Any) -> list[Path]:
@@ -150,6 +152,33 @@ def revise_model_configs(revise: Callable[[Any, Any], Any]) -> None:
         return revise(self, create(self))
 
     EngineArgs.create_model_config = create_and_revise
+
+
+def track_method_choice() -> None:
+    """Make `model_config_choosing_method` work.
+
+    vLLM shows `override_quantization_method` a checkpoint's config, but neither its location nor its revision.
+    """
+    from vllm.config import ModelConfig
+
+    choose = ModelConfig._verify_quantization
+    if hasattr(choose, "__wrapped__"):
+        return
+
+    @wraps(choose)
+    def choose_tracked(self: Any) -> None:
+        token = _choosing_method.set(self)
+        try:
+            choose(self)
+        finally:
+            _choosing_method.reset(token)
+
+    ModelConfig._verify_quantization = choose_tracked
+
+
+def model_config_choosing_method() -> Any:
+    """Return the `ModelConfig` that is asking which method claims its checkpoint, or None if none is asking."""
+    return _choosing_method.get()
 
 
 def marlin_group_sizes() -> list[int]:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from vllm.config import DeviceConfig, LoadConfig, VllmConfig, set_current_vllm_config
+from vllm.config import DeviceConfig, LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.ir import ops  # noqa: F401 (registers them)
 from vllm.model_executor import parameter
@@ -175,6 +175,14 @@ def test_the_engines_arguments_are_wrapped_once():
     register()
     register()
     assert not hasattr(EngineArgs.create_model_config.__wrapped__, "__wrapped__")
+
+
+def test_the_choice_of_a_method_is_tracked_once():
+    """tests/serving/test_fused_claims.py shows that the methods see the model while it chooses."""
+    register()
+    register()
+    assert not hasattr(ModelConfig._verify_quantization.__wrapped__, "__wrapped__")
+    assert internals.model_config_choosing_method() is None
 
 
 def test_an_algorithm_that_vllm_cannot_name_reaches_the_methods():
