@@ -25,7 +25,10 @@ _MISTRAL_CACHE_SCALE = "_fake_quantizer.qscale_act"
 CACHE_SCALES = (*(f".{name}_scale" for name in ("q", "k", "v", "kv", "prob")), *_OLD_CACHE_SCALES, _MISTRAL_CACHE_SCALE)
 
 _SYNONYMS = _OLD_CACHE_SCALES | {".qscale_weight": ".weight_scale", ".qscale_act": ".input_scale"}
-_FUSED_PART = re.compile(r"(?<=\.)((?P<experts>experts)\.\d+\.\w+|(?P<qkv>[qkv]_proj)|(?P<gate_up>(gate|up)_proj))$")
+_FUSED_PART = re.compile(
+    r"(?<=\.)((?P<experts>experts)\.\d+\.\w+|(?P<qkv>[qkv]_proj)|(?P<gate_up>(gate|up)_proj|w[13])"
+    r"|(?P<qkv_a>q_a_proj|kv_a_proj_with_mqa)|(?P<qkvz>in_proj_(qkv|z))|(?P<ba>in_proj_[ba]))$"
+)
 
 
 def canonical_key(key: str) -> str:

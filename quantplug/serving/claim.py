@@ -8,6 +8,7 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_qu
 
 from quantplug.errors import CheckpointError
 from quantplug.formats import format_of
+from quantplug.serving.claim_fused import fused_layer_fault
 
 # What vLLM's config classes raise for a checkpoint that they do not take.
 REFUSALS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, NotImplementedError)
@@ -24,9 +25,10 @@ def readable_method(config: Mapping[str, Any]) -> str | None:
 def stock_refusal(config: Mapping[str, Any], hf_config: Any) -> str | None:
     """Return why stock vLLM refuses or misreads a `quantization_config`. None if it does not, or if we refuse it."""
     try:
-        parsed = format_of(config).config
+        fmt = format_of(config)
     except CheckpointError:
         return None
+    parsed = fmt.config
     if parsed.is_partial and config.get("quant_method"):
         return None
     if parsed.stock_vllm_fault:
@@ -42,7 +44,7 @@ def stock_refusal(config: Mapping[str, Any], hf_config: Any) -> str | None:
         get_quantization_config(str(method)).from_config(config)
     except REFUSALS as error:
         return describe_refusal(error)
-    return None
+    return fused_layer_fault(fmt)
 
 
 def describe_refusal(error: Exception) -> str:

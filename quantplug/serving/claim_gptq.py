@@ -10,6 +10,7 @@ from quantplug.formats import Keys, LayerSettings, format_of
 from quantplug.formats.gptq_config import GPTQConfig, is_rotated, unsupported_feature
 from quantplug.formats.patterns import InvalidPatternError
 from quantplug.serving import internals
+from quantplug.serving.claim_fused import fused_layer_fault
 
 # Each of vLLM's fused layers, then its parts.
 _MLP = ("gate_up_proj", "gate_proj", "up_proj")
@@ -35,8 +36,8 @@ def stock_gptq_fault(raw: Mapping[str, Any], hf_config: Any) -> str | None:
     if reason := unsupported_feature(keys) or _stock_gptq_refusal(raw):
         return reason
     try:
-        config = cast(GPTQConfig, format_of(raw).config)
-        return next(_late_faults(raw, config, hf_config), None)
+        fmt = format_of(raw)
+        return next(_late_faults(raw, cast(GPTQConfig, fmt.config), hf_config), None) or fused_layer_fault(fmt)
     except InvalidPatternError as error:
         return str(error)
     except CheckpointError:
