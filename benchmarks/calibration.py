@@ -27,14 +27,16 @@ from quantplug.checkpoint.targets import Targets
 from quantplug.hf.calibration.blocks import find_blocks
 from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
 from quantplug.hf.calibration.sequential import calibrate
+from quantplug.hf.corpus.tokens import leading_tokens
 from quantplug.hf.load import default_device
 from quantplug.hf.modules import choose_modules
 from quantplug.hf.replace import quantize_modules
 from quantplug.hf.text import required_tokenizer
 from quantplug.quantizers import Recipe
 from quantplug.tools.calibrate import Calibration
+from quantplug.tools.evaluate import read_tokens
 from quantplug.tools.quantize import quantize_checkpoint
-from quantplug.tools.score import read_tokens, score
+from quantplug.tools.score import score, windows_of
 
 TOKENS, WINDOW = 4096, 1024
 NARROW, WIDE = "int3-g64", "int4-g64"
@@ -121,16 +123,19 @@ def main():
 
     load = partial(load_model, dtype=torch.float32, device=options.device, kernel="dense")
     dense = load(options.model)
-    windows = read_tokens(ModelFiles(options.model), dense.config, options.text, TOKENS, WINDOW)[0].split(WINDOW)
+    tokenizer = required_tokenizer(ModelFiles(options.model), dense.config)
+    parts = read_tokens(tokenizer, options.text, TOKENS).split(WINDOW)
+    windows = [windows_of(part, WINDOW, leading_tokens(tokenizer))[0] for part in parts]
+    reference = {"dense": lambda: dense}
     work = options.work / Path(options.model).name / Path(options.calibration).name
     work.mkdir(parents=True, exist_ok=True)
-    rows = [["dense", f"{score({'': dense}, None, windows)[''].perplexity:.2f}", "", "", ""]]
+    rows = [["dense", f"{score(reference, None, windows)['dense'].perplexity:.2f}", "", "", ""]]
     for name, make in Makers(options, work).by_name().items():
         began, seconds = time.perf_counter(), ""
         if not (out := work / name).exists():
             make(out)
             seconds = f"{time.perf_counter() - began:.0f}"
-        result = score({name: load(out)}, dense, windows)[name]
+        result = score(reference | {name: partial(load, out)}, "dense", windows)[name]
         size = "" if name.startswith(tuple(PEERS)) else f"{bytes_of(out) / 1e6:.2f}"
         rows.append([name, f"{result.perplexity:.2f}", f"{result.kl_divergence:.4f}", size, seconds])
         print(*rows[-1], file=sys.stderr)

@@ -6,6 +6,7 @@ docs/performance.md names the text.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,9 +14,12 @@ from report import markdown
 
 from quantplug import QuantLinear, load_model, quantize
 from quantplug.checkpoint.hub import ModelFiles
-from quantplug.tools.score import read_tokens, score, windows_of
+from quantplug.hf.corpus.tokens import leading_tokens
+from quantplug.hf.text import required_tokenizer
+from quantplug.tools.evaluate import read_tokens
+from quantplug.tools.score import score, windows_of
 
-RECIPE, HEAD_RECIPE, TOKENS = "int4-g64", "int8-g128-sym", 16384
+RECIPE, HEAD_RECIPE, TOKENS, WINDOW = "int4-g64", "int8-g128-sym", 16384, 2048
 ROWS = {
     "None": (None, False),
     "An int8 head": (None, True),
@@ -39,9 +43,11 @@ def main():
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
     dense = load_model(options.model, torch.float32, "cuda")
-    windows = windows_of(*read_tokens(ModelFiles(options.model), dense.config, options.text, TOKENS, None))
-    scores = score({row: with_options(options.model, *asked) for row, asked in ROWS.items()}, dense, windows)
-    rows = [[row, f"{own.perplexity:.2f}", f"{own.kl_divergence:.4f}"] for row, own in scores.items()]
+    tokenizer = required_tokenizer(ModelFiles(options.model), dense.config)
+    windows = windows_of(read_tokens(tokenizer, options.text, TOKENS), WINDOW, leading_tokens(tokenizer))
+    loaders = {row: partial(with_options, options.model, *asked) for row, asked in ROWS.items()}
+    scores = score({"dense": lambda: dense} | loaders, "dense", windows)
+    rows = [[row, f"{scores[row].perplexity:.2f}", f"{scores[row].kl_divergence:.4f}"] for row in ROWS]
     print(f"{options.model}, {torch.cuda.get_device_name()}\n")
     print(markdown(["Option", "Perplexity", "KL divergence"], rows))
 

@@ -1,5 +1,6 @@
 """The `quantplug` command. Each subcommand has a file in this package."""
 
+import errno
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ import typer
 from quantplug.cli.doctor import doctor
 from quantplug.cli.evaluate import evaluate
 from quantplug.cli.generate import generate
+from quantplug.cli.harness import harness
 from quantplug.cli.inspect import inspect
 from quantplug.cli.quantize import quantize
 from quantplug.cli.tune import tune
@@ -22,9 +24,11 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for _command in (doctor, inspect, quantize, generate, tune):
     app.command()(_command)
 app.command("eval")(evaluate)
+app.command("lm-eval", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(harness)
 
 # This is click's UsageError. Later releases of typer bundle a copy of click, so it cannot be imported by name.
 _UsageError: Any = typer.BadParameter.__base__
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -67,6 +71,23 @@ def main() -> None:
         sys.exit(_error_line(f"{error}; install quantplug with its transformers extra"))
     except (CheckpointError, KernelError, OptionError, OSError, ImportError, torch.OutOfMemoryError) as error:
         sys.exit(_error_line(str(error)))
+    except Exception as error:
+        cause = _full_disk_behind(error)
+        if cause is None:
+            raise
+        sys.exit(_error_line(str(cause)))
+
+
+def _full_disk_behind(error: BaseException | None) -> BaseException | None:
+    """Return the error that reports a full disk, among this one and those that led to it, or None.
+
+    `torch.save` hides it behind a RuntimeError, and safetensors only quotes it.
+    """
+    while error is not None:
+        if any(os.strerror(number) in str(error) for number in _NO_ROOM):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _error_line(message: str) -> str:

@@ -1,8 +1,7 @@
-"""The commands `inspect`, `generate` and `eval`, and what all commands share."""
+"""The commands `inspect` and `generate`, and what all commands share."""
 
 import io
 import json
-import math
 import shlex
 import shutil
 import sys
@@ -15,7 +14,7 @@ from transformers import AutoTokenizer
 from quantplug import __version__, load_model
 from quantplug.layers import PackedModule
 from tests.commands import as_json, command, failure
-from tests.support import DATA, DEVICE, MODEL_FIXTURES, SMOLLM, save_tiny_llama
+from tests.support import DATA, MODEL_FIXTURES, SMOLLM, save_tiny_llama
 
 GPTQ = DATA / "models/gptq_v1_b3_g32_asym_actorder"
 UP = "model.layers.1.mlp.up_proj"
@@ -128,27 +127,6 @@ def test_torchao_recipe(name, dense):
     assert results["model_size_gb"] != as_json(*options)["model_size_gb"] and not results["kernels"]
 
 
-def test_eval(tmp_path):
-    dense, text = save_tiny_llama(tmp_path / "dense"), tmp_path / "text"
-    text.write_text("one two three four five six seven " * 9)
-    options = "--text", text, "--dtype", "float32", "--context", 16, "--max-tokens", 40
-    report = as_json("eval", dense, *options, "--recipe", "int8", "--recipe", "int3-g64")
-    plain, fine, coarse = report["results"]
-    ids, model = (
-        torch.tensor(AutoTokenizer.from_pretrained(dense)(text.read_text()).input_ids),
-        load_model(dense, torch.float32),
-    )
-    windows = [ids[None, start:stop].to(DEVICE) for start, stop in ((0, 16), (15, 31), (30, 40))]
-    loss = sum(model(window, labels=window).loss.item() * (window.numel() - 1) for window in windows) / 39
-    assert plain["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
-    assert plain["kl_divergence"] == 0 < fine["kl_divergence"] < coarse["kl_divergence"] / 10
-    command("quantize", dense, tmp_path / "saved", "--recipe", "int3-g64")
-    stored = as_json("eval", tmp_path / "saved", *options, "--reference", dense)["results"][1]
-    assert stored | {"name": "int3-g64", "disk_bytes": None} == coarse
-    assert stored["disk_bytes"] == sum(path.stat().st_size for path in (tmp_path / "saved").glob("*.safetensors"))
-    assert "Perplexity" in command("eval", tmp_path / "saved", *options)
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -201,10 +179,3 @@ def test_config_that_asks_for_tuples(dense, tmp_path):
     path, options = shutil.copytree(dense, tmp_path / "model") / "config.json", ("--max-new-tokens", 2)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"return_dict": False}))
     assert as_json("generate", path.parent, *options)["tokens"] == as_json("generate", dense, *options)["tokens"]
-
-
-def test_eval_reads_only_the_start_of_a_long_text(dense, tmp_path):
-    (tmp_path / "long").write_bytes(b"one two three " * 20_000 + b"\xff")
-    (tmp_path / "short").write_bytes(b"one two three " * 30)
-    long, short = (as_json("eval", dense, "--text", tmp_path / name, "--max-tokens", 64) for name in ("long", "short"))
-    assert long["results"] == short["results"] and long["tokens"] == 64

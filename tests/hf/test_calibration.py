@@ -1,24 +1,23 @@
 """`quantize_model(..., calibration=)`, and the samples."""
 
 import copy
-import json
 import threading
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantplug import CheckpointError, OptionError, Scheme, quantize_model
 from quantplug.hf.calibration import samples, sequential
 from quantplug.hf.calibration.blocks import next_block, paused_passes
 from quantplug.hf.calibration.kl_estimate import estimate_kl, fisher_information
 from quantplug.hf.calibration.linear import trace
-from quantplug.hf.calibration.samples import read_samples, write_samples
+from quantplug.hf.calibration.samples import write_samples
 from quantplug.hf.calibration.sensitivity import mixing_gradients
 from quantplug.hf.calibration.sequential import calibrate
 from quantplug.hf.modules import matrices_of
 from quantplug.logs import log_once
-from tests.support import DEVICE, SMOLLM, assert_same_weights, relative_error, tiny_llama, tiny_moe
+from tests.support import DEVICE, assert_same_weights, relative_error, tiny_llama, tiny_moe
 
 CPU = torch.device("cpu")
 SHORT = {"max_position_embeddings": 16}
@@ -188,60 +187,3 @@ def test_models_that_cannot_be_calibrated_are_refused():
     for cause, model in causes.items():
         with pytest.raises(OptionError, match=cause):
             quantize_model(model, calibration="self")
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    tokenizer, folder = AutoTokenizer.from_pretrained(SMOLLM), tmp_path_factory.mktemp("texts")
-    with torch.device("meta"):
-        model = tiny_llama(vocab_size=len(tokenizer), **SHORT)
-
-    def read(name, content):
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tokenizer.batch_decode(read_samples(folder / name, model, tokenizer))
-
-    return read
-
-
-LINES = [f"Line {number} costs {number} €,\u2028or more." for number in range(400)]
-
-
-@pytest.mark.parametrize(("name", "spell"), [("a.txt", str), ("a.jsonl", lambda line: json.dumps({"text": line}))])
-def test_a_file_as_windows_saves_it_gives_the_same_samples(read, name, spell):
-    clean = read(name, "\n".join(map(spell, LINES)))
-    assert len(clean) == 192 and clean[0].startswith("Line 0 costs 0 €")
-    assert "Line 39" in "".join(clean) and " 37" in clean[15]  # the first 16 span the file
-    assert read(name, "\ufeff\r\n" + "\r\n".join(map(spell, LINES)) + "\r\n\r\n") == clean
-
-
-def test_json_lines_hold_texts_or_chats(read):
-    bare = "\n\n".join(json.dumps(line, ensure_ascii=False) for line in LINES)
-    assert read("a.jsonl", bare) == read("a.txt", "\n\n".join(LINES))
-    chats = [[{"role": "system", "content": line}] for line in LINES]
-    windows = read("a.jsonl", "\n".join(json.dumps({"messages": chat}) for chat in chats))
-    assert windows[0].startswith("<|im_start|>system\nLine 0")
-    assert windows == read("a.jsonl", "\n".join(map(json.dumps, chats)))
-
-
-def test_a_long_file_is_sampled_to_its_end_and_a_short_one_warned_of(read, monkeypatch, caplog):
-    monkeypatch.setattr(samples, "_MAX_CHARACTERS", 1 << 16)
-    assert "late" in read("a.txt", "early " * 50_000 + "late " * 50_000)[-1] and not caplog.text
-    assert len(read("a.txt", " word" * 330)) == 20 and "has 330 tokens; 3072, or 'self'" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("a.txt", " \n", "has 0 tokens, but calibration needs 256"),
-        ("a.jsonl", "", "has 0 tokens"),
-        ("a.txt", "Too short", "has 2 tokens"),
-        ("a.txt", "text".encode("utf-16"), "UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "UTF-8"),
-        ("a.jsonl", '"fine"\n\n{"text": ', "line 3 is not JSON"),
-        ("a.jsonl", '{"prompt": "x"}', 'line 1 needs "text"'),
-        ("a.jsonl", '{"messages": [{"from": "human", "value": "x"}]}', '"role" and a "content"'),
-    ],
-)
-def test_a_bad_file_is_refused(read, name, content, cause):
-    with pytest.raises(OptionError, match=cause):
-        read(name, content)

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from quantplug.errors import CheckpointError
 from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercept_calls, modules_outside, substitute_tensors
 from quantplug.hf.calibration.sequential import Calibrated, batches_of, calibration_mode
+from quantplug.hf.logits import Readout
 from quantplug.progress import track
 
 _SAMPLES_PER_BACKWARD = 4
@@ -64,10 +65,11 @@ def fisher_information(
         intercept_calls(blocks, run_block),
         ExitStack() as hooks,
     ):
+        readout = Readout.of(model, samples[:1].to(device))
         for name in names:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(watch_output, name)))
         for ids in track(batches_of(samples)[0].split(_SAMPLES_PER_BACKWARD), "Weighing layers"):
-            _backpropagate_drawn_tokens(model, ids.to(device), generator)
+            _backpropagate_drawn_tokens(model, readout, ids.to(device), generator)
 
     fisher = {}
     for name, sums in token_sums.items():
@@ -77,14 +79,19 @@ def fisher_information(
 
 
 @torch.enable_grad()
-def _backpropagate_drawn_tokens(model: Any, ids: Tensor, generator: torch.Generator) -> None:
+def _backpropagate_drawn_tokens(model: Any, readout: Readout, ids: Tensor, generator: torch.Generator) -> None:
     """Draw a next token from the model at each position, and backpropagate the negative log-likelihood of the draw."""
-    logits = model(input_ids=ids, use_cache=False).logits.flatten(0, 1)
-    probabilities = logits.detach().softmax(-1)
-    if not probabilities.isfinite().all():
-        raise CheckpointError("the model's outputs overflow or hold NaN on the calibration samples")
-    drawn = probabilities.multinomial(1, generator=generator)[:, 0]
-    cross_entropy(logits, drawn, reduction="sum").backward()
+    states = readout.states(model, ids)
+    gradients = torch.empty_like(states)
+    for rows in readout.chunks(states):
+        chunk = states[rows].detach().requires_grad_()
+        logits = readout.logits(chunk)
+        probabilities = logits.detach().softmax(-1)
+        if not probabilities.isfinite().all():
+            raise CheckpointError("the model's outputs overflow or hold NaN on the calibration samples")
+        drawn = probabilities.multinomial(1, generator=generator)[:, 0]
+        gradients[rows] = torch.autograd.grad(cross_entropy(logits, drawn, reduction="sum"), chunk)[0]
+    states.backward(gradients)
 
 
 def estimate_kl(layers: Mapping[str, Calibrated], fisher: Mapping[str, Fisher]) -> dict[str, float]:

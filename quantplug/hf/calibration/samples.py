@@ -1,9 +1,9 @@
-"""Get calibration samples as `[samples, length]` token ids: cut them from a file, or have the model write them."""
+"""Get calibration samples as `[samples, length]` token ids: cut them from a text, or have the model write them."""
 
-import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.hf.calibration.blocks import copy_to, find_blocks, intercept_calls, modules_outside, substitute_tensors
-from quantplug.hf.calibration.sequential import calibration_mode
+from quantplug.hf.calibration.sequential import batches_of, calibration_mode
+from quantplug.hf.corpus import HUB_CHARACTERS, read_text
+from quantplug.hf.corpus.tokens import first_tokens, in_chunks, leading_tokens
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import can_pack, matrices_of
-from quantplug.hf.text import check_token_ids, max_sequence_length, tokenize, without_cudnn_attention
+from quantplug.hf.text import check_token_ids, max_sequence_length, without_cudnn_attention
 from quantplug.logs import warn_once
 from quantplug.packing import ceil_div
 from quantplug.progress import progress_bar
@@ -26,32 +28,46 @@ logger = logging.getLogger(__name__)
 SELF = "self"
 
 _SAMPLE_LENGTH = 256  # Many short samples give a better model than a few long ones.
+_MIN_SAMPLE_LENGTH = 4
 _MIN_SAMPLES = 16
 _MAX_SAMPLES = 256
 _TOKENS_PER_COLUMN = 16
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# Of a text that is longer than this, only evenly spaced excerpts are tokenized.
-_MAX_CHARACTERS = 1 << 22
+# Of a long text, only evenly spaced excerpts are kept and tokenized. Large samples get more and longer ones.
+_EXCERPTS = 256
 _EXCERPT_CHARACTERS = 1 << 14
+_CHARACTERS_PER_TOKEN = 8  # This is about twice what prose has.
 # This bounds the KV cache of the samples that are written together. With more, an 8B model would not fit 16 GiB.
 _KV_CACHE_BYTES = 3 << 30
 # Tensors with fewer values, such as norms and routers, are not rounded: they take little room and may be sensitive.
 _MIN_ROUNDED_VALUES = 1 << 20
 
 
-def sample_shape(model: Any) -> tuple[int, int]:
-    """Return the number of samples and their length.
+def sample_shape(model: Any, count: int | None = None, length: int | None = None) -> tuple[int, int]:
+    """Return the number of samples and their length, which are `count` and `length` where those are given.
 
-    They give enough tokens for the widest layer's Hessian, as far as time and memory allow. Raise if the model's
-    context has no room for a sample.
+    The defaults give enough tokens for the widest layer's Hessian, as far as time and memory allow. Raise if a given
+    value cannot work, or if the model's context has no room for a sample.
     """
-    length = min(_SAMPLE_LENGTH, max_sequence_length(model.config))
-    if length < 4:
-        raise CheckpointError(f"the model's max_position_embeddings is {length}, which leaves no room for a sample")
-    layers = [module for block in find_blocks(model) for module in block.modules() if can_pack(module)]
-    columns = max(map(_columns_to_calibrate, layers), default=0)
-    count = ceil_div(_TOKENS_PER_COLUMN * columns, length)
-    return min(max(count, _MIN_SAMPLES), _MAX_SAMPLES), length
+    limit = max_sequence_length(model.config)
+    if limit < _MIN_SAMPLE_LENGTH:
+        raise CheckpointError(f"the model's max_position_embeddings is {limit}, which leaves no room for a sample")
+    if length is None:
+        length = min(_SAMPLE_LENGTH, limit)
+    _check_at_least(length, _MIN_SAMPLE_LENGTH, "the sample length")
+    if length > limit:
+        raise OptionError(f"a sample length of {length} is more than the {limit} tokens that the model takes")
+    if count is None:
+        layers = [module for block in find_blocks(model) for module in block.modules() if can_pack(module)]
+        columns = max(map(_columns_to_calibrate, layers), default=0)
+        tokens = min(_TOKENS_PER_COLUMN * columns, _MAX_SAMPLES * _SAMPLE_LENGTH)
+        count = min(max(ceil_div(tokens, length), _MIN_SAMPLES), _MAX_SAMPLES)
+    _check_at_least(count, 1, "the number of samples")
+    return count, length
+
+
+def _check_at_least(value: object, least: int, name: str) -> None:
+    if not isinstance(value, int) or value < least:
+        raise OptionError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def _columns_to_calibrate(layer: Any) -> int:
@@ -60,106 +76,86 @@ def _columns_to_calibrate(layer: Any) -> int:
     return columns * len(layer.down_proj) if is_experts(layer) else columns
 
 
-def read_samples(path: Path, model: Any, tokenizer: Any) -> Tensor:
-    """Return evenly spaced windows of a file's tokens. The model's weights are not used, only its shapes.
+def read_samples(
+    source: str | Path, model: Any, tokenizer: Any, count: int | None = None, length: int | None = None
+) -> Tensor:
+    """Return evenly spaced windows of a text source's tokens. The model's weights are not used, only its shapes.
 
-    Raise if there is no tokenizer or far too little text, and warn if more text would help.
+    Raise if there is no tokenizer, or too little text for `count`. Without a `count`, raise only if there is far too
+    little, and warn if more text would help.
     """
     if tokenizer is None:
-        raise OptionError(f"the model has no tokenizer for {path}; calibrate on '{SELF}'")
-    ids = tokenize(tokenizer, _read_text(path, tokenizer), add_special_tokens=False)
-
-    wanted, length = sample_shape(model)
+        raise OptionError(f"the model has no tokenizer for {source}; calibrate on '{SELF}'")
+    least = count or _MIN_SAMPLES
+    wanted, length = sample_shape(model, count, length)
     prefix = _bos_prefix(model.config, tokenizer)
     window = length - len(prefix)
+    characters = wanted * length * _CHARACTERS_PER_TOKEN
+    excerpt_characters = max(_EXCERPT_CHARACTERS, 4 * length * _CHARACTERS_PER_TOKEN)
+    excerpts = max(_EXCERPTS, 2 * ceil_div(characters, excerpt_characters))
+    pieces = read_text(source, tokenizer, hub_characters=max(HUB_CHARACTERS, characters))
+    ids = first_tokens(tokenizer, [_even_excerpts(pieces, excerpts, excerpt_characters)])
+
     available = len(ids) // window
-    if available < _MIN_SAMPLES:
+    if available < least:
         raise OptionError(
-            f"{path} has {len(ids)} tokens, but calibration needs {_MIN_SAMPLES * window}; add text, or use '{SELF}'"
+            f"{source} has {len(ids)} tokens, but calibration needs {least * window} for {least} samples; "
+            f"add text, ask for fewer or shorter samples, or use '{SELF}'"
         )
     if available < wanted:
         logger.warning(
-            "%s has %d tokens; %d, or '%s', would give a better model", path, len(ids), wanted * window, SELF
+            "%s has %d tokens; %d, or '%s', would give a better model", source, len(ids), wanted * window, SELF
         )
-    check_token_ids(model.config, ids)
+    check_token_ids(model.config, [*prefix, int(ids.max())])
 
     count = min(wanted, available)
-    # The windows are interleaved, so that the first batch, which some steps use alone, spans the whole file too.
-    stride = count // _MIN_SAMPLES
-    order = sorted(range(count), key=lambda index: index % stride)
-    offsets = [(index * available // count) * window for index in order]
-    return torch.tensor([prefix + ids[offset : offset + window] for offset in offsets])
+    windows = ids[: available * window].view(available, window)[torch.arange(count) * available // count]
+    samples = torch.cat([torch.tensor(prefix, dtype=torch.long).expand(count, -1), windows], 1)
+    # The windows are interleaved, so that the first batch, which some steps use alone, spans the whole text too.
+    stride = count // min(_MIN_SAMPLES, len(batches_of(samples)[0]))
+    return samples[sorted(range(count), key=lambda index: index % stride)]
 
 
-def _read_text(path: Path, tokenizer: Any) -> str:
-    """Return the text of a plain or JSON-lines file, cut down to excerpts if it is very long.
+def _even_excerpts(pieces: Iterable[str], most: int, characters: int) -> str:
+    """Return the whole text if `most` excerpts hold it, and otherwise at least half as many, evenly spaced.
 
-    Raise OptionError if it cannot be read as UTF-8.
+    The text's length is not known in advance, so every other excerpt is dropped whenever there are too many.
     """
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise OptionError(f"calibration takes '{SELF}' or a UTF-8 file, but cannot read {path}: {error}") from error
-    if "\0" in text:
-        raise OptionError(f"{path} is no UTF-8 text: it holds zero bytes")
-    if path.suffix.lower() in _JSON_LINES_SUFFIXES:
-        lines = enumerate(text.split("\n"), 1)
-        records = (_record_text(line, tokenizer, f"{path}, line {number}") for number, line in lines if line.strip())
-        text = "\n\n".join(records)
-    text = text.strip()
-    if len(text) <= _MAX_CHARACTERS:
-        return text
-    stride = len(text) * _EXCERPT_CHARACTERS // _MAX_CHARACTERS
-    return "\n".join(text[start : start + _EXCERPT_CHARACTERS] for start in range(0, len(text), stride))
-
-
-def _record_text(line: str, tokenizer: Any, place: str) -> str:
-    """Return the text of one JSON line, which holds a text or a chat. `place` names the line in errors."""
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise OptionError(f"{place} is not JSON: {error}") from error
-    messages = record.get("messages") if isinstance(record, dict) else record
-    if isinstance(messages, list) and messages and all(map(_is_message, messages)):
-        try:
-            return tokenizer.apply_chat_template(messages, tokenize=False)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise OptionError(
-                f"{place}: the model's chat template does not take these messages: {error!s:.300}"
-            ) from error
-    text = record.get("text") if isinstance(record, dict) else record
-    if isinstance(text, str):
-        return text
-    raise OptionError(f'{place} needs "text", or "messages" that each have a "role" and a "content"')
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)
+    kept = []
+    stride = 1
+    for index, excerpt in enumerate(in_chunks(dropwhile(str.isspace, pieces), characters)):
+        if index % stride == 0:
+            kept.append(excerpt)
+        if len(kept) > most:
+            kept = kept[::2]
+            stride *= 2
+    return ("" if stride == 1 else "\n").join(kept).strip()
 
 
 def _bos_prefix(config: Any, tokenizer: Any) -> list[int]:
-    """Return a list of the token that begins every text, or an empty list if the model has none.
+    """Return the tokens that begin every text, which as a rule are none or BOS.
 
     The tokenizer decides where there is one, because many configs name a token that their tokenizer never adds.
     """
     if tokenizer is not None:
-        added = tokenizer("")["input_ids"]
-        return added[:1] if added and added[0] == tokenizer.bos_token_id else []
+        return leading_tokens(tokenizer)
     text_config = config.get_text_config()
     bos_token_id: Any = getattr(text_config, "bos_token_id", None)
     return [bos_token_id] if bos_token_id in range(text_config.vocab_size) else []
 
 
-def write_samples(model: Any, tokenizer: Any, device: torch.device, seed: int) -> Tensor:
+def write_samples(
+    model: Any, tokenizer: Any, device: torch.device, seed: int, count: int | None = None, length: int | None = None
+) -> Tensor:
     """Return samples that the model writes at temperature 1, each continuing a random token."""
     from transformers import GenerationConfig
 
-    count, length = sample_shape(model)
+    count, length = sample_shape(model, count, length)
     blocks = find_blocks(model)
     config = model.config.get_text_config()
     dtype = torch.float32 if device.type == "cpu" else model.dtype  # Most CPUs only emulate 16 bits.
     cache_bytes = count * length * len(blocks) * 2 * _key_width(config) * dtype.itemsize
-    batches = ceil_div(cache_bytes, _KV_CACHE_BYTES)
+    batches = min(ceil_div(cache_bytes, _KV_CACHE_BYTES), count)
     prefix = torch.tensor(_bos_prefix(model.config, tokenizer), dtype=torch.long).expand(count, -1)
     new_tokens = length - prefix.shape[1] - 1
     # The model's generation config would narrow the samples, and end them early.
