@@ -26,7 +26,7 @@ test-previous: .venv/installed
 # All tests on the newest releases, whatever our own pins and vLLM's say.
 test-newest: .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing .venv-newest
-	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade vllm peft torchao matplotlib $(TEST_TOOLS)
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade vllm datasets backports.zstd lm-eval peft torchao matplotlib $(TEST_TOOLS)
 	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade-package transformers transformers
 	$(BIN)/uv pip freeze --python .venv-newest | grep -E '^(vllm|torch|transformers|peft)=='
 	.venv-newest/bin/pytest $(PARALLEL)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partialmethod
 
 import pytest
 import torch
@@ -31,7 +32,10 @@ def dense(tmp_path_factory):
 @pytest.fixture
 def task(dense, tmp_path, monkeypatch):
     """The harness's options for a task of two questions."""
-    pytest.importorskip("lm_eval")
+    from lm_eval.tasks import TaskManager
+
+    # Listing the thousands of built-in tasks takes seconds.
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     spell = AutoTokenizer.from_pretrained(dense).decode

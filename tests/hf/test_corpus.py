@@ -14,10 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 import datasets
+import fsspec
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -55,11 +55,19 @@ def parquet(records):
     return content.getvalue()
 
 
+def zstd(content):
+    with fsspec.open("memory://a.zst", "wb", compression="zstd") as file:
+        file.write(content)
+    return fsspec.filesystem("memory").cat("a.zst")
+
+
 def archive(records):
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as members:
         members.writestr("a.jsonl", json_lines(records[:1]))
         members.writestr("b.csv", table(records[1:]))
+        members.writestr("README.md", "other")
+        members.writestr("__MACOSX/._b.csv", "other")
     return content.getvalue()
 
 
@@ -71,13 +79,14 @@ CONTAINERS = {
     "lines.txt": json_lines,
     "lines": json_lines,
     "A [1].JSONL": json_lines,
+    "commas.jsonl": lambda records: json_lines(records).replace(b"\n", b",\n"),
     "array.json": lambda records: json.dumps(records).encode(),
     "pretty.json": lambda records: json.dumps(records, indent=2).encode(),
     "objects.json": lambda records: "\n".join(json.dumps(record, indent=2) for record in records).encode(),
     "wrapped.json": lambda records: json.dumps({"version": 1, "data": records}, indent=2).encode(),
     "a [1].jsonl.gz": lambda records: gzip.compress(json_lines(records)),
     "a.jsonl.bz2": lambda records: bz2.compress(json_lines(records)),
-    "a.jsonl.zst": lambda records: zstandard.compress(json_lines(records)),
+    "a.jsonl.zst": lambda records: zstd(json_lines(records)),
     "a.csv.xz": lambda records: lzma.compress(table(records)),
     "a.zip": archive,
     "a.csv": table,
@@ -188,15 +197,23 @@ def test_bad_records_are_left_out_and_counted(read, caplog):
         ("a.json", b'["fine", "cut"', "", "is not JSON"),
         ("a.jsonl", b"plain text", "", "line 1 is not JSON"),
         ("a.jsonl.gz", gzip.compress(json_lines(RECORDS))[:-20], "", "cannot read"),
+        ("a.jsonl.zst", zstd(json_lines(RECORDS))[:-20], "", "cannot read"),
         ("a.parquet", b"text", "", "cannot read"),
+        ("a.xlsx", archive(RECORDS), "", "save it as UTF-8 text, JSON or CSV"),
         ("a.txt", b"text", ":column=body", "is plain text"),
         ("a.txt", b"text", ":split=test", "no subset or split"),
         ("a.txt", b"text", ":colum=body", "wrong option"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_source_is_refused(read, name, content, options, cause):
     with pytest.raises(OptionError, match=cause):
         read(name, content, options)
+
+
+def test_a_space_after_a_comma_is_text_unless_the_header_has_one(read):
+    assert read("a.csv", b'id, text\n1, "a, b"\n2, c\n') == "a, b\n\nc"
+    assert read("a.csv", b"id,text\n1,  indented\n") == "  indented"
 
 
 def test_a_folder_gives_its_data_files_by_name(tmp_path, caplog):
@@ -244,7 +261,7 @@ def test_chunks_give_the_tokens_of_the_whole_text(tokenizer, monkeypatch):
     text = PROSE + "<|im_start|>user\n" * 300 + "1234567" * 900 + "天地玄黄。" * 900 + " " * 5000 + PROSE
     for each in (tokenizer, sentencepiece_like(True), sentencepiece_like(False)):
         whole = each(text, add_special_tokens=False).input_ids
-        for size in (2400, 3001):
+        for size in (2600, 3001):
             monkeypatch.setattr(tokens, "_CHUNK_CHARACTERS", size)
             assert tokens.first_tokens(each, text.splitlines(keepends=True)).tolist() == whole
 

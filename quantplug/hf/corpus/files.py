@@ -1,22 +1,26 @@
 """Stream the records of one file, which may be compressed or on the hub.
 
-`datasets` opens the file. Its own readers of JSON and CSV are not used: they fix each column's type from the first
-rows, refuse a file for one bad record, and hold a whole JSON array in memory.
+`datasets` opens the file, and fsspec decompresses it. The JSON and CSV loaders of `datasets` are not used: they fix
+each column's type from the first rows, refuse a file for one bad record, and hold a whole JSON array in memory.
 """
 
 import csv
 import io
 import json
+import logging
 import re
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 from quantplug.errors import OptionError
 from quantplug.hf.corpus.records import BadRecord, has_text_column, is_message
+
+logger = logging.getLogger(__name__)
 
 Records = Iterator[tuple[str, Any]]  # Each record comes after its place, such as "line 3".
 
@@ -27,6 +31,8 @@ _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 10  # A spreadsheet may have a few lines above its header.
 _MAX_CELL_CHARACTERS = 1 << 28
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+# These describe a dataset, and are no part of it.
+_METADATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 
 
 class Kind(Enum):
@@ -64,31 +70,60 @@ def kind_of(name: str) -> Kind | None:
     return next((_KINDS[suffix] for suffix in reversed(suffixes) if suffix in _KINDS), None)
 
 
+def data_files(container: str, names: Iterable[str]) -> list[str]:
+    """Return the sorted names of the data files in a folder or an archive, and warn of files of unknown kinds."""
+    visible = [name for name in sorted(names) if not _is_hidden_or_metadata(PurePath(name))]
+    known = [name for name in visible if kind_of(name)]
+    unknown = [name for name in visible if not kind_of(name)]
+    if not known:
+        raise OptionError(f"{container} holds no text, JSON, CSV, parquet or arrow file")
+    if unknown:
+        logger.warning("Left out %d files of unknown kinds in %s, such as %s", len(unknown), container, unknown[0])
+    return known
+
+
+def _is_hidden_or_metadata(path: PurePath) -> bool:
+    return any(part.startswith(".") for part in path.parts) or bool(_METADATA.fullmatch(path.name))
+
+
 def read_file(file: str, column: str | None) -> Records:
     """Yield a file's records or its `PlainText`, with their places. A record that does not parse is a `BadRecord`.
 
     `column` is the one that the user named, if any. Raise OptionError if the file as a whole cannot be read.
     """
-    from datasets import StreamingDownloadManager
     from datasets.utils.file_utils import xopen
 
-    name = Path(file).name
     try:
-        manager = StreamingDownloadManager()
-        members = [file] if Path(file).is_fifo() else manager.iter_files(manager.extract(file))
-        for member in members:  # Only an archive has several.
-            kind = kind_of(member.partition("::")[0]) or kind_of(name)
-            with xopen(member, "rb") as stream:
-                for place, record in _records(stream, kind, column):
-                    yield f"{name}, {place}", record
+        with xopen(file, "rb") as stream:
+            yield from _stream_records(stream, Path(file).name, column)
+    except OptionError:
+        raise
     except UnicodeError as error:
-        raise OptionError(f"{file} is not UTF-8 text; save it as UTF-8 ({error!s:.200})") from error
+        raise OptionError(
+            f"{file} is not UTF-8; save it as UTF-8 text, JSON or CSV, or as parquet ({error!s:.200})"
+        ) from error
     except Exception as error:  # Each decompressor, parser and HTTP client has errors of its own.
         raise OptionError(f"cannot read {file}: {error!s:.300}") from error
 
 
+def _stream_records(stream: IO[bytes], name: str, column: str | None) -> Records:
+    """Yield the records of an open file, which its name may mark as an archive or as compressed."""
+    from fsspec.compression import compr
+    from fsspec.utils import infer_compression
+
+    kind = kind_of(name)
+    if kind is Kind.ARCHIVE:
+        archive = zipfile.ZipFile(stream)
+        for member in data_files(name, (entry.filename for entry in archive.infolist() if not entry.is_dir())):
+            yield from _stream_records(archive.open(member), member, column)
+        return
+    decompressed = compr[infer_compression(name)](stream, mode="rb")
+    for place, record in _records(decompressed, kind, column):
+        yield f"{name}, {place}", record
+
+
 def _records(stream: IO[bytes], kind: Kind | None, column: str | None) -> Records:
-    """Return the records of an open file. JSON lines are recognized under any name."""
+    """Return the records of a file's content. JSON lines are recognized under any name."""
     if kind in (Kind.PARQUET, Kind.ARROW):
         return _table_records(stream, kind)
     file = io.TextIOWrapper(stream, encoding="utf-8-sig")
@@ -153,7 +188,9 @@ def _csv_records(lines: Iterator[str], column: str | None) -> Records:
         return
     header_index, delimiter = _find_header(start, column)
     header = _cells(start[header_index], delimiter)
-    rows = csv.reader(chain(start[header_index + 1 :], lines), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in start[header_index]  # Otherwise, a cell's leading spaces belong to its text.
+    body = chain(start[header_index + 1 :], lines)
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         place = f"line {header_index + rows.line_num + 2}"
         try:
@@ -206,8 +243,10 @@ def _is_json_lines(head: str) -> bool:
 
 
 def _parse_line(line: str) -> Any:
+    """Return a line's JSON value, or a BadRecord."""
     try:
-        return json.loads(line.removeprefix("\ufeff"))  # Files that were joined keep their byte-order marks.
+        # Files that were joined keep their byte-order marks, and lines cut from an array keep their commas.
+        return json.loads(line.removeprefix("\ufeff").rstrip().removesuffix(","))
     except (ValueError, RecursionError) as error:
         return BadRecord(f"is not JSON: {error}")
 
@@ -223,7 +262,7 @@ def _wrapped_records(value: Any, column: str | None) -> list[Any]:
 def _json_values(head: str, file: IO[str]) -> Iterator[Any]:
     """Yield the values in a file, and an array's items in place of the array, without reading far ahead.
 
-    An array of messages stays whole, because it is one chat.
+    An array of messages stays whole, because it is one chat. ijson would refuse a file for one lone surrogate or NaN.
     """
     decoder = json.JSONDecoder()
     buffer = head

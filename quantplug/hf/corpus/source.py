@@ -1,6 +1,5 @@
 """Parse the name of a text source, and list the files that it stands for."""
 
-import logging
 import os
 import re
 import tempfile
@@ -8,16 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantplug.errors import OptionError
-from quantplug.hf.corpus.files import kind_of
-
-logger = logging.getLogger(__name__)
+from quantplug.hf.corpus.files import data_files, kind_of
 
 _WITH_OPTIONS = re.compile(r"(.+?):(\w+=.*)", re.DOTALL)
 _OPTIONS = ("column", "subset", "split")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_TIMEOUT_SECONDS = 10
-# These describe a dataset, and are no part of it.
-_METADATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|_.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -115,19 +110,6 @@ def _check_on_hub(name: str) -> None:
 
 
 def _files_in(folder: Path) -> list[str]:
-    """Return the files of known kinds in a folder and below it, by name. Warn of others, unless they are hidden."""
-    files = []
-    unknown = []
-    for path in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if path.is_dir() or is_hidden or _METADATA.fullmatch(path.name):
-            continue
-        if kind_of(path.name):
-            files.append(str(path))
-        else:
-            unknown.append(path.name)
-    if not files:
-        raise OptionError(f"{folder} holds no text, JSON, CSV, parquet or arrow file")
-    if unknown:
-        logger.warning("Left out %d files of unknown kinds in %s, such as %s", len(unknown), folder, unknown[0])
-    return files
+    """Return the paths of the data files in a folder and below it."""
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return [str(folder / name) for name in data_files(str(folder), names)]
