@@ -79,7 +79,6 @@ CONTAINERS = {
     "lines.txt": json_lines,
     "lines": json_lines,
     "A [1].JSONL": json_lines,
-    "commas.jsonl": lambda records: json_lines(records).replace(b"\n", b",\n"),
     "array.json": lambda records: json.dumps(records).encode(),
     "pretty.json": lambda records: json.dumps(records, indent=2).encode(),
     "objects.json": lambda records: "\n".join(json.dumps(record, indent=2) for record in records).encode(),

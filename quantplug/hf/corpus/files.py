@@ -245,8 +245,7 @@ def _is_json_lines(head: str) -> bool:
 def _parse_line(line: str) -> Any:
     """Return a line's JSON value, or a BadRecord."""
     try:
-        # Files that were joined keep their byte-order marks, and lines cut from an array keep their commas.
-        return json.loads(line.removeprefix("\ufeff").rstrip().removesuffix(","))
+        return json.loads(line.removeprefix("\ufeff"))  # Files that were joined keep their byte-order marks.
     except (ValueError, RecursionError) as error:
         return BadRecord(f"is not JSON: {error}")
 
