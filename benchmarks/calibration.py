@@ -25,17 +25,17 @@ from quantplug import load_model, save_model
 from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.targets import Targets
 from quantplug.hf.calibration.blocks import find_blocks
-from quantplug.hf.calibration.samples import SELF, read_samples, write_samples
+from quantplug.hf.calibration.samples import read_samples, write_samples
 from quantplug.hf.calibration.sequential import calibrate
 from quantplug.hf.corpus.tokens import leading_tokens
 from quantplug.hf.load import default_device
 from quantplug.hf.modules import choose_modules
 from quantplug.hf.replace import quantize_modules
+from quantplug.hf.request import SELF
 from quantplug.hf.text import required_tokenizer
 from quantplug.quantizers import Recipe
-from quantplug.tools.calibrate import Calibration
 from quantplug.tools.evaluate import read_tokens
-from quantplug.tools.quantize import quantize_checkpoint
+from quantplug.tools.quantize import Job, quantize_checkpoint
 from quantplug.tools.score import score, windows_of
 
 TOKENS, WINDOW = 4096, 1024
@@ -59,12 +59,12 @@ class Makers:
         self.samples = torch.load(self.samples_file)
 
     def rounded(self, recipe, out):
-        quantize_checkpoint(self.options.model, out, recipe, device=self.device)
+        quantize_checkpoint(self.options.model, out, Job(recipe, calibration="none"), self.device)
 
     def calibrated(self, recipe, out, size=None):
-        calibration = Calibration(self.options.calibration, size)
-        with patch("quantplug.tools.calibrate.write_samples", return_value=self.samples):
-            quantize_checkpoint(self.options.model, out, recipe, device=self.device, calibration=calibration)
+        job = Job(recipe, calibration=self.options.calibration, size=size)
+        with patch("quantplug.hf.calibration.write_samples", return_value=self.samples):
+            quantize_checkpoint(self.options.model, out, job, self.device)
 
     def by_peer(self, peer, recipe, out):
         scheme, script = Recipe.parse(recipe).scheme, Path(__file__).with_name("calibration_peers.py")

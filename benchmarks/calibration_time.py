@@ -16,8 +16,7 @@ from report import markdown
 from synthetic import LLAMA, write_checkpoint
 
 from quantplug import load_model
-from quantplug.tools.calibrate import Calibration
-from quantplug.tools.quantize import quantize_checkpoint
+from quantplug.tools.quantize import Job, quantize_checkpoint
 
 RECIPE, MAX_BYTES = "int4-g128-sym", 15 << 30
 
@@ -36,8 +35,9 @@ def main():
         load_model(dense, device="cpu")  # imports transformers, which must not be scaled with the layers
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        calibration, began = Calibration(size=options.size and int(options.size * 1e9)), time.perf_counter()
-        quantize_checkpoint(dense, Path(folder, "out"), RECIPE, device="cuda", calibration=calibration)
+        job = Job(RECIPE, calibration="self", size=options.size and int(options.size * 1e9))
+        began = time.perf_counter()
+        quantize_checkpoint(dense, Path(folder, "out"), job, "cuda")
         seconds = time.perf_counter() - began
     allocated, reserved = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30
     header = ["Layers", "Seconds", "Peak allocated, GiB", "Peak reserved"]

@@ -13,7 +13,7 @@ import torch
 from report import markdown
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from quantplug.tools.quantize import quantize_checkpoint
+from quantplug.tools.quantize import Job, quantize_checkpoint
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "vocab_size": 8192}  # 122 MB a layer
 SHARD_BYTES = 250_000_000
@@ -33,11 +33,11 @@ def write_dense(folder, layers, **sizes):
 
 def growth(folder, source, out, recipe, format):
     """Of the resident size, in a process that has already imported all it needs."""
-    quantize_checkpoint(folder / "tiny", folder / f"tiny-{out}", "int4-g64")
+    quantize_checkpoint(folder / "tiny", folder / f"tiny-{out}", Job("int4-g64"))
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = status("VmRSS")
-    written = quantize_checkpoint(folder / source, folder / out, recipe, format)
-    return written.source_bytes, written.bytes, status("VmHWM") - before
+    outcome = quantize_checkpoint(folder / source, folder / out, Job(recipe, format))
+    return outcome.source_bytes, outcome.card.written.bytes, status("VmHWM") - before
 
 
 def main():

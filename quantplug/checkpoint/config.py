@@ -14,10 +14,10 @@ from quantplug.formats.config import MAX_BYTES, check_limits, too_large
 ReadFile = Callable[[str], bytes | None]
 
 
-def read_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def read_configs(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Return the model's config and, taken out of it, the quantization config, which is None for a dense model.
 
-    Refuse a `recipe` for a model that is already quantized, and Mistral's own layout.
+    Refuse Mistral's own layout.
     """
     if is_mistral_layout(folder):
         raise CheckpointError(
@@ -26,8 +26,6 @@ def read_configs(folder: Path, recipe: object = None) -> tuple[dict[str, Any], d
         )
     model_config = read_json(folder / "config.json")
     quantization_config = pop_quantization_config(model_config, files_of(folder))
-    if quantization_config is not None and recipe is not None:
-        raise CheckpointError(f"{folder} is already quantized, so it takes no recipe")
     return model_config, quantization_config
 
 

@@ -11,19 +11,28 @@ from quantplug.checkpoint.hub import ModelFiles
 
 logger = logging.getLogger(__name__)
 
-# What no tokenizer's `save_pretrained` writes: processors, the setup of an embedding model, and the terms of use.
-BESIDE_TOKENIZER = ["*processor*.json", "modules.json", "*sentence*.json", "*_linear.pt", "LICENSE*", "NOTICE*"]
+CARD = "README.md"
+SOURCE_CARD = "SOURCE_README.md"  # A result has a card of its own, and keeps the original model's under this name.
+# A PEFT adapter goes here. Beside the weights, vLLM would take its tensors for the model's.
+ADAPTER_FOLDER = "adapter"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.*")
+
+# What no tokenizer's `save_pretrained` writes: processors, the setup of an embedding model, the terms of use and more.
+BESIDE_TOKENIZER = [
+    *("*processor*.json", "modules.json", "*sentence*.json", "*_linear.pt", "LICENSE*", "NOTICE*", "*.md", "*.py"),
+    *(ADAPTER_FOLDER, "*_tokenizer"),
+]
 TOKENIZER = [
     *(f"*.{suffix}" for suffix in ("json", "txt", "model", "spm", "vocab", "codes", "jinja", "tiktoken", "tokenizer")),
     "tokenizer*",
     "additional_chat_templates",
 ]
-EVERYTHING = [*BESIDE_TOKENIZER, *TOKENIZER, "*.md", "*.py", "*_tokenizer"]
-_ADAPTER_CONFIG = "adapter_config.json"
+EVERYTHING = [*BESIDE_TOKENIZER, *TOKENIZER]
 
 
 def copy_extra_files(files: ModelFiles, draft: Path, patterns: list[str]) -> None:
-    """Copy the files and folders that match `patterns` into `draft`, except the config, the weights and an adapter.
+    """Copy the files and folders that match `patterns` into `draft`, except the config and the weights.
 
     The folders that an embedding model's modules.json names are copied too. Warn of files that cannot be had offline.
     """
@@ -32,8 +41,11 @@ def copy_extra_files(files: ModelFiles, draft: Path, patterns: list[str]) -> Non
     modules = modules_file.read_text(errors="replace") if modules_file.is_file() else ""
     top_names = {path.partition("/")[0] for path in files.paths(folder)}
     patterns = [*patterns, *(name for name in top_names if f'"{name}"' in modules)]
-    left_out = ("config.json", *side_files(), "*.index.json", _ADAPTER_CONFIG, "*.safetensors", ".*")
+    left_out = ("config.json", *side_files(), "*.index.json", "*.safetensors", ".*")
     copied = {name for name in top_names if _matches(name, patterns) and not _matches(name, left_out)}
+    copied |= {name for name in top_names if _matches(name, _ADAPTER_FILES)}
+    if SOURCE_CARD in copied:  # The source is a result of ours.
+        copied.discard(CARD)
     folder = files.fetch(wanted=copied)
     files.warn_of_missing(files.missing(folder, copied))
     for path in folder.iterdir():
@@ -41,9 +53,20 @@ def copy_extra_files(files: ModelFiles, draft: Path, patterns: list[str]) -> Non
             continue
         # Copy file by file, because `copytree` would bring along the modes of a read-only source.
         for file in filter(Path.is_file, (path, *path.rglob("*"))):
-            copy = draft / file.relative_to(folder)
+            copy = draft / _name_in_result(file.relative_to(folder))
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+    if _ADAPTER_CONFIG in copied:
+        logger.warning(
+            "The PEFT adapter of %s is not merged, but copied into the folder %r", files.name, ADAPTER_FOLDER
+        )
+
+
+def _name_in_result(path: Path) -> Path:
+    """Return where a result keeps a file of its source."""
+    if path == Path(CARD):
+        return Path(SOURCE_CARD)
+    return ADAPTER_FOLDER / path if _matches(str(path), _ADAPTER_FILES) else path
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

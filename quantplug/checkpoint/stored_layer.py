@@ -15,6 +15,7 @@ from quantplug.formats.base import LayerInfo
 from quantplug.formats.experts import StackedExperts, is_gpt_oss_stack, is_stack, shape_of, take_half
 from quantplug.module_names import (
     EMBEDDING,
+    EXPERT_BIASES,
     EXPERT_PROJECTIONS,
     FUSED_WEIGHTS,
     GATE,
@@ -74,17 +75,17 @@ class StoredLayer:
         return {module: f"{module}.bias" for module in self.module_names if f"{module}.bias" in checkpoint.entries}
 
     def decode(
-        self, checkpoint: Checkpoint, fmt: formats.Format, device: torch.device | str
+        self, checkpoint: Checkpoint, fmt: formats.Format | None, device: torch.device | str
     ) -> Sequence[QuantWeight | Tensor]:
         """Read and decode each matrix, in the order of `matrix_names`. One that was left dense is a plain tensor."""
-        if self.stacks:
+        if self.stacks and fmt:
             experts = self._stacked(fmt, lambda _, key: checkpoint.read(key))
             places = product(experts.projections, range(experts.count))
             return [experts.decode(expert, projection, device) for projection, expert in places]
         weights: list[QuantWeight | Tensor] = []
         for name in self.module_names:
             with with_layer_name(name):
-                if _is_dense(checkpoint, fmt, name):
+                if fmt is None or _is_dense(checkpoint, fmt, name):
                     weights.append(checkpoint.read(f"{name}.weight").to(device))
                 else:
                     keys = checkpoint.packed_keys_of(name, fmt)
@@ -134,42 +135,56 @@ class StoredLayer:
                 raise CheckpointError(f"{name} is missing")
         return [tuple(matrix.shape) for matrix in self._unfused([torch.empty(each, device="meta") for each in shapes])]
 
-    def encode(self, fmt: formats.Format, weights: Sequence[QuantWeight | Tensor]) -> dict[str, Tensor]:
-        """Return the layer's tensors in this format, by full key.
+    def encode(
+        self, fmt: formats.Format, weights: Sequence[QuantWeight | Tensor], biases: Sequence[Tensor] = ()
+    ) -> dict[str, Tensor]:
+        """Return the layer's tensors in this format, by full key. Experts may have `biases`, one for each matrix.
 
         If the format cannot fuse experts, or some of them are dense, each of their matrices becomes a layer.
         """
         quantized = [weight for weight in weights if isinstance(weight, QuantWeight)]
-        if self.fused and fmt.fuses_experts and len(quantized) == len(weights):
+        if (
+            self.fused
+            and fmt.fuses_experts
+            and fmt.has_expert_biases == bool(biases)
+            and len(quantized) == len(weights)
+        ):
             gate, up, down = by_projection(quantized)
             with with_layer_name(self.name):
                 fused = fmt.encode_experts(map(concat_rows, zip(gate, up, strict=True)), down)
-            return {f"{experts_module(self.name)}.{leaf}": tensor for leaf, tensor in fused.items()}
-        tensors: dict[str, Tensor] = {}
+            return {
+                f"{experts_module(self.name)}.{leaf}": tensor for leaf, tensor in (fused | _alternate(biases)).items()
+            }
+        tensors = self._bias_tensors(biases)
         for name, weight in zip(self.matrix_names, weights, strict=True):
             with with_layer_name(name):
                 encoded = {"weight": weight} if isinstance(weight, Tensor) else fmt.encode(fmt.as_stored(weight, name))
             tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in encoded.items()}
         return tensors
 
+    def dense_tensors(self, matrices: Sequence[Tensor], biases: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return the tensors of the layer left dense, by full key. Each matrix of an expert becomes a layer."""
+        weights = {f"{name}.weight": matrix for name, matrix in zip(self.matrix_names, matrices, strict=True)}
+        return weights | self._bias_tensors(biases)
+
     def outlines(self, format: str, weights: Sequence[QuantWeight | Tensor]) -> dict[str, QuantWeight]:
         """Return the quantized weights as `formats.describe` needs them, by matrix name.
 
-        All tensors but the group indices are on the meta device, so the result takes almost no memory. Raise
-        CheckpointError if the format cannot hold the layer.
+        Raise CheckpointError if the format cannot hold the layer.
         """
-        if self.has_biases != formats.named(format).has_expert_biases:
-            kind = "experts with biases" if self.has_biases else "anything but fused experts with biases"
-            raise CheckpointError(f"{self.name}: a {format} file cannot hold {kind}")
+        cls = formats.named(format)
+        if cls.has_expert_biases and not self.has_biases:
+            raise CheckpointError(f"{self.name}: a {format} file cannot hold anything but fused experts with biases")
         outlines = {}
         for name, weight in zip(self.matrix_names, weights, strict=True):
-            if isinstance(weight, Tensor):
-                continue
-            with with_layer_name(name):
-                stored = formats.named(format).as_stored(weight, name)
-            on_meta = {field: t.to("meta") for field, t in stored.tensors().items() if not field.endswith("_group")}
-            outlines[name] = replace(stored, **on_meta)  # type: ignore[arg-type]
+            if isinstance(weight, QuantWeight):
+                with with_layer_name(name):
+                    outlines[name] = cls.as_stored(weight, name)
         return outlines
+
+    def _bias_tensors(self, biases: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return a copy of each expert's bias by its key. safetensors refuses views of one tensor."""
+        return {f"{name}.bias": bias.clone() for name, bias in zip(self.matrix_names, biases, strict=False)}
 
     def _names_for(self, projections: Sequence[str]) -> list[str]:
         if not self.experts:
@@ -199,6 +214,22 @@ class StoredLayer:
         """Return the outline of each matrix in the layer's stacks, in the order of `matrix_names`."""
         experts = self._stacked(fmt, lambda name, key: _read_header(checkpoint, fmt, name, key))
         return [experts.outline(projection) for projection in experts.projections for _ in range(experts.count)]
+
+
+def outline_of(weight: QuantWeight | Tensor) -> QuantWeight | Tensor:
+    """Return a weight with all tensors but its group indices on the meta device, so that it takes almost no memory."""
+    if isinstance(weight, Tensor):
+        return weight.to("meta")
+    on_meta = {field: tensor.to("meta") for field, tensor in weight.tensors().items() if not field.endswith("_group")}
+    return replace(weight, **on_meta)  # type: ignore[arg-type]
+
+
+def _alternate(biases: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Return the biases of gated experts as gpt-oss's two stacks, in which the rows of gate and up alternate."""
+    if not biases:
+        return {}
+    gate, up, down = (torch.stack(list(projection)) for projection in by_projection(biases))
+    return dict(zip(EXPERT_BIASES, (torch.stack([gate, up], 2).flatten(1), down), strict=True))
 
 
 def stored_layers(checkpoint: Checkpoint, fmt: formats.Format) -> list[StoredLayer]:
@@ -235,7 +266,7 @@ def _stacked_layer(
         fused=any(PROJECTIONS[name] == GATE_UP for name in present),
         has_biases=has_biases,
         stacks={f"{layer}.{name}": keys for name, keys in present.items()},
-        # Until a class tells. Experts with biases convert only to gpt-oss's format, so their rows keep their order.
+        # Until a class tells. Only gpt-oss has stacks with biases.
         interleaved=has_biases or any(is_gpt_oss_stack(fmt, keys) for keys in present.values()),
     )
 

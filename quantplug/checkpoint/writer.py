@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock
 from torch import Tensor
@@ -78,7 +78,7 @@ def warn_unless_finite(key: str, tensor: Tensor) -> None:
 
 
 class ShardWriter:
-    """Writes safetensors shards of about `shard_bytes` each.
+    """A context that writes safetensors shards of about `shard_bytes` each. After an error, it leaves no file.
 
     Tensors wait in a spool file until they fill a shard, because safetensors' `save_file` needs a shard in memory.
     """
@@ -92,9 +92,26 @@ class ShardWriter:
         self._written: list[list[str]] = []  # the keys of each finished shard
         self.total_bytes = 0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self._finish()
+            return
+        for path in (self._spool, *(self._folder / str(number) for number in range(len(self._written)))):
+            path.unlink(missing_ok=True)
+
+    @property
+    def keys(self) -> set[str]:
+        """Return the keys of all tensors that were added."""
+        return set(self._waiting).union(*self._written)
+
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         """Add tensors that all go into the same shard, because some readers need a layer's tensors together."""
         size = sum(tensor.nbytes for tensor in tensors.values())
+        if not tensors:
+            return
         if self._waiting_bytes + size > self._shard_bytes:
             self._flush()
         with self._spool.open("ab") as spool:
@@ -105,7 +122,7 @@ class ShardWriter:
         self._waiting_bytes += size
         self.total_bytes += size
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """Write the last shard, give the shards their final names, and write an index if there are several."""
         self._flush()
         count = len(self._written)
@@ -119,7 +136,7 @@ class ShardWriter:
             _write_json(self._folder / INDEX_FILE, index)
 
     def _flush(self) -> None:
-        """Move the waiting tensors from the spool into a shard, which has its number for a name until `finish`."""
+        """Move the waiting tensors from the spool into a shard, which has its number for a name until the end."""
         if not self._waiting:
             return
         # The widest dtypes come first, so that a reader that maps the file finds every tensor aligned.

@@ -12,10 +12,20 @@ import torch
 import typer
 
 from quantplug.cli.chat import chat as converse
-from quantplug.cli.options import Device, DtypeOption, Json, Model, Revision, model_files, torch_device, torch_dtype
+from quantplug.cli.options import (
+    Device,
+    DtypeOption,
+    Json,
+    Model,
+    Revision,
+    TrustRemoteCode,
+    model_files,
+    torch_device,
+    torch_dtype,
+)
 from quantplug.cli.output import print_table, to_json
 from quantplug.errors import as_checkpoint_error, printable
-from quantplug.hf.source import load_causal_lm_configs
+from quantplug.hf.configs import ModelConfigs
 from quantplug.hf.text import check_length, check_token_ids, load_tokenizer, max_sequence_length, required_tokenizer
 from quantplug.packing import round_up
 from quantplug.tools.generate import (
@@ -87,12 +97,13 @@ def generate(
     top_k: Annotated[int, typer.Option(min=0, help="0 keeps all tokens.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.8,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
-    recipe: Annotated[str | None, typer.Option(help="Quantize a dense model first. Also torchao:NAME.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="Quantize the model first. Also torchao:NAME.")] = None,
     kernel: Annotated[str | None, typer.Option(help="Force a kernel, such as dense.")] = None,
     kv_cache: Annotated[KvCache, typer.Option(help="auto is the dtype of the activations.")] = KvCache.auto,
     context: Annotated[int | None, typer.Option(min=2, help="Tokens that the cache holds.")] = None,
     compile: Annotated[bool, typer.Option("--compile", help="A static cache, torch.compile and CUDA graphs.")] = False,
     revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
     device: Device = None,
     dtype: DtypeOption = None,
     profile: Annotated[Path | None, typer.Option(help="Write a Chrome trace of one more run.")] = None,
@@ -115,8 +126,8 @@ def generate(
         check_recipe(recipe)
     _check_writable(profile, memory_snapshot, record)
 
-    files = model_files(model, revision)
-    config, _ = load_causal_lm_configs(files.fetch_configs(), recipe)
+    files = model_files(model, revision, trust_remote_code)
+    config = ModelConfigs(files).causal_lm_config()
     tokenizer = load_tokenizer(files, config) if prompt_length else required_tokenizer(files, config)
     ids = prompt_tokens(config, tokenizer, prompt, chat or interactive, prompt_length, seed)
     context = _checked_context(config, ids, max_new_tokens, context, interactive)

@@ -9,7 +9,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from quantplug import settings
-from quantplug.cli.options import Revision, model_files
+from quantplug.cli.options import Revision, TrustRemoteCode, model_files
 from quantplug.errors import KernelError
 from quantplug.kernels.cuda.tiles import BATCH_BOUNDS
 from quantplug.kernels.cuda.tuning import read_entries
@@ -18,14 +18,15 @@ from quantplug.tools.tune import layer_shapes, tune_layer
 
 def tune(
     model: Annotated[str, typer.Argument(help="A folder or a hub name. Only its config is read.")],
-    recipe: Annotated[str | None, typer.Option(help="For a dense model: how it will be quantized.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="How the model will be quantized.")] = None,
     tensor_parallel_size: Annotated[int, typer.Option("--tensor-parallel-size", "-tp", min=1)] = 1,
     max_batch: Annotated[int, typer.Option(min=1, help="The most tokens at once to tune for.")] = 256,
     fused: Annotated[bool, typer.Option(help="Join q, k and v, and gate and up, as vLLM does.")] = True,
     revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Search tiles for a model's shapes on this GPU, and save them for later starts."""
-    shapes, dtype = layer_shapes(model_files(model, revision), recipe, tensor_parallel_size, fused)
+    shapes, dtype = layer_shapes(model_files(model, revision, trust_remote_code), recipe, tensor_parallel_size, fused)
     read_entries(settings.tuning_file())  # A damaged tuning file should fail before the search.
     if not torch.cuda.is_available():
         raise KernelError("tuning needs a CUDA GPU, and none was found")

@@ -1,23 +1,27 @@
 """Quantize a model in memory, or make it dense again."""
 
-import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from quantplug.checkpoint.targets import Targets
-from quantplug.hf.modules import choose_modules, is_transformers_model, output_head, tied_pair, token_embedding
+from quantplug.errors import CheckpointError
+from quantplug.hf.configs import is_causal_lm
+from quantplug.hf.modules import choose_recipes, has_quantized_layers, is_transformers_model, matrices_of, unwrap_model
+from quantplug.hf.origin import origin_of
 from quantplug.hf.replace import dequantize_modules, quantize_modules
+from quantplug.hf.request import Calibration, Request, calibration_for, record_request
 from quantplug.kernels import requested_kernel
 from quantplug.layers import PackedModule
+from quantplug.layers.lazy import unpacked
+from quantplug.quantizers import quantize_alike
 from quantplug.quantizers.recipes import DEFAULT_RECIPE, Recipe
 from quantplug.scheme import Scheme
-
-logger = logging.getLogger(__name__)
+from quantplug.weight import QuantWeight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,33 +35,46 @@ def quantize_model(
     kernel: str | None = None,
     calibration: str | Path | None = None,
     seed: int = 0,
+    samples: int | None = None,
+    sample_length: int | None = None,
 ) -> Model:
     """Quantize a model's layers in place, and return the model. On an error, the model is left as it was.
 
-    Each entry of `skip` is a run of whole name parts, such as `mlp` or `layers.0`. By default every head is skipped,
-    but a `skip` replaces that default for a language model's head, and so must name it to keep it dense.
+    Each entry of `skip` is a run of whole name parts, such as `mlp` or `layers.0`, and may be a glob. A head is
+    quantized only if the recipe asks for that.
 
     With a `device`, each layer is quantized there and the model follows, so the dense model never has to fit on it.
 
-    `calibration` is "self", for samples that the model writes from `seed`, or a file of text or JSON lines.
+    `calibration` is "self", for samples that the model writes from `seed`, or a source of text. A recipe that rotates
+    implies "self", unless it is "none".
     """
     parsed = Recipe.parse(recipe)
-    base = _unwrap(model)
-    recipes = _recipes_by_layer(base, parsed, skip)
-    calibrated = {}
-    if calibration is not None:
-        from quantplug.hf.calibration import calibrated_weights
-
-        requested_kernel(kernel)  # An unknown kernel should fail before the long work.
-        calibrated = calibrated_weights(base, recipes, calibration, device, seed)
-    quantize_modules(base, recipes, device, kernel, calibrated)
-    _enable_save_pretrained(base)
+    base = unwrap_model(model)
+    options = calibration_for(calibration, implies_calibration(parsed, base), seed, samples, sample_length)
+    entries = [skip] if skip and isinstance(skip, str) else list(skip or ())
+    apply_request(base, Request(parsed, entries, options), device, kernel)
     return model if device is None else model.to(device)
+
+
+def implies_calibration(recipe: Recipe, model: Any) -> bool:
+    """Return whether a model is calibrated for this recipe unasked. A rotation does harm without calibration."""
+    return bool(recipe.scheme.rotation) and is_causal_lm(model) and not has_quantized_layers(model)
+
+
+def apply_request(model: Any, request: Request, device: torch.device | str | None, kernel: str | None) -> None:
+    """Quantize a model's layers in place, each on `device` if there is one. Other tensors stay where they are."""
+    requested_kernel(kernel)  # An unknown kernel should fail before the long work.
+    recipes = choose_recipes(model, request.recipe, request.skip, _mtp_layers(model) if request.skip else ())
+    calibrated = _calibrated_weights(model, recipes, request.calibration, device) if request.calibration else {}
+    quantize_modules(model, recipes, device, kernel, calibrated)
+    if is_transformers_model(model):
+        record_request(model, replace(request, layers=recipes))
+    _enable_save_pretrained(model)
 
 
 def dequantize_model(model: Model) -> Model:
     """Restore `nn.Linear`, `nn.Embedding` and the original experts modules in place, and return the model."""
-    base = _unwrap(model)
+    base = unwrap_model(model)
     dequantize_modules(base)
     if hasattr(base, "hf_quantizer"):
         from quantplug.hf.quantizer import detach_quantizer
@@ -66,35 +83,42 @@ def dequantize_model(model: Model) -> Model:
     return model
 
 
-def _unwrap(model: Any) -> nn.Module:
-    """Return the model inside the wrappers of PEFT and `torch.compile`, which forward attributes but hide its class."""
-    from torch._dynamo import OptimizedModule
+def _mtp_layers(model: Any) -> list[str]:
+    """Return the names of the MTP layers in the model's source, which take the recipe when the model is saved."""
+    if not is_transformers_model(model):
+        return []
+    from quantplug.hf.left_out import source_with_more
 
-    if hasattr(model, "get_base_model"):
-        model = model.get_base_model()
-    return model._orig_mod if isinstance(model, OptimizedModule) else model
+    try:
+        source = source_with_more(model)
+    except CheckpointError:  # Saving reports that the source is gone.
+        return []
+    return list(source.drafter_layers) if source else []
 
 
-def _recipes_by_layer(model: nn.Module, recipe: Recipe, skip: Sequence[str] | None) -> dict[str, Recipe]:
-    """Choose the layers to quantize, and return the recipe for each by name.
+def _calibrated_weights(
+    model: Any, recipes: Mapping[str, Recipe], options: Calibration, device: torch.device | str | None
+) -> dict[str, list[QuantWeight]]:
+    """Return calibrated weights for each layer in `recipes` that is in one of the model's blocks, by name.
 
-    Warn if `skip` makes the head quantized, by replacing the default that skips it.
+    An `auto` recipe gets the width that plain rounding would choose. A layer for which that finds none is left out.
     """
-    if skip and isinstance(skip, str):
-        skip = [skip]
-    head = output_head(model)
-    embedding = token_embedding(model)
-    skip_replaces_default = skip is not None and bool(head)
-    targets = Targets(tuple(skip or ()), head=recipe.head or skip_replaces_default, embeddings=recipe.embeddings)
+    from quantplug.hf.calibration import CalibrationRun
+    from quantplug.hf.calibration.sequential import check_calibratable, layers_in_blocks
 
-    recipes = {}
-    for name, module in choose_modules(model, targets).items():
-        recipes[name] = recipe.for_vocabulary() if module in (head, embedding) else recipe
-        if module is head and skip:
-            recipe_includes_head = recipe.head or (recipe.embeddings and tied_pair(model))
-            if not recipe_includes_head:
-                logger.warning("skip replaces the default, so %s is quantized too; add it to skip, or say +head", name)
-    return recipes
+    check_calibratable(model)
+    device = torch.device(device or model.device)
+    schemes = {}
+    for name in layers_in_blocks(model, list(recipes)):
+        recipe = recipes[name]
+        if recipe.least_decibels is None:
+            schemes[name] = recipe.scheme
+            continue
+        matrices = [unpacked(matrix).detach().to(device) for matrix in matrices_of(model.get_submodule(name))]
+        if rounded := quantize_alike(matrices, recipe):
+            schemes[name] = replace(recipe.scheme, bits=rounded[0].scheme.bits)
+    results = CalibrationRun(model, schemes, options, origin_of(model), device).calibrate()
+    return {name: result.weights for name, result in results.items()}
 
 
 def _enable_save_pretrained(module: Any) -> None:

@@ -1,48 +1,118 @@
-"""Turn a quantized transformers model into the tensors and the quantization config of a checkpoint."""
+"""Turn a quantized transformers model into the contents of a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import OptimizedModule
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from quantplug import formats
-from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules
 from quantplug.checkpoint.writer import warn_unless_finite
 from quantplug.errors import CheckpointError, with_layer_name
-from quantplug.hf.experts import has_biases, is_llama4
+from quantplug.hf.configs import build_empty_model
+from quantplug.hf.contents import Contents, PlannedLayer, PlannedTensors
+from quantplug.hf.experts import bias_rows
+from quantplug.hf.left_out import source_with_more
 from quantplug.hf.modules import check_shapes, output_head, tied_pair, token_embedding
 from quantplug.hf.naming import Naming
-from quantplug.hf.replace import untie_config
-from quantplug.hf.source import build_empty_model
+from quantplug.hf.plan import Planner
+from quantplug.hf.request import requests_of
+from quantplug.hf.result import Encoder, in_best_format
+from quantplug.hf.source import Source
+from quantplug.hf.spelling import Spelling
+from quantplug.hf.ties import stays_tied, untie_config
 from quantplug.hf.validate import find_dense_faults, raise_first_fault
-from quantplug.layers import PackedModule, QuantEmbedding, QuantExperts
+from quantplug.layers import PackedModule, QuantExperts
 from quantplug.layers.parts import Weight
-from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
+
+logger = logging.getLogger(__name__)
+
+
+def plan_model(model: Any, source: Source | None) -> Contents:
+    """Return the contents of a checkpoint of the model, with the parts of `source` that the model lacks."""
+    contents = _plan_left_out_parts(model, source)
+    _add_model(contents, model, source.checkpoint.entries if source else ())
+    return contents
 
 
 def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return a checkpoint's tensors and quantization config, in `format` or else in one that suits the schemes.
+    """Return the tensors and the quantization config for `save_pretrained`, in `format` or else in the best one.
 
     The tensors are named as in the model. `save_pretrained` then gives them the checkpoint's names, which the config
     already uses.
+    """
+    contents = _parts_for_save_pretrained(model)
+    other_tensors = {key: tensor for each in contents.tensors for key, tensor in each.make_tensors().items()}
+    dense = _add_model(contents, model, source_keys=())
+    for key, tensor in dense.items():
+        warn_unless_finite(key, tensor)
+
+    def encode(encoder: Encoder) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors = dense | other_tensors | encoder.scales()
+        for layer in contents.layers:
+            named_as_in_model = replace(layer.stored, name=layer.module_name or layer.stored.name)
+            tensors |= encoder.layer_tensors(replace(layer, stored=named_as_in_model))
+        encoder.format.check_keys(tensors)
+        return tensors, encoder.config
+
+    return in_best_format(contents, format, encode)
+
+
+def _plan_left_out_parts(model: Any, source: Source | None) -> Contents:
+    if source is None:
+        return Contents(model_config={})
+    return Planner(source, model.device).plan_left_out_parts(requests_of(model))
+
+
+def _parts_for_save_pretrained(model: Any) -> Contents:
+    """Return the parts of the model's source that it lacks, if `save_pretrained` can store them. Warn if it cannot.
+
+    That method writes the config of the model's own class, and may rename any tensor.
+    """
+    try:
+        source = source_with_more(model)
+    except CheckpointError as error:
+        logger.warning("The model is saved alone: %s", str(error).rpartition(". ")[0])
+        return _plan_left_out_parts(model, None)
+    if source is not None:
+        keys = [*source.left_out_keys, *source.scale_keys]
+        keeps_names = Spelling(model).stored_names(keys) == {key: key for key in keys}
+        if not keeps_names or type(model).__name__ not in source.architectures:
+            logger.warning("save_pretrained leaves out the source's %s and its like; save_model keeps them", keys[0])
+            source = None
+    return _plan_left_out_parts(model, source)
+
+
+def _add_model(contents: Contents, model: Any, source_keys: Iterable[str]) -> dict[str, Tensor]:
+    """Add the model's layers and dense tensors to the contents. Return those tensors too, by the model's names.
+
+    The names in the contents get the prefixes of `source_keys`.
     """
     tensors, weights = _collect_tensors(model)
     _settle_tie(model, weights)
     with with_layer_name("the saved model would not load"):
         _check_fit(model, tensors, weights)
-    for key, tensor in tensors.items():
-        warn_unless_finite(key, tensor)
+    unsaved = model._keys_to_ignore_on_save or ()
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in unsaved}
+    tensors = remove_tied_weights_from_state_dict(tensors, model)
 
-    layers, config = _describe_layers(model, tensors, weights, format or _usual_format(model, weights))
-    fmt = formats.format_of(config)
-    for name, layer in layers.items():
-        tensors |= layer.encode(fmt, weights.pop(name))  # Popping frees each weight once it is encoded.
-    fmt.check_keys(tensors)
-    return tensors, config
+    naming = Naming(model)
+    spelling = Spelling(model, source_keys)
+    layers = []
+    for name, stored_name in spelling.stored_names(weights).items():
+        module = model.get_submodule(name)
+        layout = naming.layout(module, stored_name)
+        layers.append(PlannedLayer(layout, weights[name], partial(list, weights[name]), bias_rows(module), name))
+    outlines = spelling.stored_tensors({key: tensor.to("meta") for key, tensor in tensors.items()})
+    contents.model = model
+    contents.layers[:0] = layers
+    contents.tensors.insert(0, PlannedTensors(outlines, partial(spelling.stored_tensors, tensors)))
+    return tensors
 
 
 def _collect_tensors(model: Any) -> tuple[dict[str, Tensor], dict[str, list[Weight]]]:
@@ -62,7 +132,8 @@ def _collect_tensors(model: Any) -> tuple[dict[str, Tensor], dict[str, list[Weig
             )
         if isinstance(module, PackedModule):
             weights[name] = _canonical_weights(name, module)
-            tensors |= {f"{name}.{leaf}": bias.detach() for leaf, bias in module.named_parameters()}
+            if not isinstance(module, QuantExperts):  # Their biases are stored with their weights.
+                tensors |= {f"{name}.{leaf}": bias.detach() for leaf, bias in module.named_parameters()}
         else:
             # `state_dict` would include the children, and so copy every packed weight once more.
             module._save_to_state_dict(tensors, prefix=f"{name}." if name else "", keep_vars=False)
@@ -83,7 +154,8 @@ def _settle_tie(model: Any, weights: dict[str, list[Weight]]) -> None:
     tied = tied_pair(model)
     if tied and tied[1] in weights:
         embedding, head = tied
-        if embedding in weights and _are_equal(weights[embedding][0], weights[head][0]):
+        is_one_matrix = embedding in weights and _are_equal(weights[embedding][0], weights[head][0])
+        if stays_tied(tied, weights, is_one_matrix):
             del weights[head]
         else:
             untie_config(model.config)
@@ -113,41 +185,3 @@ def _check_fit(model: Any, tensors: Mapping[str, Tensor], weights: Mapping[str, 
             check_shapes(empty_model.get_submodule(name), [weight.shape for weight in layer_weights])
     dense = {key: tensor.to("meta") for key, tensor in tensors.items()}
     raise_first_fault(find_dense_faults(empty_model, naming, dense, weights))
-
-
-def _usual_format(model: Any, weights: Mapping[str, Sequence[Weight]]) -> str:
-    """Return the name of the default format for these weights."""
-    schemes: set[Scheme] = set()
-    has_per_token_embedding_scales = False
-    for name, layer_weights in weights.items():
-        quantized = [weight for weight in layer_weights if isinstance(weight, QuantWeight)]
-        schemes.update(weight.scheme for weight in quantized)
-        if isinstance(model.get_submodule(name), QuantEmbedding) and quantized[0].row_group is None:
-            has_per_token_embedding_scales = True
-    has_expert_biases = any(has_biases(model.get_submodule(name)) for name in weights)
-    return formats.usual_format(schemes, has_per_token_embedding_scales, has_expert_biases)
-
-
-def _describe_layers(
-    model: Any, tensors: Mapping[str, Tensor], weights: Mapping[str, Sequence[Weight]], format: str
-) -> tuple[dict[str, StoredLayer], dict[str, Any]]:
-    """Return how each packed module is stored, under the model's name for it, and the quantization config."""
-    naming = Naming(model)
-    dense_names = dense_modules({key: tensor.shape for key, tensor in tensors.items()})
-    stored_names = naming.stored_names([*weights, *dense_names])
-    stored_dense_names = [stored_names[name] for name in dense_names]
-
-    layers = {}
-    outlines: dict[str, QuantWeight] = {}
-    for name, layer_weights in weights.items():
-        module = model.get_submodule(name)
-        if isinstance(module, QuantExperts):
-            projections = naming.expert_projections(stored_names[name])[0 if module.has_gate else 1 :]
-            is_fused = is_llama4(module) or has_biases(module)
-            layers[name] = StoredLayer(name, module.num_experts, projections, is_fused, has_biases(module))
-        else:
-            layers[name] = StoredLayer(name)
-        renamed = replace(layers[name], name=stored_names[name])
-        outlines |= renamed.outlines(format, layer_weights)
-        stored_dense_names += [matrix for matrix in renamed.matrix_names if matrix not in outlines]
-    return layers, formats.describe(outlines, format, stored_dense_names)

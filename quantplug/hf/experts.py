@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.kernels import ACTIVATIONS
-from quantplug.kernels.activations import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE
+from quantplug.kernels.activations import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE, gated
 from quantplug.layers import QuantExperts
 from quantplug.layers.parts import Weight
 from quantplug.logs import warn_once
-from quantplug.module_names import DOWN, EXPERT_BIASES, FUSED_WEIGHTS, GATE_UP, UP
+from quantplug.module_names import DOWN, EXPERT_BIASES, GATE_UP, UP
 from quantplug.weight import QuantWeight, by_projection
 
 logger = logging.getLogger(__name__)
 
-_LEAVE_DENSE = "leave the experts dense, as with quantize_model(model, skip=['experts', 'lm_head'])"
+_LEAVE_DENSE = "leave the experts dense, as with quantize_model(model, skip=['experts'])"
 
 
 class ModelExperts(QuantExperts):
@@ -73,9 +73,8 @@ class ModelExperts(QuantExperts):
             weight.dequantize(self.dtype) if isinstance(weight, QuantWeight) else weight.to(self.dtype)
             for weight in self.all_weights()
         ]
-        names = FUSED_WEIGHTS if self.has_gate else (UP, DOWN)
-        for name, tensor in zip(names, join_fused(dense, matrices), strict=True):
-            setattr(dense, name, nn.Parameter(tensor.mT.contiguous() if is_transposed(dense) else tensor))
+        for name, tensor in fused_parameters(dense, matrices).items():
+            setattr(dense, name, nn.Parameter(tensor))
         return dense
 
     def _biases(self) -> Sequence[Tensor]:
@@ -116,8 +115,7 @@ def weight_names(module: nn.Module) -> tuple[str, str]:
 
 def is_llama4(module: nn.Module) -> bool:
     """Return whether the module is Llama 4's experts, dense or quantized."""
-    original = module.__dict__.get("shell", module)
-    return type(original).__name__ == "Llama4TextExperts"
+    return type(dense_form(module)).__name__ == "Llama4TextExperts"
 
 
 def has_biases(module: nn.Module) -> bool:
@@ -146,9 +144,35 @@ def unsupported_feature(module: Any) -> str | None:
     return None
 
 
-def is_plainly_gated(module: Any) -> bool:
-    """Return whether dense experts compute `down(activation(gate(x)) * up(x))`, as calibration assumes."""
-    return not has_biases(module) and not _has_own_gate(module) and _activation_name(module) is not None
+def dense_form(module: nn.Module) -> nn.Module:
+    """Return the transformers module that quantized experts replaced, without weights, or else the module itself."""
+    return module.__dict__.get("shell", module)
+
+
+def bias_rows(module: Any) -> list[Tensor]:
+    """Return the bias of every gate, up and down projection of dense or quantized experts. There may be none."""
+    if not has_biases(module):
+        return []
+    return split_by_projection(dense_form(module), *(getattr(module, name).detach() for name in EXPERT_BIASES))
+
+
+def split_by_projection(module: Any, gate_up: Tensor, down: Tensor) -> list[Tensor]:
+    """Split two tensors in the module's order of rows into every gate, every up, then every down."""
+    firsts = _split_gate_up(module, gate_up) if has_gate(module) else (gate_up,)
+    return [each for projection in (*firsts, down) for each in projection]
+
+
+def expert_hidden_state(module: Any, projections: Sequence[Tensor]) -> Tensor:
+    """Return the input of an expert's down projection, from the results of its gate, if it has one, and its up."""
+    if is_interleaved(module):
+        return gated(projections[0], projections[1], CLAMPED_GATE)
+    return _own_activation(module, torch.cat(list(projections), -1))
+
+
+def fused_parameters(module: Any, matrices: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Return the two weights of dense experts by name, from the matrices that `split_fused` gives."""
+    fused = zip(weight_names(module), join_fused(module, matrices), strict=True)
+    return {name: tensor.mT.contiguous() if is_transposed(module) else tensor for name, tensor in fused}
 
 
 def split_fused(module: Any, gate_up: Tensor, down: Tensor) -> list[Tensor]:
@@ -156,8 +180,7 @@ def split_fused(module: Any, gate_up: Tensor, down: Tensor) -> list[Tensor]:
     if is_transposed(module):
         gate_up = gate_up.mT
         down = down.mT
-    firsts = _split_gate_up(module, gate_up) if has_gate(module) else (gate_up,)
-    return [matrix for projection in (*firsts, down) for matrix in projection]
+    return split_by_projection(module, gate_up, down)
 
 
 def join_fused(module: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from quantplug.checkpoint.targets import Role, Targets, is_in_router
 from quantplug.errors import CheckpointError
-from quantplug.hf.experts import has_gate, is_experts, is_plainly_gated, split_fused, unsupported_feature, weight_names
+from quantplug.hf.experts import has_gate, is_experts, split_fused, unsupported_feature, weight_names
 from quantplug.layers import PackedModule, QuantEmbedding
+from quantplug.quantizers import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,15 @@ def is_transformers_model(module: nn.Module) -> bool:
     """Return whether the module is a `PreTrainedModel`, without importing transformers."""
     modeling_utils = sys.modules.get("transformers.modeling_utils")
     return modeling_utils is not None and isinstance(module, modeling_utils.PreTrainedModel)
+
+
+def unwrap_model(model: Any) -> Any:
+    """Return the model inside the wrappers of PEFT and `torch.compile`, which forward attributes but hide its class."""
+    from torch._dynamo import OptimizedModule
+
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    return model._orig_mod if isinstance(model, OptimizedModule) else model
 
 
 def has_quantized_layers(model: nn.Module) -> bool:
@@ -45,20 +55,15 @@ def can_pack(module: nn.Module) -> bool:
     return is_experts(module) and unsupported_feature(module) is None
 
 
-def can_quantize(module: nn.Module) -> bool:
-    """Return whether a recipe can apply to the module.
-
-    Experts that are not plainly gated load packed, but are not quantized here. The only format that we write for those
-    with biases needs all other layers dense, and calibration knows no other activations.
-    """
-    return can_pack(module) and (not is_experts(module) or is_plainly_gated(module))
+def weights_of(module: Any) -> dict[str, Tensor]:
+    """Return the parameters of a dense module that quantizing replaces, by name."""
+    return {name: getattr(module, name) for name in (weight_names(module) if is_experts(module) else ["weight"])}
 
 
 def matrices_of(module: Any) -> list[Tensor]:
     """Return `[out, in]` views of a dense module's weights: one matrix, or every gate, up and down projection."""
-    if is_experts(module):
-        return split_fused(module, *(getattr(module, name) for name in weight_names(module)))
-    return [module.weight]
+    weights = list(weights_of(module).values())
+    return split_fused(module, *weights) if is_experts(module) else weights
 
 
 def biases_of(module: nn.Module) -> dict[str, Tensor]:
@@ -109,10 +114,20 @@ def tied_pair(model: nn.Module) -> tuple[str, str] | None:
     return names[embedding], names[head]
 
 
-def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
+def choose_recipes(
+    model: nn.Module, recipe: Recipe, skip: Sequence[str], other_layers: Collection[str] = ()
+) -> dict[str, Recipe]:
+    """Return the recipe of each module that `choose_modules` picks for this recipe and `skip`, by name."""
+    chosen = choose_modules(model, Targets(tuple(skip), recipe.head, recipe.embeddings), other_layers)
+    vocabulary = (output_head(model), token_embedding(model))
+    return {name: recipe.for_vocabulary() if module in vocabulary else recipe for name, module in chosen.items()}
+
+
+def choose_modules(model: nn.Module, targets: Targets, other_layers: Collection[str] = ()) -> dict[str, Any]:
     """Return the modules that `targets` asks to quantize, by name, and warn of others that must stay dense.
 
     A tied head is chosen together with its embedding. Raise CheckpointError if no module is chosen.
+    `other_layers` names layers that are quantized apart from the model, and that `skip` may name too.
     """
     embedding = _plain_embedding(model) if targets.embeddings else None
     heads = _head_modules(model)
@@ -128,10 +143,10 @@ def choose_modules(model: nn.Module, targets: Targets) -> dict[str, Any]:
     quantizable = {
         name: module
         for name, module in candidates.items()
-        if name and can_quantize(module) and (module is embedding or type(module) is not nn.Embedding)
+        if name and can_pack(module) and (module is embedding or type(module) is not nn.Embedding)
     }
     skippable = [name for name, module in candidates.items() if name in quantizable or isinstance(module, PackedModule)]
-    targets.check_skip(skippable)
+    targets.check_skip([*other_layers, *skippable])
     wanted = {
         name: module
         for name, module in quantizable.items()
@@ -210,7 +225,7 @@ def _unsupported_classes(modules: Collection[nn.Module]) -> str:
     """List, for a message, the classes that hold a matrix but cannot be quantized."""
     names = set()
     for module in modules:
-        if can_quantize(module) or isinstance(module, nn.Embedding | PackedModule):
+        if can_pack(module) or isinstance(module, nn.Embedding | PackedModule):
             continue
         if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
             names.add(type(module).__name__)

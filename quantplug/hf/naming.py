@@ -6,20 +6,19 @@ public way to ask about that.
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     dot_natural_key,
     rename_source_key,
-    revert_weight_conversion,
 )
 
 from quantplug.checkpoint.reader import Checkpoint
@@ -27,8 +26,17 @@ from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
 from quantplug.checkpoint.targets import is_in_router
 from quantplug.errors import CheckpointError, as_checkpoint_error
 from quantplug.formats import Format
-from quantplug.hf.experts import has_gate, is_experts, is_interleaved, is_transposed, unsupported_feature
+from quantplug.hf.experts import (
+    has_biases,
+    has_gate,
+    is_experts,
+    is_interleaved,
+    is_llama4,
+    is_transposed,
+    unsupported_feature,
+)
 from quantplug.hf.modules import POOLER, can_pack
+from quantplug.layers import QuantExperts
 from quantplug.module_names import (
     DOWN,
     EXPERT_BIASES,
@@ -56,6 +64,20 @@ class Naming:
         self._state = self._parameters | dict(model.named_buffers(remove_duplicate=False))
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._ties = dict(model.all_tied_weights_keys)
+        self._renamed: dict[str, tuple[str, str | None]] = {}
+
+    def module(self, name: str) -> Any:
+        """Return the model's module of this name."""
+        return self._modules[name]
+
+    def has_place(self, key: str) -> bool:
+        """Return whether a checkpoint's tensor goes into one of the model's parameters or buffers."""
+        return self.parameter_name(key) in self._state
+
+    def is_only_renamed(self, key: str) -> bool:
+        """Return whether a checkpoint's tensor becomes one of the model's as it is."""
+        name, pattern = self._rename(key)
+        return pattern is None and name in self._state
 
     def parameter_name(self, key: str) -> str:
         """Return the model's name for a checkpoint's tensor."""
@@ -122,7 +144,7 @@ class Naming:
             if expert and experts_name(expert["layer"]):
                 name = experts_name(expert["layer"])
                 if name not in found:
-                    found[name] = self._expert_modules(name, expert["layer"], expert["expert"], stored_modules)
+                    found[name] = self.expert_modules(name, expert["layer"], expert["expert"], stored_modules)
             elif stored in fused_modules and experts_name(stored):
                 name = experts_name(stored)
                 found[name] = StoredLayer(stored, self._expert_count(name), fused=True)
@@ -131,6 +153,16 @@ class Naming:
                 if parameter in self._parameters and parameter.endswith(".weight") and pattern is None:
                     found[parameter.removesuffix(".weight")] = StoredLayer(stored)
         return {name: layer for name, layer in found.items() if self.can_hold(name)}
+
+    def locate_dense_stacks(self, keys: Iterable[str]) -> dict[str, list[str]]:
+        """Return the keys that fill each module of experts, by its name, unless each expert is stored as a module."""
+        found: defaultdict[str, list[str]] = defaultdict(list)
+        for key in keys:
+            name = self.parameter_name(key).rpartition(".")[0]
+            is_numbered = EXPERT_MATRIX.fullmatch(key.rpartition(".")[0])
+            if self.has_place(key) and is_experts(self._modules[name]) and not is_numbered:
+                found[name].append(key)
+        return {name: keys for name, keys in found.items() if self.can_hold(name)}
 
     def can_hold(self, name: str) -> bool:
         """Return whether the module can take a quantized weight, either packed or dequantized into its 2-D `weight`."""
@@ -151,7 +183,7 @@ class Naming:
         candidates = self.locate(checkpoint.entries)
         for layer in quantized:
             if layer.stacks and (name := self._experts_name(layer.name)):
-                candidates[name] = self._with_layout_of(name, layer)
+                candidates[name] = self.with_layout_of(name, layer)
         located = {}
         for name, layer in candidates.items():
             if unplaced.intersection(layer.module_names):
@@ -169,37 +201,32 @@ class Naming:
             )
         return located
 
-    def expert_projections(self, stored: str) -> tuple[str, ...]:
+    def layout(self, module: Any, stored: str) -> StoredLayer:
+        """Return how to store one of the model's modules quantized, under the name `stored`."""
+        if not (is_experts(module) or isinstance(module, QuantExperts)):
+            return StoredLayer(stored)
+        count = module.num_experts if isinstance(module, QuantExperts) else len(module.down_proj)
+        projections = self._expert_projections(stored)[0 if has_gate(module) else 1 :]
+        return StoredLayer(stored, count, projections, is_llama4(module) or has_biases(module), has_biases(module))
+
+    def _expert_projections(self, stored: str) -> tuple[str, ...]:
         """Return the names under which this model's checkpoints store a gated expert's three matrices."""
         for projections in EXPERT_PROJECTIONS:
             _, pattern = self._rename(f"{stored}.0.{projections[0]}.weight")
             if pattern is not None:
                 return projections
-        return EXPERT_PROJECTIONS[0]
-
-    def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
-        """Map each module's name to the name that `save_pretrained` will store it under.
-
-        Raise if transformers would join such modules as it saves.
-        """
-        # Each module gets a marker tensor, which transformers renames, and which is then found again by its identity.
-        markers = {module: torch.zeros((), device="cpu") for module in modules}
-        state = {f"{module}.mark": marker for module, marker in markers.items()}
-        try:
-            reverted = revert_weight_conversion(self._model, state)
-        except RuntimeError as error:
-            kind = type(self._model).__name__
-            raise CheckpointError(f"transformers joins layers of {kind} as it saves, so they must be dense") from error
-        names = {id(marker): key.removesuffix(".mark") for key, marker in reverted.items()}
-        return {module: names.get(id(marker), module) for module, marker in markers.items()}
+        # Granite's checkpoints hold stacks, which vLLM's class cuts into experts with Mixtral's names.
+        is_granite = self.parameter_name(f"{stored.removesuffix('.experts')}.input_linear.weight").endswith(GATE_UP)
+        return EXPERT_PROJECTIONS[1 if is_granite else 0]
 
     def _rename(self, key: str) -> tuple[str, str | None]:
         """Return the model's name for a key, and the pattern of the converter that takes it, or None if none does."""
-        prefix = self._model.base_model_prefix
-        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
-        if name not in self._state and key in self._state:
-            return key, None
-        return name, pattern
+        if key not in self._renamed:
+            prefix = self._model.base_model_prefix
+            name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
+            is_models_name = name not in self._state and key in self._state
+            self._renamed[key] = (key, None) if is_models_name else (name, pattern)
+        return self._renamed[key]
 
     def _other_targets(self, name: str) -> Iterator[str]:
         """Yield the other parameters that a converter splits off the tensor whose first target is `name`."""
@@ -226,7 +253,7 @@ class Naming:
     def _expert_count(self, name: str) -> int:
         return len(self._parameters[f"{name}.{DOWN}"])
 
-    def _expert_modules(self, name: str, stored: str, expert: str, modules: Container[str]) -> StoredLayer:
+    def expert_modules(self, name: str, stored: str, expert: str, modules: Container[str]) -> StoredLayer:
         """Return the layer whose experts are modules under `stored`. The modules of one expert tell their names."""
         present = [leaf for leaf in PROJECTIONS if f"{stored}.{expert}.{leaf}" in modules]
         projections: tuple[str, ...] = EXPERT_PROJECTIONS[1 if set(present) & set(EXPERT_PROJECTIONS[1]) else 0]
@@ -238,7 +265,7 @@ class Naming:
         interleaved = is_interleaved(self._modules[name])
         return StoredLayer(stored, self._expert_count(name), projections, interleaved=interleaved)
 
-    def _with_layout_of(self, name: str, layer: StoredLayer) -> StoredLayer:
+    def with_layout_of(self, name: str, layer: StoredLayer) -> StoredLayer:
         """Return stacked experts with what the class of the module `name` tells of them. Refuse an unfit class."""
         module = self._modules[name]
         if feature := unsupported_feature(module):

@@ -13,7 +13,8 @@ from quantplug.errors import with_layer_name
 from quantplug.formats import Format
 from quantplug.hf.modules import can_pack, check_shapes, output_head, token_embedding
 from quantplug.hf.naming import Naming
-from quantplug.hf.replace import forget_tie, packed_replacement, replace_modules, untie_config
+from quantplug.hf.replace import packed_replacement, replace_modules
+from quantplug.hf.ties import forget_tie, stays_tied, untie_config
 from quantplug.hf.validate import find_stray_tensors, raise_first_fault, read_biases
 from quantplug.layers import PackedModule
 from quantplug.module_names import CACHE_SCALES
@@ -74,8 +75,6 @@ class PlaceholderLayers:
             logger.warning(NONE_QUANTIZED)
         for note in self._fmt.config.notes:
             logger.info(note)
-        if any(key.endswith(CACHE_SCALES) for key in self._checkpoint.entries):
-            logger.warning("The checkpoint's KV-cache scales are for vLLM. They are not loaded, nor saved again")
 
     def _settle_tie(self, model: Any, naming: Naming) -> tuple[str, str] | None:
         """Take a tie that involves a quantized layer away from transformers.
@@ -94,7 +93,8 @@ class PlaceholderLayers:
             return None
         forget_tie(model, head)
         has_dense_head = naming.parameter_name(self._source_keys.get(head_weight, "")) == head_weight
-        if head in self._layers or has_dense_head:  # A head in the file outranks the tie in the config.
+        has_own_head = head in self._layers or has_dense_head  # A head in the file outranks the tie in the config.
+        if not stays_tied((embedding, head), {*self._layers, head}, is_one_matrix=not has_own_head):
             untie_config(model.config)
             return None
         self._layers[head] = self._layers[embedding]

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from quantplug.errors import OptionError, with_layer_name
 from quantplug.hf.experts import ModelExperts, is_experts
-from quantplug.hf.modules import biases_of, is_transformers_model, matrices_of, tied_pair
+from quantplug.hf.modules import biases_of, matrices_of, tied_pair
+from quantplug.hf.request import forget_requests
+from quantplug.hf.ties import forget_tie, recall_tie, stays_tied, untie_config
 from quantplug.layers import PackedModule, QuantEmbedding, QuantLinear
+from quantplug.layers.lazy import unpacked
 from quantplug.layers.parts import Weight
 from quantplug.quantizers import Recipe, quantize_alike
 from quantplug.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
-
-# Each of these attributes of a transformers model maps a tied parameter's name to the name of its source.
-_TIE_TABLES = ("_tied_weights_keys", "all_tied_weights_keys")
 
 
 def quantize_modules(
@@ -43,7 +43,7 @@ def quantize_modules(
             if calibrated and name in calibrated:
                 weights = [weight.to(device or matrices[0].device) for weight in calibrated[name]]
             else:
-                weights = quantize_alike([matrix.to(device) for matrix in matrices], recipe)
+                weights = quantize_alike([unpacked(matrix).to(device) for matrix in matrices], recipe)
             if weights is None:
                 warn_stays_dense(name, recipe)
             else:
@@ -61,6 +61,7 @@ def dequantize_modules(model: nn.Module) -> None:
 
     A module that was not made from a dense one stays, with a warning.
     """
+    forget_requests(model)
     tied = tied_pair(model)
     # Only the names are kept, so that each packed module is freed as soon as it is replaced.
     packed_names = [name for name, module in model.named_modules() if name and isinstance(module, PackedModule)]
@@ -74,7 +75,7 @@ def dequantize_modules(model: nn.Module) -> None:
     if tied:
         embedding, head = tied
         model.get_submodule(head).weight = model.get_submodule(embedding).weight
-        _recall_tie(model)
+        recall_tie(model)
 
 
 def packed_replacement(
@@ -126,14 +127,13 @@ def replace_modules(model: Any, replacements: Mapping[str, PackedModule], tied: 
     and count as tied still. If only one is, the config is untied.
     """
     _swap(model, {model.get_submodule(name): packed for name, packed in replacements.items()})
-    if tied is None:
+    if tied is None or replacements.keys().isdisjoint(tied):
         return
-    embedding, head = tied
-    if embedding in replacements and head in replacements:
-        forget_tie(model, head)
+    _, head = tied
+    forget_tie(model, head)
+    if stays_tied(tied, replacements):
         replacements[head].__dict__["is_tied"] = True
-    elif embedding in replacements or head in replacements:
-        forget_tie(model, head)
+    else:
         untie_config(model.config)
 
 
@@ -142,25 +142,3 @@ def _swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if module in replacements:
             model.set_submodule(name, replacements[module])
-
-
-def forget_tie(model: Any, head: str) -> None:
-    """Remove the head from transformers' tables of tied weights, because transformers can tie only parameters."""
-    if not is_transformers_model(model):
-        return
-    tables = {attribute: getattr(model, attribute) for attribute in _TIE_TABLES}
-    model.__dict__.setdefault("forgotten_ties", tables)
-    for attribute, table in tables.items():
-        remaining = {target: source for target, source in (table or {}).items() if not target.startswith(f"{head}.")}
-        setattr(model, attribute, remaining)
-
-
-def _recall_tie(model: nn.Module) -> None:
-    """Restore the tables that `forget_tie` changed."""
-    model.__dict__.update(model.__dict__.pop("forgotten_ties", {}))
-
-
-def untie_config(config: Any) -> None:
-    """Mark the head as untied in both the config and its text config, since readers differ in which they consult."""
-    config.tie_word_embeddings = False
-    config.get_text_config().tie_word_embeddings = False

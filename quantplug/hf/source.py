@@ -1,123 +1,124 @@
-"""Read a model's configs through transformers, and build the empty model that they describe."""
+"""An opened checkpoint: the one place from which loading, quantizing and saving learn what it holds."""
 
-import copy
-import json
-import logging
 import re
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from functools import cached_property
 
-import torch
+from quantplug import formats
+from quantplug.checkpoint.absent import with_absent_shard_hint
+from quantplug.checkpoint.hub import ModelFiles
+from quantplug.checkpoint.index import check_dense
+from quantplug.checkpoint.reader import Checkpoint, fetch_model
+from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
+from quantplug.errors import with_layer_name
+from quantplug.formats.base import LayerInfo
+from quantplug.formats.experts import split_key
+from quantplug.hf.configs import ModelConfigs, load_generation_config
+from quantplug.hf.naming import Naming
+from quantplug.hf.source_layers import LayerFinder, SourceLayer
+from quantplug.hf.unneeded import is_computed
+from quantplug.hf.validate import dense_keys, find_faults, raise_first_fault
+from quantplug.module_names import CACHE_SCALES
 
-from quantplug.checkpoint.config import read_configs
-from quantplug.errors import CheckpointError, as_checkpoint_error, printable
-from quantplug.logs import warn_once
-
-logger = logging.getLogger(__name__)
-
-_MAX_LAYERS = 1024  # transformers builds as many layers as the config says, before it sees any tensor.
-_LAYER_COUNT_KEY = re.compile(r"(n|num|num_hidden|encoder|decoder)_layers?|depth")
-_IMPLEMENTATION_KEY = re.compile(r"_?(attn|experts)_implementation(_internal)?")
-# Any other implementation may be fetched from the hub. That includes FlashAttention, where it is not installed.
-_BUILT_IN_IMPLEMENTATIONS = (None, "auto", "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
-
-
-def load_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, Any] | None]:
-    """Return the model's config as a transformers object, and its quantization config or None.
-
-    If a `recipe` is given, a model that is already quantized is refused.
-    """
-    from transformers import AutoConfig, PreTrainedConfig
-
-    content, stored_config = read_configs(folder, recipe)
-    # The config goes through a file, because only `from_pretrained` applies transformers' rules for old configs.
-    with TemporaryDirectory() as scratch, as_checkpoint_error(f"transformers cannot use {folder / 'config.json'}"):
-        Path(scratch, "config.json").write_text(json.dumps(sanitize_config(content)))
-        config = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
-        if not isinstance(config.get_text_config(), PreTrainedConfig):
-            raise ValueError(f"a {config.model_type} model has no text_config")
-    config.name_or_path = str(folder)
-    return config, stored_config
+_DRAFTER_CLASS = re.compile("eagle|speculator|draft", re.IGNORECASE)
 
 
-def load_causal_lm_configs(folder: Path, recipe: object = None) -> tuple[Any, dict[str, Any] | None]:
-    """Return what `load_configs` does, but refuse a model that is no causal language model."""
-    config, stored_config = load_configs(folder, recipe)
-    empty_model = build_empty_model(config)
-    if not empty_model.can_generate() or config.is_encoder_decoder:
-        raise CheckpointError(f"{folder} holds a {type(empty_model).__name__}, which is no causal language model")
-    return config, stored_config
+class Source(ModelConfigs):
+    """A model's configs and tensors. The weights are fetched, and their headers read, when they are first needed."""
 
+    def __init__(self, files: ModelFiles) -> None:
+        super().__init__(files)
+        self.format = None if self.stored_config is None else formats.format_of(self.stored_config)
 
-def sanitize_config(content: Any) -> Any:
-    """Return a config's JSON without what would make transformers fetch code, drive a terminal or return tuples.
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """Return the tensors. Refuse quantized ones if the config says that the model is dense."""
+        self.folder = fetch_model(self.pinned_files)
+        checkpoint = Checkpoint.in_folder(self.folder)
+        if self.format is None:
+            with with_layer_name(str(self.files.name)):
+                check_dense(checkpoint.dtypes)
+        return checkpoint
 
-    Warn of a dropped key that names code, and refuse a config with too many layers.
-    """
-    if isinstance(content, str):
-        return printable(content)
-    if isinstance(content, list):
-        return [sanitize_config(item) for item in content]
-    if not isinstance(content, dict):
-        return content
-    kept: dict[str, Any] = {}
-    for key, value in content.items():
-        if _LAYER_COUNT_KEY.fullmatch(key) and isinstance(value, int) and value > _MAX_LAYERS:
-            raise CheckpointError(f"config.json has {value} layers, past the limit of {_MAX_LAYERS}")
-        if _IMPLEMENTATION_KEY.fullmatch(key) and value not in _BUILT_IN_IMPLEMENTATIONS:
-            warn_once(logger, f"Ignoring {key}={value!r:.80} in config.json: a checkpoint may not name code to load")
-        elif key == "return_dict":
-            kept[key] = True
-        else:
-            kept[printable(key)] = sanitize_config(value)
-    return kept
+    @cached_property
+    def is_drafter(self) -> bool:
+        """Return whether this is a drafter such as EAGLE, which runs only beside a target model, and only in vLLM."""
+        import transformers
 
+        unknown_classes = [name for name in self.architectures if not hasattr(transformers, name)]
+        if "draft_vocab_size" in self.model_config or any(map(_DRAFTER_CLASS.search, unknown_classes)):
+            return True
+        # EAGLE's first release names its target's class. Its layer `fc` joins a token with the target's hidden state.
+        is_named_as_target = self.has_class and any(name.endswith("ForCausalLM") for name in self.architectures)
+        return is_named_as_target and not self.checkpoint.entries.keys().isdisjoint(("fc.weight", "model.fc.weight"))
 
-def is_known_to_transformers(content: dict[str, Any]) -> bool:
-    """Return whether transformers has this config's model type, which it lacks for a model that brings custom code."""
-    from transformers import CONFIG_MAPPING
+    @property
+    def has_model(self) -> bool:
+        """Return whether there is a transformers model to which the tensors belong."""
+        return self.has_class and not self.is_drafter
 
-    return str(content.get("model_type")) in CONFIG_MAPPING
+    @cached_property
+    def naming(self) -> Naming:
+        """Return the translation between the checkpoint's names and the model's."""
+        return Naming(self.empty_model)
 
+    @cached_property
+    def quantized(self) -> dict[str, StoredLayer]:
+        """Return the model's layers that the checkpoint stores quantized, by the model's names."""
+        return self.naming.locate_quantized(self.checkpoint, self.format) if self.format else {}
 
-def load_generation_config(folder: Path) -> Any:
-    """Return the folder's generation config, or None if it has none."""
-    from transformers import GenerationConfig
+    @cached_property
+    def layers(self) -> dict[str, SourceLayer]:
+        """Return the model's layers that are quantized or could be, by the model's names."""
+        return self._finder.model_layers(self.naming, self.quantized) if self.has_model else {}
 
-    path = folder / "generation_config.json"
-    if not path.exists():
-        return None
-    with as_checkpoint_error(f"transformers cannot use {path}"):
-        return GenerationConfig.from_pretrained(folder)
+    @cached_property
+    def drafter_layers(self) -> dict[str, SourceLayer]:
+        """Return the layers of a drafter, or of the model's multi-token prediction (MTP), by their stored names."""
+        if self.is_drafter:
+            return self._finder.projections()
+        return self._finder.mtp_layers(self.naming, self.layers, self.left_out_keys) if self.has_model else {}
 
+    @cached_property
+    def other_layers(self) -> list[SourceLayer]:
+        """Return the quantized layers that are neither the model's nor a drafter's, such as those of a tower."""
+        taken = {key for layer in (*self.layers.values(), *self.drafter_layers.values()) for key in layer.keys}
+        return [layer for layer in self._finder.quantized_layers() if taken.isdisjoint(layer.keys)]
 
-def build_empty_model(config: Any, cls: Any = None) -> Any:
-    """Build the model on the meta device. It gets a copy of the config, or of its text part if the class takes that."""
-    with as_checkpoint_error(f"transformers cannot build this {config.model_type} model"), torch.device("meta"):
-        cls = cls or _model_class(config)
-        if cls.config_class is not type(config):
-            config = config.get_text_config()
-        return cls._from_config(copy.deepcopy(config))
+    @cached_property
+    def left_out_keys(self) -> list[str]:
+        """Return the keys for which the model has no place: towers, MTP layers and the scales of a KV cache."""
+        biases = {key for layer in self.quantized.values() for key in layer.bias_keys(self.checkpoint).values()}
+        keys = dense_keys(self.checkpoint, self.format, self.quantized)
+        return [key for key in keys if not (self.naming.has_place(key) or key in biases or is_computed(key))]
 
+    @cached_property
+    def scale_keys(self) -> list[str]:
+        """Return the keys of the static scales for activations and for the KV cache."""
+        unused = self.format.unused_names if self.format else ()
+        keys = self.checkpoint.entries
+        return [key for key in keys if key.endswith(CACHE_SCALES) or split_key(self.format, key)[1] in unused]
 
-def _model_class(config: Any) -> Any:
-    """Return the class that wrote the checkpoint, or transformers' default class for the config if that is unknown.
+    def find_layer(self, name: str) -> SourceLayer | None:
+        """Return a module's weight if it is stored, even if the module is of a class that cannot be quantized."""
+        return self.layers.get(name) or self._finder.dense_layer(self.naming, name)
 
-    For a multimodal model that generates text, the class for the text part alone is preferred where there is one. Raise
-    if transformers has no class for the model.
-    """
-    import transformers
+    def check(self) -> None:
+        """Raise what `load_model` would raise, except for faults in the tensors' values.
 
-    causal_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    named_class: Any = getattr(transformers, config.architectures[0], None) if config.architectures else None
-    if getattr(named_class, "config_class", None) is type(config):
-        if causal_class and named_class.can_generate() and hasattr(config, "text_config"):
-            return causal_class
-        return named_class
-    if causal_class:
-        return causal_class
-    for table in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_MAPPING):
-        if type(config) in table:
-            return table[type(config)]
-    raise CheckpointError(f"transformers has no class for this {config.model_type} model; set its 'architectures'")
+        A drafter is not checked, and neither is a quantized model that has no class.
+        """
+        if self.is_drafter or (self.format is not None and not self.has_class):
+            return
+        empty_model = self.empty_model
+        checkpoint = self.checkpoint
+        load_generation_config(self.folder)
+        layer_infos: dict[str, LayerInfo] = {}
+        with with_absent_shard_hint(self.folder, checkpoint.entries):
+            if self.format:
+                for layer in stored_layers(checkpoint, self.format):
+                    layer_infos |= layer.read_outlines(checkpoint, self.format)
+            raise_first_fault(find_faults(empty_model, checkpoint, self.format, layer_infos))
+
+    @cached_property
+    def _finder(self) -> LayerFinder:
+        return LayerFinder(self.checkpoint, self.format)

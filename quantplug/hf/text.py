@@ -21,28 +21,34 @@ _MAIN_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_templa
 def load_tokenizer(files: ModelFiles, config: Any) -> Any:
     """Return the model's tokenizer, or None if it has none. If its files cannot be fetched, warn and return None."""
     try:
-        folder = files.fetch(_MAIN_TOKENIZER_FILES, wanted=TOKENIZER)
+        folder = _fetch_tokenizer(files)
     except CheckpointError as error:
         logger.warning("Going on without a tokenizer: %s", error)
         return None
-    return _tokenizer_in(folder, config)
+    return _tokenizer_in(folder, config, files.trust_remote_code)
 
 
 def required_tokenizer(files: ModelFiles, config: Any) -> Any:
     """Return the model's tokenizer, or raise if it has none or its files cannot be fetched."""
-    tokenizer = _tokenizer_in(files.fetch(_MAIN_TOKENIZER_FILES, wanted=TOKENIZER), config)
+    tokenizer = _tokenizer_in(_fetch_tokenizer(files), config, files.trust_remote_code)
     if tokenizer is None:
         raise CheckpointError(f"{files.name} has no tokenizer that transformers can load")
     return tokenizer
 
 
-def _tokenizer_in(folder: Path, config: Any) -> Any:
+def _fetch_tokenizer(files: ModelFiles) -> Path:
+    """Return a folder with the tokenizer's files, and with the model's Python files if those may run."""
+    code = ["*.py"] if files.trust_remote_code else []
+    return files.fetch([*_MAIN_TOKENIZER_FILES, *code], wanted=TOKENIZER)
+
+
+def _tokenizer_in(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     """Return the tokenizer in a folder, or None. Given a hub name, transformers would pass over a failed download."""
     from transformers import AutoTokenizer
 
     with as_checkpoint_error(f"transformers cannot load the tokenizer of {folder}"):
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
         except (OSError, ValueError, TypeError):
             return None
         # With no files, some classes make a tokenizer that knows only its special tokens.

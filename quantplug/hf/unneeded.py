@@ -7,11 +7,21 @@ from torch import nn
 
 from quantplug.formats import Format
 from quantplug.formats.experts import split_key
-from quantplug.module_names import CACHE_SCALES
+from quantplug.module_names import CACHE_SCALES, MTP
 
 # Old checkpoints hold tables that the model computes from its config: rotary frequencies, positions and causal masks.
 _COMPUTED = r"(^|\.)(rotary_emb\.\w+|inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$"
-_DRAFTER = re.compile(r"mtp|nextn")  # in the names of multi-token prediction's tensors, and of its config's keys
+
+
+def is_computed(key: str) -> bool:
+    """Return whether a tensor is a table that every model computes from its config."""
+    return bool(re.search(_COMPUTED, key))
+
+
+def promises_mtp(config: Any) -> bool:
+    """Return whether a model's config says that its checkpoint has layers for multi-token prediction."""
+    settings = vars(config) | vars(config.get_text_config())
+    return any(value and MTP.search(key) for key, value in settings.items())
 
 
 class UnneededTensors:
@@ -23,8 +33,7 @@ class UnneededTensors:
         self._prefix = model.base_model_prefix
         self._patterns = [_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
         self._is_writers_class = type(model).__name__ in (model.config.architectures or ())
-        settings = vars(model.config) | vars(model.config.get_text_config())
-        self._has_drafter = any(value and _DRAFTER.search(key) for key, value in settings.items())
+        self._has_drafter = promises_mtp(model.config)
 
     def includes(self, key: str, name: str) -> bool:
         """Return whether a tensor that fills no parameter may be left out. `name` is the model's spelling of `key`."""

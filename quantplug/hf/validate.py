@@ -1,41 +1,24 @@
 """Check that a checkpoint's tensors fit the model of its config. Only shapes are compared, so nothing is allocated."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from quantplug import formats
-from quantplug.checkpoint.absent import with_absent_shard_hint
 from quantplug.checkpoint.reader import Checkpoint
-from quantplug.checkpoint.stored_layer import StoredLayer, stored_layers
+from quantplug.checkpoint.stored_layer import StoredLayer
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import LayerInfo
 from quantplug.hf.experts import join_fused
 from quantplug.hf.modules import biases_of, check_shapes, matrices_of
 from quantplug.hf.naming import Naming
-from quantplug.hf.source import build_empty_model, load_configs, load_generation_config
 from quantplug.hf.unneeded import UnneededTensors
 from quantplug.module_names import EXPERT_BIASES, PROJECTIONS
 from quantplug.scheme import is_code_dtype
 
 _MAX_BUFFER_BYTES = 1 << 30  # This bounds each mask or table that a model computes from its config alone.
-
-
-def check_folder(folder: Path, checkpoint: Checkpoint) -> None:
-    """Raise what `load_model` would raise for this folder, except for faults in the tensors' values."""
-    config, stored_config = load_configs(folder)
-    load_generation_config(folder)
-    fmt = None
-    layer_infos: dict[str, LayerInfo] = {}
-    with with_absent_shard_hint(folder, checkpoint.entries):
-        if stored_config is not None:
-            fmt = formats.format_of(stored_config)
-            for layer in stored_layers(checkpoint, fmt):
-                layer_infos |= layer.read_outlines(checkpoint, fmt)
-        raise_first_fault(find_faults(build_empty_model(config), checkpoint, fmt, layer_infos))
 
 
 def raise_first_fault(faults: Iterator[str]) -> None:

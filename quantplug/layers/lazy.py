@@ -76,5 +76,10 @@ class LazyWeight(Tensor):
         return f"LazyWeight({list(self.shape)}, {self.dtype}, {self.device})"
 
 
+def unpacked(tensor: Tensor) -> Tensor:
+    """Return the values of a lazy tensor as a plain one, and any other tensor as it is."""
+    return tensor.unpack() if isinstance(tensor, LazyWeight) else tensor
+
+
 def _refuse_write() -> NoReturn:
     raise RuntimeError("a quantized weight cannot be changed in place; call quantplug.dequantize_model first")

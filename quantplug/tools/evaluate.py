@@ -14,9 +14,10 @@ from torch import Tensor
 from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.reader import fetch_model, weight_files
 from quantplug.errors import OptionError
+from quantplug.hf.card import Divergence
+from quantplug.hf.configs import ModelConfigs
 from quantplug.hf.corpus import HUB_CHARACTERS, check_text_source, read_text
 from quantplug.hf.corpus.tokens import first_tokens, leading_tokens
-from quantplug.hf.source import load_causal_lm_configs
 from quantplug.hf.text import check_length, check_token_ids, load_tokenizer, max_sequence_length, required_tokenizer
 from quantplug.tools.generate import size_of
 from quantplug.tools.loading import check_recipe, load_by_recipe
@@ -49,15 +50,6 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Divergence:
-    """The KL divergence of a model from its source, in nats a token, and the number of tokens that it was taken on."""
-
-    kl_divergence: float
-    standard_error: float | None  # A text of one window gives none.
-    tokens: int
-
-
-@dataclass(frozen=True)
 class _Candidate:
     """A model to score: a checkpoint as it is stored, or under a recipe."""
 
@@ -86,9 +78,9 @@ def evaluate_models(
     check_text_source(text)
     first = models[0]
     checkpoints = dict.fromkeys([*models, reference] if reference else models)
-    loaded_configs = {files: load_causal_lm_configs(files.fetch_configs()) for files in checkpoints}
-    configs = {files: config for files, (config, _) in loaded_configs.items()}
-    is_first_dense = loaded_configs[first][1] is None
+    opened = {files: ModelConfigs(files) for files in checkpoints}
+    configs = {files: each.causal_lm_config() for files, each in opened.items()}
+    is_first_dense = opened[first].stored_config is None
 
     context = context or min(_DEFAULT_CONTEXT, *map(max_sequence_length, configs.values()))
     for config in configs.values():
@@ -120,13 +112,13 @@ def measure_divergence(
     folder: Path, source: ModelFiles, text: str | Path, device: torch.device, max_tokens: int = _CARD_TOKENS
 ) -> Divergence:
     """Measure a finished folder against the model that it was made from, on the start of a text."""
-    config, _ = load_causal_lm_configs(source.fetch_configs())
+    config = ModelConfigs(source).causal_lm_config()
     context = min(_CARD_CONTEXT, max_sequence_length(config))
     result = replace(source, name=folder, revision=None)  # It has the source's own code, if that has any.
     evaluation = evaluate_models([result], text, device, reference=source, context=context, max_tokens=max_tokens)
     measured = evaluation.results[-1].score
     assert measured.kl_divergence is not None
-    return Divergence(measured.kl_divergence, measured.kl_divergence_error, evaluation.tokens)
+    return Divergence(measured.kl_divergence, measured.kl_divergence_error, evaluation.tokens, str(text))
 
 
 def read_tokens(tokenizer: Any, text: str | Path, max_tokens: int | None) -> Tensor:

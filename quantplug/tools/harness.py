@@ -10,7 +10,7 @@ import torch
 
 from quantplug.checkpoint.hub import ModelFiles
 from quantplug.errors import OptionError
-from quantplug.hf.source import load_causal_lm_configs
+from quantplug.hf.configs import ModelConfigs
 from quantplug.hf.text import required_tokenizer
 from quantplug.tools.loading import load_by_recipe
 
@@ -35,7 +35,7 @@ def run_harness(files: ModelFiles, dtype: torch.dtype | None, device: torch.devi
         def __init__(self, pretrained: str, **options: Any) -> None:
             if ignored := sorted(_LOADING_ARGUMENTS & options.keys()):
                 raise OptionError(f"quantplug loads the model, so --model_args cannot set {', '.join(ignored)}")
-            config, _ = load_causal_lm_configs(files.fetch_configs())
+            config = ModelConfigs(files).causal_lm_config()
             options = {"tokenizer": required_tokenizer(files, config), "backend": "causal"} | options
             model = load_by_recipe(files, dtype, device, None)
             with patch.object(model, "tie_weights", lambda: None):  # Loading has tied what is to be tied.

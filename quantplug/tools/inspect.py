@@ -18,7 +18,7 @@ from quantplug.checkpoint.reader import Checkpoint, HubCheckpoint, hub_weight_fi
 from quantplug.checkpoint.stored_layer import NONE_QUANTIZED, StoredLayer, stored_layers
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import LayerInfo
-from quantplug.hf.source import build_empty_model, load_configs
+from quantplug.hf.configs import ModelConfigs
 from quantplug.hf.validate import find_faults
 from quantplug.module_names import EMBEDDING, PROJECTIONS, canonical_key
 from quantplug.quantizers import random_weight
@@ -189,8 +189,7 @@ def _compare_with_model(
 ) -> None:
     """Add a fault for each tensor that does not fit the model, or a note if transformers cannot build the model."""
     try:
-        config, _ = load_configs(folder)
-        empty_model = build_empty_model(config)
+        empty_model = ModelConfigs(ModelFiles(folder)).empty_model
     except CheckpointError as error:
         report.notes.append(f"The tensors were not compared with a model: {error}")
         return

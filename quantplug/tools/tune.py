@@ -13,8 +13,8 @@ from quantplug import formats
 from quantplug.checkpoint.hub import ModelFiles
 from quantplug.checkpoint.targets import Role, Targets
 from quantplug.errors import CheckpointError, KernelError, OptionError
+from quantplug.hf.configs import ModelConfigs
 from quantplug.hf.modules import output_head
-from quantplug.hf.source import build_empty_model, load_configs
 from quantplug.kernels import KERNELS, prepare
 from quantplug.kernels.base import TOLERANCE, TOLERANCE_8BIT
 from quantplug.kernels.cuda import CudaKernel
@@ -72,10 +72,10 @@ def layer_shapes(
     Raise if the model has none.
     """
     files = ModelFiles.of(model)
-    config, stored_config = load_configs(files.fetch_configs(), recipe)
-    fmt = None if stored_config is None else formats.format_of(stored_config)
-    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    empty_model = build_empty_model(config)
+    configs = ModelConfigs(files)
+    fmt = None if configs.stored_config is None or recipe else formats.format_of(configs.stored_config)
+    dtype = torch.float16 if configs.dtype == torch.float16 else torch.bfloat16
+    empty_model = configs.empty_model
     targets = Targets.of_config(fmt.config) if fmt else Targets()
     modules = dict(empty_model.named_modules())
 

@@ -90,7 +90,8 @@ def test_every_command_reads_only_its_revision(hub, tmp_path, text):
     for model, out in ((remote, tmp_path / "a"), ([folder], tmp_path / "b")):
         command("quantize", *model, out, "--recipe", "int4-g32")
     written = [{path.name: path.read_bytes() for path in (tmp_path / out).iterdir()} for out in "ab"]
-    assert written[0] == written[1]
+    cards = [files.pop("README.md").decode() for files in written]
+    assert written[0] == written[1] and f"base_model: {NAME}" in cards[0] and "base_model" not in cards[1]
 
 
 def test_revision_of_no_hub_name_is_refused(source, text):

@@ -28,10 +28,9 @@ def starts_in(shard):
 def test_any_tensors_come_back_whole_and_aligned(forms, shard_bytes):
     tensors = {f"é{i}": (torch.rand(shape) * 9).to(dtype).transpose(0, -1) for i, (dtype, shape) in enumerate(forms)}
     with tempfile.TemporaryDirectory() as temporary:
-        writer = ShardWriter(folder := Path(temporary), shard_bytes)
-        for key, tensor in tensors.items():
-            writer.add({key: tensor})
-        writer.finish()
+        with ShardWriter(folder := Path(temporary), shard_bytes) as writer:
+            for key, tensor in tensors.items():
+                writer.add({key: tensor})
         shards = {shard.name: load_file(shard) for shard in folder.glob("*.safetensors")}
         read = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
         torch.testing.assert_close(read, tensors, rtol=0, atol=0)

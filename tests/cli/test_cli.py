@@ -132,7 +132,6 @@ def test_torchao_recipe(name, dense):
     [
         ("generate DENSE --recipe int4-g6e", "unknown recipe"),
         ("generate DENSE --recipe torchao:int4", "torchao's are int4wo"),
-        ("generate GPTQ --recipe int4", "takes no recipe"),
         ("generate DENSE --kernel marlin", "the kernels are"),
         ("generate DENSE --device gpu", "cannot be used here"),
         ("generate DENSE --prompt a --interactive", "give one of"),

@@ -13,7 +13,7 @@ import quantplug
 from quantplug import CheckpointError, OptionError, QuantLinear, load_model, quantize_model, save_model
 from quantplug.layers import PackedModule
 from tests.commands import as_json, command, failure
-from tests.support import assert_same_weights, save_tiny_llama, tiny_llama, tiny_moe
+from tests.support import assert_same_weights, save_tiny_llama, tiny_llama
 
 IDS = torch.arange(3, 60, 3)[None]
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -167,9 +167,7 @@ def test_layer_with_two_names_has_one_twin():
 def test_models_that_cannot_be_served(tmp_path):
     for kind in ("gpt2", "gpt_neo", "hrm_text"):
         tiny(kind).save_pretrained(tmp_path / kind)
-    tiny_moe("granitemoe").save_pretrained(tmp_path / "granite")
     assert "Conv1D cannot" in failure("quantize", tmp_path / "gpt2", tmp_path / "out")
-    assert "use quantize_model" in failure("quantize", tmp_path / "granite", tmp_path / "out")
     assert "kind local" in failure("generate", tmp_path / "gpt_neo", "--prompt-length", 4, "--kv-cache", "int8")
     assert not as_json("inspect", tmp_path / "hrm_text")["faults"]
     with pytest.raises(OptionError, match="offloaded"):

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from quantplug import CheckpointError, QuantExperts, dequantize_model, load_model, save_model
 from quantplug.tools.inspect import inspect_checkpoint
-from quantplug.tools.quantize import quantize_checkpoint
+from quantplug.tools.quantize import Job, quantize_checkpoint
 from tests.arrangements import ARRANGEMENTS, WRITERS, block_fp8, fp8_by_halves, with_random_biases, write_experts
 from tests.checkpoints import change_tensors
 from tests.engines import logits_of
@@ -122,7 +122,7 @@ def test_no_gate_or_a_gate_of_the_class(build, arrangement, stored_as, tmp_path)
     model.load_state_dict(model.state_dict())
     save_model(model, tmp_path / "again")
     assert_loads_as(tmp_path / "again", twin)
-    quantize_checkpoint(folder, tmp_path / "converted", format="gptq")
+    quantize_checkpoint(folder, tmp_path / "converted", Job(format="gptq"))
     assert_loads_as(tmp_path / "converted", twin)
     assert_same_logits(dequantize_model(model), twin)
 

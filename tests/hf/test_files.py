@@ -78,12 +78,16 @@ def test_weight_file_must_be_inside_the_folder(name, source, tmp_path):
     assert "no file inside its folder" in failure("quantize", source, tmp_path / "out")
 
 
-def test_adapter_is_warned_of_and_kept_apart(source, tmp_path, caplog):
+def test_adapter_is_warned_of_and_copied_apart(source, tmp_path, caplog):
     peft = pytest.importorskip("peft")
     peft.get_peft_model(load_model(source, device="cpu"), peft.LoraConfig()).save_pretrained(source)
     load_model(source, device="cpu")
     command("quantize", source, tmp_path / "out")
-    assert caplog.text.count("holds a PEFT adapter") == 2 and not list((tmp_path / "out").glob("adapter*"))
+    assert "holds a PEFT adapter" in caplog.text and "is not merged, but copied" in caplog.text
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        assert (tmp_path / "out/adapter" / name).read_bytes() == (source / name).read_bytes()
+    adapted = peft.PeftModel.from_pretrained(load_model(tmp_path / "out", device="cpu"), tmp_path / "out/adapter")
+    assert any("lora_A" in key for key in adapted.state_dict())
     assert not any("lora" in key for key in load_file(tmp_path / "out/model.safetensors"))
 
 

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from quantplug import (
     OptionError,
-    QuantLinear,
     dequantize_model,
     hf,
     load_model,
@@ -146,10 +145,15 @@ def test_skipped_experts_take_a_rule_a_projection(tmp_path):
     assert_loads_as(tmp_path / "out", quantize_model(dense, "int8", ["experts", "lm_head"]))
 
 
-def test_skip_warns_of_the_head_and_may_name_what_is_quantized_already(caplog):
+@pytest.mark.parametrize("skip", [None, [], ["mlp"]])
+def test_no_skip_quantizes_or_unties_the_head(skip):
+    model = quantize_model(tiny_llama(tie_word_embeddings=True), skip=skip)
+    assert model.lm_head.weight is model.model.embed_tokens.weight and model.config.tie_word_embeddings
+
+
+def test_skip_may_name_what_is_quantized_already():
     model = quantize_model(tiny_llama(), skip=["mlp"])
-    assert isinstance(model.lm_head, QuantLinear) and "lm_head is quantized too" in caplog.text
-    assert len(packed_names(quantize_model(model, skip=["self_attn"]))) == 2 * 7 + 1
+    assert len(packed_names(quantize_model(model, skip=["self_attn"]))) == 2 * 7
 
 
 def test_what_was_frozen_is_frozen_again():
@@ -189,7 +193,7 @@ def test_model_that_is_dense_again_is_prepared_as_any_dense_one():
 
 
 EXPERT_PARAMETERS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
-CURE = "skip=['experts', 'lm_head']"
+CURE = "skip=['experts']"
 
 
 def test_lora_on_quantized_experts_alone_is_refused():

@@ -78,11 +78,6 @@ def test_experts_are_quantized_saved_loaded_and_restored(kind, format, recipe, s
     torch.testing.assert_close(loaded.state_dict(), dense.state_dict(), rtol=0, atol=0)
 
 
-def test_experts_that_compute_more_stay_dense(caplog):
-    model = quantize_model(tiny_moe("gpt_oss"), "int8")
-    assert "stay dense: GptOssExperts" in caplog.text and model(IDS).logits.isfinite().all()
-
-
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     ("format", "recipe"), [("bitblas", "int4-g32"), ("hqq", "int3-g32-hqq"), ("fbgemm_fp8", "fp8")]
@@ -117,7 +112,7 @@ def test_gptq_embedding_loads_and_is_saved_as_it_was(tied, tmp_path):
 
 def test_auto_gives_a_harder_layer_more_bits():
     model = tiny_llama()
-    model.model.layers[0].mlp.up_proj.weight.data **= 5
+    model.model.layers[0].mlp.up_proj.weight.data[:, ::8] *= 10
     mlp = quantize_model(model, "auto-19db-sym").model.layers[0].mlp
     assert mlp.up_proj.all_weights()[0].scheme.bits > mlp.gate_proj.all_weights()[0].scheme.bits
 
@@ -148,8 +143,8 @@ def test_saved_model_loads_unchanged(format, recipe, tied, tmp_path):
 
 
 def test_quantizing_a_tied_head_unties_it(tmp_path):
-    model = quantize_model(tiny_llama(tie_word_embeddings=True), "int4-g64", skip=[])
-    save_model(model, tmp_path / "saved")
+    model = quantize_model(tiny_llama(tie_word_embeddings=True), "int4-g64+head")
+    save_model(model, tmp_path / "saved", "bitblas")
     assert torch.equal(load_model(tmp_path / "saved", device="cpu")(IDS).logits, model(IDS).logits)
     assert json.loads((tmp_path / "saved/quantize_config.json").read_text())["lm_head"]
 

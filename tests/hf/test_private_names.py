@@ -12,7 +12,7 @@ from tests.support import tiny_llama, tiny_moe
 
 # Each entry maps a name to the file that needs it.
 IMPORTABLE = {
-    "torch._dynamo:OptimizedModule": "hf/convert.py",
+    "torch._dynamo:OptimizedModule": "hf/modules.py",
     "torch._dynamo.exc:TorchDynamoException": "tools/decoding.py",
     "torch.cuda.memory:_dump_snapshot": "tools/generate.py",
     "torch.cuda.memory:_record_memory_history": "tools/generate.py",
@@ -24,8 +24,11 @@ IMPORTABLE = {
     "transformers.core_model_loading:WeightConverter.convert": "hf/naming.py",
     "transformers.core_model_loading:dot_natural_key": "hf/naming.py",
     "transformers.core_model_loading:rename_source_key": "hf/naming.py",
-    "transformers.core_model_loading:revert_weight_conversion": "hf/naming.py",
+    "transformers.core_model_loading:revert_weight_conversion": "hf/spelling.py",
+    "transformers.dynamic_module_utils:custom_object_save": "hf/save.py",
+    "transformers.dynamic_module_utils:get_class_from_dynamic_module": "hf/configs.py",
     "transformers.integrations.moe:_default_apply_gate": "hf/experts.py",
+    "transformers.modeling_utils:remove_tied_weights_from_state_dict": "hf/encoding.py",
     "transformers.models.falcon.modeling_falcon:FalconLinear": "hf/modules.py",
     "transformers.models.gpt_oss.modeling_gpt_oss:GptOssExperts": "hf/experts.py",
     "transformers.models.llama4.modeling_llama4:Llama4TextExperts": "hf/experts.py",
@@ -66,7 +69,7 @@ def saved_head():
 
 # Each entry is a function that makes an object, an attribute of that object, and the file that needs it.
 ATTRIBUTES = [
-    (compiled, "_orig_mod", "hf/convert.py"),
+    (compiled, "_orig_mod", "hf/modules.py"),
     (dispatched, "_hf_hook", "hf/quantizer.py"),
     (experts, "_apply_gate", "hf/experts.py"),
     (experts, "act_fn", "hf/experts.py"),
@@ -78,14 +81,15 @@ ATTRIBUTES = [
     (lora_layer, "lora_A", "hf/experts.py"),
     (saved_head, "original_module", "hf/modules.py"),
     (tiny_llama, "_buffers", "hf/calibration/blocks.py"),
-    (tiny_llama, "_from_config", "hf/source.py"),
+    (tiny_llama, "_from_config", "hf/configs.py"),
     (tiny_llama, "_hf_peft_config_loaded", "hf/quantizer.py"),
     (tiny_llama, "_keys_to_ignore_on_load_missing", "hf/naming.py"),
     (tiny_llama, "_keys_to_ignore_on_load_unexpected", "hf/placeholders.py"),
+    (tiny_llama, "_keys_to_ignore_on_save", "hf/encoding.py"),
     (tiny_llama, "_parameters", "hf/calibration/blocks.py"),
     (tiny_llama, "_supports_default_dynamic_cache", "tools/decoding.py"),
-    (tiny_llama, "_tied_weights_keys", "hf/replace.py"),
-    (tiny_llama, "all_tied_weights_keys", "hf/replace.py"),
+    (tiny_llama, "_tied_weights_keys", "hf/ties.py"),
+    (tiny_llama, "all_tied_weights_keys", "hf/ties.py"),
 ]
 
 

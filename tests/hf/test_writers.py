@@ -14,8 +14,9 @@ import quantplug
 from quantplug import CheckpointError, dequantize_model, load_model, save_model
 from quantplug.layers import PackedModule
 from quantplug.tools.inspect import inspect_checkpoint
-from quantplug.tools.quantize import quantize_checkpoint
+from quantplug.tools.quantize import Job, quantize_checkpoint
 from tests.engines import logits_of
+from tests.families import tensors_in
 from tests.support import KEEP_16_BITS, WRITERS_FIXTURES, assert_same_weights, changed_fixture, writers_fixture
 
 each_fixture = pytest.mark.parametrize("name", WRITERS_FIXTURES)
@@ -75,12 +76,12 @@ def test_saved_again_with_no_loss(name, tmp_path):
 @each_fixture
 def test_conversion_is_lossless_or_refused(name, tmp_path):
     folder = writers_fixture(name)[0]
-    if name in ("bitnet_bitlinear", "bnb_nf4_double", "gptoss_mxfp4_moe"):
+    if name in ("bitnet_bitlinear", "bnb_nf4_double"):
         with pytest.raises(CheckpointError, match="cannot hold"):
-            quantize_checkpoint(folder, tmp_path / "out", format="compressed-tensors")
+            quantize_checkpoint(folder, tmp_path / "out", Job(format="compressed-tensors"))
         assert not (tmp_path / "out").exists()
         return
-    quantize_checkpoint(folder, tmp_path / "out", format="compressed-tensors")
+    quantize_checkpoint(folder, tmp_path / "out", Job(format="compressed-tensors"))
     assert_same_weights(loaded(tmp_path / "out"), loaded(folder))
     assert {path.name for path in (tmp_path / "out").glob("*config.json")} == {"config.json"}
 
@@ -285,10 +286,11 @@ def test_tensors_that_change_what_a_layer_means(name, config, key, message, tmp_
 
 
 @pytest.mark.parametrize("leaf", ["scale", "proj.output_scale"])
-def test_cache_scales_are_named_where_they_would_be_lost(leaf, tmp_path, caplog):
+def test_cache_scales_survive_conversion(leaf, tmp_path):
     scales = {f"model.layers.0.self_attn.{side}_{leaf}": torch.tensor([0.5]) for side in "kv"}
     folder = changed_fixture("ct_fp8_tensor_static", tmp_path / "model", tensors=lambda t: t.update(scales))
     assert_gives_its_logits(loaded(folder), "ct_fp8_tensor_static")
-    assert "KV-cache scales are for vLLM" in caplog.text
-    with pytest.raises(CheckpointError, match="lose the KV-cache scales"):
-        quantize_checkpoint(folder, tmp_path / "out", format="compressed-tensors")
+    quantize_checkpoint(folder, tmp_path / "out", Job(format="compressed-tensors"))
+    save_model(loaded(folder), tmp_path / "saved")
+    for result in ("out", "saved"):
+        assert scales.items() <= tensors_in(tmp_path / result).items()

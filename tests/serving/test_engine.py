@@ -81,7 +81,7 @@ def test_config_as_people_save_it(engines, tmp_path):
 def test_unlike_parts_biases_and_a_padded_quantized_head(engines, tmp_path):
     model = tiny_llama(attention_bias=True, mlp_bias=True).half()
     quantplug.quantize_model(model, "int8-g32", skip=["q_proj", "k_proj", "o_proj", "mlp"])
-    quantplug.quantize_model(model, "int4-g64", skip=["layers.0.self_attn.k_proj", "layers.1.mlp"])
+    quantplug.quantize_model(model, "int4-g64+head", skip=["layers.0.self_attn.k_proj", "layers.1.mlp"])
     quantplug.save_model(model, tmp_path / "model", "bitblas")
     options = {"quantization": "gptq_bitblas", "model_loader_extra_config": {"enable_weights_track": True}}
     assert_serves(*engines.run(tmp_path / "model", IDS, **options), quantplug.dequantize_model(model).float())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantplug.hf.experts import bias_rows, expert_hidden_state, has_gate
 from quantplug.hf.modules import matrices_of
 from quantplug.packing import row_chunks
 from quantplug.quantizers.calibrated import Rounded, Statistics, quantize_calibrated
@@ -49,23 +50,30 @@ class _RoutedTokens:
 def calibrate_experts(module: Any, calls: Iterable[Sequence[Tensor]], scheme: Scheme, dtype: torch.dtype) -> Rounded:
     """Quantize all experts of a module. `calls` holds the module's tensor arguments for each batch.
 
-    An expert's gate and up projections are rounded first. Its down projection then makes up for their error.
+    An expert's gate, if it has one, and its up projection are rounded first.
+    Its down projection then makes up for their error.
     """
-    gate, up, down = by_projection(matrices_of(module))
-    intermediate_size, hidden_size = gate[0].shape
+    gate, up, down = by_projection(matrices_of(module), has_gate(module))
+    gate_biases, up_biases, _ = by_projection(bias_rows(module), has_gate(module))
+    firsts = [gate, up] if gate else [up]
+    first_biases = [biases for biases in (gate_biases, up_biases) if biases]
+    intermediate_size, hidden_size = up[0].shape
     max_columns = max(intermediate_size, hidden_size)
-    tokens = _RoutedTokens(calls, len(gate), max_columns)
+    tokens = _RoutedTokens(calls, len(up), max_columns)
 
-    def intermediate(inputs: Tensor, gate_matrix: Tensor, up_matrix: Tensor) -> Tensor:
-        return module.act_fn(inputs @ gate_matrix.T) * (inputs @ up_matrix.T)
+    def intermediate(expert: int, inputs: Tensor, matrices: Iterable[Tensor]) -> Tensor:
+        results = [inputs @ matrix.T for matrix in matrices]
+        for result, biases in zip(results, first_biases, strict=False):
+            result += biases[expert]
+        return expert_hidden_state(module, results)
 
     by_expert: list[tuple[QuantWeight, ...]] = []
     errors = tokens.x.new_zeros(hidden_size)
     values_per_expert = max_columns * max(max_columns, 2 * intermediate_size)
-    for chunk in row_chunks(len(gate), values_per_expert, values=_BATCH_VALUES):
+    for chunk in row_chunks(len(up), values_per_expert, values=_BATCH_VALUES):
         experts = range(chunk.start, chunk.stop)
 
-        batch = [Statistics([gate[expert], up[expert]], is_expert=True) for expert in experts]
+        batch = [Statistics([matrices[expert] for matrices in firsts], is_expert=True) for expert in experts]
         for expert, statistics in zip(experts, batch, strict=True):
             inputs, token_weights, _ = tokens.for_expert(expert)
             statistics.add(inputs * token_weights)
@@ -74,8 +82,10 @@ def calibrate_experts(module: Any, calls: Iterable[Sequence[Tensor]], scheme: Sc
         batch = [Statistics([down[expert]], is_expert=True) for expert in experts]
         for expert, statistics, pair in zip(experts, batch, gate_up_pairs, strict=True):
             inputs, token_weights, routed_count = tokens.for_expert(expert)
-            down_input = intermediate(inputs, *(weight.dequantize(torch.float32) for weight in pair)) * token_weights
-            input_error = intermediate(inputs, gate[expert], up[expert]) * token_weights - down_input
+            rounded = (weight.dequantize(torch.float32) for weight in pair)
+            dense = (matrices[expert] for matrices in firsts)
+            down_input = intermediate(expert, inputs, rounded) * token_weights
+            input_error = intermediate(expert, inputs, dense) * token_weights - down_input
             statistics.add(down_input, input_error)
             errors += (input_error[:routed_count] @ down[expert].T).square().sum(0)
         rounded_downs = quantize_calibrated(batch, scheme, dtype)

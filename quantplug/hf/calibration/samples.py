@@ -18,14 +18,13 @@ from quantplug.hf.corpus import HUB_CHARACTERS, read_text
 from quantplug.hf.corpus.tokens import first_tokens, in_chunks, leading_tokens
 from quantplug.hf.experts import is_experts
 from quantplug.hf.modules import can_pack, matrices_of
+from quantplug.hf.request import SELF
 from quantplug.hf.text import check_token_ids, max_sequence_length, without_cudnn_attention
 from quantplug.logs import warn_once
 from quantplug.packing import ceil_div
 from quantplug.progress import progress_bar
 
 logger = logging.getLogger(__name__)
-
-SELF = "self"
 
 _SAMPLE_LENGTH = 256  # Many short samples give a better model than a few long ones.
 _MIN_SAMPLE_LENGTH = 4

@@ -22,8 +22,9 @@ from quantplug.hf.calibration.blocks import (
 from quantplug.hf.calibration.experts import calibrate_experts
 from quantplug.hf.calibration.linear import LayerInput, add_batch, join_gradients, run_up_to, trace
 from quantplug.hf.calibration.sensitivity import mixing_gradients
+from quantplug.hf.configs import is_causal_lm
 from quantplug.hf.experts import is_experts
-from quantplug.hf.modules import has_quantized_layers, matrices_of, output_head
+from quantplug.hf.modules import has_quantized_layers, matrices_of, output_head, weights_of
 from quantplug.logs import warn_once
 from quantplug.module_names import has_parts
 from quantplug.progress import progress_bar
@@ -51,12 +52,17 @@ class Calibrated:
     group: str  # This names the first of the layers that share this layer's input, which vLLM may fuse.
 
 
+def run_now(_step: str, compute: Callable[[], Any]) -> Any:
+    """Compute a step's result. This is the `StepRunner` of a run that keeps nothing."""
+    return compute()
+
+
 def check_calibratable(model: Any) -> None:
     """Raise unless the model is a dense causal language model whose weights are all loaded and finite."""
-    if not (output_head(model) and model.can_generate()) or model.config.is_encoder_decoder:
+    if not (output_head(model) and is_causal_lm(model)):
         raise OptionError(f"calibration needs a causal language model, not a {type(model).__name__}")
     if has_quantized_layers(model):
-        raise OptionError("calibration needs the dense model, but this one has quantized layers")
+        raise OptionError("calibration needs the dense model, but this one has quantized layers; call dequantize_model")
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise OptionError(f"{name} is offloaded or was never loaded; load the model on the CPU")
@@ -109,7 +115,7 @@ def calibrate(
     schemes: Mapping[str, Scheme],
     samples: Tensor,
     device: torch.device,
-    run_step: StepRunner = lambda _, compute: compute(),
+    run_step: StepRunner = run_now,
     label: str = "Calibrating",
 ) -> dict[str, Calibrated]:
     """Calibrate each layer that `schemes` names, and return the results by name. The model is not changed.
@@ -240,7 +246,7 @@ class _Block:
     def _use_results(self, results: Mapping[str, Calibrated]) -> None:
         """Dequantize any new results for this block's layers, so that `_quantized` applies them from now on."""
         for layer, name in self.names.items():
-            parameters = [parameter for parameter in layer.parameters() if parameter.dim() > 1]
+            parameters = list(weights_of(layer).values())
             if name not in results or parameters[0] in self._dequantized:
                 continue
             self._dequantized |= {parameter: torch.empty_like(parameter) for parameter in parameters}

@@ -1,0 +1,64 @@
+"""What a checkpoint is to hold, before its format is known. Large tensors are made only when they are written."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from quantplug import formats
+from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules
+from quantplug.layers.parts import Weight
+from quantplug.scheme import Scheme
+from quantplug.weight import QuantWeight
+
+
+@dataclass(frozen=True)
+class PlannedLayer:
+    """A quantized layer to write."""
+
+    stored: StoredLayer
+    outlines: Sequence[Weight]  # These have the weights' schemes, shapes and groups, but need not have their values.
+    make_weights: Callable[[], Sequence[Weight]]
+    biases: Sequence[Tensor] = ()  # Experts may have one for each matrix.
+    module_name: str = ""  # This is the model's name for it, unless the model lacks it.
+
+    @property
+    def scheme(self) -> Scheme:
+        """Return the scheme of the layer's first quantized matrix. A recipe gives all of them the same."""
+        return next(outline.scheme for outline in self.outlines if isinstance(outline, QuantWeight))
+
+
+@dataclass(frozen=True)
+class PlannedTensors:
+    """Dense tensors to write, which are read or computed together."""
+
+    outlines: Mapping[str, Tensor]  # These have the tensors' shapes and dtypes, by key.
+    make_tensors: Callable[[], Mapping[str, Tensor]]
+
+
+@dataclass
+class Contents:
+    """Everything in a checkpoint but its small files. All names are the checkpoint's."""
+
+    model_config: dict[str, Any]
+    model: Any = None  # This is a transformers model with the same modules, if there is any. It may be empty.
+    layers: list[PlannedLayer] = field(default_factory=list)
+    tensors: list[PlannedTensors] = field(default_factory=list)
+    # These are the source's static scales for activations and the KV cache, and the format that gives them a meaning.
+    scales: dict[str, Tensor] = field(default_factory=dict)
+    source_format: formats.Format | None = None
+    is_converted: bool = False  # The layers hold the source's codes, and were not quantized anew.
+
+    def outlines(self, format: str) -> dict[str, QuantWeight]:
+        """Return each quantized matrix as the format describes it, by name. Raise if it cannot hold a layer."""
+        by_layer = (layer.stored.outlines(format, layer.outlines) for layer in self.layers)
+        return {name: outline for outlines in by_layer for name, outline in outlines.items()}
+
+    def dense_names(self) -> list[str]:
+        """Return the modules that stay dense, and that a reader could take for quantized."""
+        names = dense_modules({key: tensor.shape for each in self.tensors for key, tensor in each.outlines.items()})
+        for layer in self.layers:
+            matrices = zip(layer.stored.matrix_names, layer.outlines, strict=True)
+            names += [name for name, outline in matrices if isinstance(outline, Tensor)]
+        return names

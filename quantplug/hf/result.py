@@ -1,0 +1,106 @@
+"""Write planned contents as a checkpoint's tensors and configs, in a given format or in the best that holds them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from quantplug import formats
+from quantplug.checkpoint.writer import ShardWriter, warn_unless_finite, write_configs
+from quantplug.errors import CheckpointError
+from quantplug.hf.contents import Contents, PlannedLayer
+from quantplug.hf.readers import formats_to_try, readers_of
+from quantplug.module_names import CACHE_SCALES
+from quantplug.progress import track
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+MAX_SHARD_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Written:
+    """A summary of the checkpoint that was written."""
+
+    format: str
+    schemes: dict[str, str]  # This describes each quantized matrix, by name.
+    bytes: int  # The tensors take this many.
+    readers: list[str] = field(default_factory=list)  # These programs open the checkpoint, besides quantplug.
+
+
+class _UnfitFormatError(CheckpointError):
+    """A format cannot hold the contents, although another may."""
+
+
+class Encoder:
+    """The encoding of one checkpoint's contents in one format."""
+
+    def __init__(self, contents: Contents, format: str) -> None:
+        """Describe the contents, and raise if their schemes and shapes show that the format cannot hold them."""
+        self.contents = contents
+        with _blaming_format():
+            self.outlines = contents.outlines(format)
+            self.config: dict[str, Any] = formats.describe(self.outlines, format, contents.dense_names())
+        self.format = formats.format_of(self.config)
+
+    def layer_tensors(self, layer: PlannedLayer) -> dict[str, Tensor]:
+        """Make a layer's weights, and return its tensors by key."""
+        weights = layer.make_weights()
+        with _blaming_format():
+            return layer.stored.encode(self.format, weights, layer.biases)
+
+    def scales(self) -> dict[str, Tensor]:
+        """Return the source's static scales that the result keeps, and warn of the others."""
+        kept = {key: scale for key, scale in self.contents.scales.items() if key.endswith(CACHE_SCALES)}
+        if lost := self.contents.scales.keys() - kept.keys():
+            logger.warning("The result lacks the static scales of activations, such as %s", min(lost))
+        return kept
+
+
+def in_best_format(contents: Contents, format: str | None, use: Callable[[Encoder], Result]) -> Result:
+    """Return what `use` gives for an encoder in `format`, or else in the first format that turns out to fit.
+
+    Only a weight's values may show that a format cannot hold it, so `use` may be cut short and called again.
+    """
+    *preferred, last = [format] if format else formats_to_try(contents)
+    for candidate in preferred:
+        try:
+            return use(Encoder(contents, candidate))
+        except _UnfitFormatError as error:
+            logger.debug("Not saving as %s, since %s", candidate, error)
+    return use(Encoder(contents, last))
+
+
+def write_result(contents: Contents, format: str | None, folder: Path, shard_bytes: int = MAX_SHARD_BYTES) -> Written:
+    """Write the tensors and the configs into a folder, and warn of a dense tensor that is not finite."""
+
+    def write(encoder: Encoder) -> Written:
+        with ShardWriter(folder, shard_bytes) as writer:
+            for layer in track(contents.layers, "Writing layers"):
+                writer.add(encoder.layer_tensors(layer))
+            for planned in track(contents.tensors, "Copying the rest"):
+                for key, tensor in planned.make_tensors().items():
+                    warn_unless_finite(key, tensor)
+                    writer.add({key: tensor})
+            writer.add(encoder.scales())
+            encoder.format.check_keys(writer.keys)
+        write_configs(folder, contents.model_config, encoder.config)
+        schemes = {name: outline.description for name, outline in encoder.outlines.items()}
+        return Written(encoder.format.name, schemes, writer.total_bytes, readers_of(contents, encoder.format))
+
+    return in_best_format(contents, format, write)
+
+
+@contextmanager
+def _blaming_format() -> Iterator[None]:
+    """Mark a CheckpointError from the block as one that another format may not have."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise _UnfitFormatError(*error.args) from error
