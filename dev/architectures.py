@@ -238,6 +238,7 @@ def load(folder, rank, ranks, **options):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.model_executor.model_loader import get_model_loader
+    from vllm.utils.torch_utils import set_default_torch_dtype
 
     use_cuda_class(json.loads((folder / "config.json").read_text())["architectures"][0])
     usual = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "float32", "max_model_len": 64}
@@ -252,7 +253,8 @@ def load(folder, rank, ranks, **options):
             group.world_size, group.rank_in_group = ranks, rank
             setattr(parallel_state, name, group)
     sparse_attention = without_sparse_attention(config.model_config.hf_text_config)
-    with set_current_vllm_config(config), torch.no_grad(), without_dense_kernels(), sparse_attention:
+    dtype = set_default_torch_dtype(config.model_config.dtype)
+    with set_current_vllm_config(config), torch.no_grad(), without_dense_kernels(), sparse_attention, dtype:
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, config.model_config)
         for parameter in model.parameters():  # so that what no file fills compares equal
@@ -287,13 +289,16 @@ def held_weights(model):
 
 def compare(model, twin):
     """None if they hold the same."""
-    held = held_weights(model)
     if not any(map(is_quantized, model.modules())):
         return "nothing is quantized"
-    for name, expected in twin.named_parameters():
+    return first_difference(held_weights(model), dict(twin.named_parameters()))
+
+
+def first_difference(held, twin):
+    for name, expected in twin.items():
         if name not in held or held[name].shape != expected.shape:
             return f"WRONG: {name} is absent or has another shape"
-        is_equal = torch.equal(held[name], expected)  # attention sinks are padded with infinities
+        is_equal = torch.equal(held[name].float(), expected.float())  # attention sinks are padded with infinities
         if not (is_equal or (held[name] - expected).norm() <= TOLERANCE * expected.nan_to_num(0, 0, 0).norm()):
             return f"WRONG: {name}"
     return None

@@ -15,24 +15,28 @@ QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads
 QWEN_TOWER |= {"num_position_embeddings": 16, "patch_size": 4}
 SIGLIP_TOWER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 GEMMA4_TOWER = SIGLIP_TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 16}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 INTERLEAVED_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4], "mrope_interleaved": True}
+HYBRID = {"rope_parameters": INTERLEAVED_ROPE | {"partial_rotary_factor": 1.0}}
+HYBRID |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 8}
+GEMMA4 = {"enable_moe_block": True, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 |= {"hidden_size_per_layer_input": 64}
 # Each family has what its text config needs besides the tiny sizes, and the config of its tower.
 FAMILIES = {
     "qwen3_5": (HYBRID, QWEN_TOWER),
     "qwen3_5_moe": (HYBRID, QWEN_TOWER),
     "qwen3_vl_moe": (
-        {"head_dim": 32, "rope_parameters": INTERLEAVED_ROPE},
+        {"head_dim": 32, "rope_parameters": INTERLEAVED_ROPE, "norm_topk_prob": True},
         QWEN_TOWER | {"deepstack_visual_indexes": []},
     ),
     "gemma3": ({}, SIGLIP_TOWER | {"image_size": 32, "patch_size": 16, "vision_use_head": False}),
-    "gemma4": ({"enable_moe_block": True, "layer_types": ["sliding_attention", "full_attention"]}, GEMMA4_TOWER),
+    "gemma4": (GEMMA4, GEMMA4_TOWER),
     "gpt_oss": ({}, None),
-    "deepseek_v3": (LATENT_ATTENTION, None),
-    "glm4_moe": ({}, None),
+    "deepseek_v3": (LATENT_ATTENTION | {"head_dim": 64, "topk_method": "noaux_tc"}, None),
+    "glm4_moe": ({"head_dim": 32}, None),
     "qwen3_moe": ({}, None),
     "nemotron_h": ({"layers_block_type": ["mamba", "attention", "moe", "mlp"]}, None),
     "granitemoe": ({}, None),
+    "granitemoehybrid": ({"layer_types": ["mamba", "attention"]}, None),
     "llama": ({}, None),
 }
 TOKENIZER = DATA / "models/bitblas_b4_g64_sym"

@@ -52,7 +52,6 @@ _NEEDED_TO_READ = ("name", "from_config", "stored_tensors", "decode")
 _NEEDED_TO_WRITE = ("describe", "encode")
 
 FORMATS: dict[str, type[Format]] = {}
-DEFAULT_FORMAT = BitBLASFormat.name  # what `save_model` writes unless it is told otherwise
 
 
 def register_format(cls: FormatClass) -> FormatClass:
@@ -166,16 +165,15 @@ def written_formats() -> list[str]:
     return [name for name, cls in FORMATS.items() if cls.is_writable()]
 
 
-def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False, expert_biases: bool = False) -> str:
+def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False) -> str:
     """Return the name of the first format that can hold all these schemes.
 
-    With `embedding_by_token`, it must also hold an embedding that has scales for each token. With `expert_biases`, it
-    must be made for fused experts with biases. Raise CheckpointError if none can.
+    With `embedding_by_token`, it must also hold an embedding that has scales for each token. Raise if none can.
     """
     is_rotated = any(scheme.rotation for scheme in schemes)
     # quantplug's format holds everything, so it comes after any that a user has registered.
     for cls in sorted(FORMATS.values(), key=lambda cls: cls is NativeFormat):
-        if cls.has_expert_biases != expert_biases or (is_rotated and not cls.holds_rotation):
+        if cls.has_expert_biases or (is_rotated and not cls.holds_rotation):
             continue
         if all(cls.holds(scheme, embedding_by_token) for scheme in schemes):
             return cls.name

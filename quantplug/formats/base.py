@@ -155,12 +155,9 @@ class Format(ABC):
         return any("describe" in vars(base) for base in cls.__mro__ if base is not Format)
 
     @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        """Return the programs that open a file with these weights without quantplug.
-
-        `fuses` tells whether the layers that vLLM fuses, such as q, k and v, are quantized alike.
-        """
-        return []
+    def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:
+        """Return a config of `describe`, changed so that transformers fails on it and no other reader does."""
+        return config | {"self": reason}  # It passes the keys to a constructor.
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         """Return one layer's tensors, as the inverse of `decode`. Raise CheckpointError rather than lose anything."""

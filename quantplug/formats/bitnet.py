@@ -78,10 +78,6 @@ class BitNetFormat(Format):
             "modules_to_not_convert": [*dense, "lm_head"],
         }
 
-    @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        return ["transformers"]
-
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         scales = weight.scales.float().unique()
         if weight.scheme != TERNARY or len(scales) > 1 or weight.out_features % 4 or not weight.unpack_codes().all():

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -106,10 +106,6 @@ class BitsAndBytesFormat(Format):
             "bnb_4bit_compute_dtype": "bfloat16",
             "llm_int8_skip_modules": skip_list(weights, dense),
         }
-
-    @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        return ["transformers with bitsandbytes"]
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()

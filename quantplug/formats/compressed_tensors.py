@@ -1,6 +1,6 @@
 """compressed-tensors files, as llm-compressor writes them: integers of any width, FP8, NVFP4 and MXFP4."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -105,22 +105,8 @@ class CompressedTensorsFormat(Format):
         return describe_config(weights, dense)
 
     @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        grouped = [weight for weight in weights if weight.scheme.group_size and weight.scheme.block_rows == 1]
-        # Neither stock vLLM nor transformers takes act-order or a short last group.
-        if any(w.column_group is not None or w.in_features % (w.scheme.group_size or 1) for w in grouped):
-            return []
-        has_vllm_groups = all(
-            w.scheme.code is Code.E2M1 or (not w.scheme.fp8 and w.scheme.group_size in (32, 64, 128)) for w in grouped
-        )
-        readers = ["stock vLLM"] if fuses and has_vllm_groups else []
-        schemes = {weight.scheme for weight in weights}
-        if all(scheme.symmetric for scheme in schemes):
-            readers.append("transformers with compressed-tensors")
-        elif len(schemes) == 1:
-            # transformers reads zero-points only as it unpacks the model, and then takes all layers to be alike.
-            readers.append("transformers with CompressedTensorsConfig(dequantize=True)")
-        return readers
+    def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:
+        return config | {"global_compression_ratio": reason}  # Its error quotes what is no number.
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()

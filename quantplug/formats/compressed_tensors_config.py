@@ -34,7 +34,8 @@ _CLASS = re.compile(r"[A-Z]\w*")  # a target that names a class of module
 _CACHE_TARGET = re.compile(r"\b[kv]_proj\$?$")
 # quantplug's own key. It has, by group, the activations that other readers would refuse, or that the format cannot say.
 _OWN_KEY = "quantplug_activations"
-_W4A8 = Scheme(4, 128, ZeroPoint.SYMMETRIC)  # the only integers with which stock vLLM takes FP8 activations
+_STATIC_FP8: dict[str, Any] = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+W4A8 = Scheme(4, 128, ZeroPoint.SYMMETRIC)  # the only integers with which stock vLLM takes FP8 activations
 
 
 @dataclass(frozen=True)
@@ -113,26 +114,16 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
 
 
 def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:
-    """Return the config of a file with these weights, with one group for each distinct setting.
-
-    If there are several groups, each names all its layers, because readers differ on whether a name outranks a class.
-    """
-    modules: defaultdict[LayerSettings, list[str]] = defaultdict(list)
-    for module, weight in weights.items():
-        modules[LayerSettings(weight.scheme, act_order=weight.column_group is not None)].append(module)
-    # transformers takes the first group to be the experts' group.
-    experts_first = sorted(modules, key=lambda settings: not any(".experts." in name for name in modules[settings]))
+    """Return the config of a file with these weights, with one group for each distinct setting."""
     groups = {}
     own_activations = {}
-    for number, settings in enumerate(experts_first):
+    targets_by_settings = _targets_by_settings(weights)
+    for number, (settings, targets) in enumerate(targets_by_settings):
         name = f"group_{number}"
         scheme = settings.scheme
-        # In vLLM the head and the embedding are not of the class `Linear`, so they are always named.
-        vocabulary = [module for module in modules[settings] if HEAD.search(module) or EMBEDDING.search(module)]
-        is_by_class = len(modules) == 1 and len(vocabulary) < len(weights)
-        takes_activations = scheme.fp8 or replace(scheme, activations=None) == _W4A8  # in other readers
+        takes_activations = scheme.fp8 or replace(scheme, activations=None) == W4A8  # in other readers
         groups[name] = {
-            "targets": ["Linear", *vocabulary] if is_by_class else modules[settings],
+            "targets": targets,
             "format": _format_of(scheme),
             "weights": _weight_arguments(settings),
             "input_activations": _input_arguments(scheme) if scheme.activations and takes_activations else None,
@@ -141,7 +132,7 @@ def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) ->
         is_stated = takes_activations and not (scheme.fp8 and scheme.group_size)
         if scheme.activations and (scheme.activation_limit or not is_stated):
             own_activations[name] = asdict(scheme.activations)
-    formats = {_format_of(settings.scheme) for settings in modules}
+    formats = {_format_of(settings.scheme) for settings, _ in targets_by_settings}
     config = {
         "quant_method": METHOD,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
@@ -150,6 +141,56 @@ def describe_config(weights: Mapping[str, QuantWeight], dense: Iterable[str]) ->
         "ignore": skip_list(weights, dense),
     }
     return config | {_OWN_KEY: own_activations} if own_activations else config
+
+
+def _targets_by_settings(weights: Mapping[str, QuantWeight]) -> list[tuple[LayerSettings, list[str]]]:
+    """Return the settings and the targets of each config group.
+
+    If there are several groups, each names all its layers, because readers differ on whether a name outranks a class.
+    """
+    settings = {
+        module: LayerSettings(weight.scheme, act_order=weight.column_group is not None)
+        for module, weight in weights.items()
+    }
+    # In vLLM the head and the embedding are not of the class `Linear`, so they are always named.
+    vocabulary = [module for module in weights if HEAD.search(module) or EMBEDDING.search(module)]
+    if len(set(settings.values())) == 1 and len(vocabulary) < len(weights):
+        return [(settings.popitem()[1], ["Linear", *vocabulary])]
+
+    # As it unpacks, transformers applies the first group that has a regex for experts to all experts, and the first
+    # other group to all other layers. With the widest first, it fails on a narrower layer instead of misreading it.
+    targets: defaultdict[tuple[bool, LayerSettings], list[str]] = defaultdict(list)
+    for module in sorted(weights, key=lambda name: (-weights[name].scheme.bits, weights[name].scheme.symmetric)):
+        is_expert = ".experts." in module
+        if is_expert and (is_expert, settings[module]) not in targets:
+            targets[is_expert, settings[module]].append(f"{_REGEX}{re.escape(module)}$")
+        targets[is_expert, settings[module]].append(module)
+    return [(each, names) for (_, each), names in targets.items()]
+
+
+def with_matched_activations(config: dict[str, Any], schemes: Iterable[Scheme]) -> dict[str, Any]:
+    """Return a config of `describe_config` in which layers of these schemes round activations to their weights' code.
+
+    Those of NVFP4, and of FP8 by row, must then have static scales.
+    """
+    groups = dict(config["config_groups"])
+    for scheme in schemes:
+        weights = _weight_arguments(LayerSettings(scheme))
+        if scheme.code is Code.E2M1:
+            inputs = weights | {"dynamic": "local" if scheme == NVFP4 else True}
+        elif scheme.group_size:
+            inputs = _input_arguments(scheme)
+        else:
+            inputs = _STATIC_FP8 | {"strategy": "tensor"}
+        for name, group in groups.items():
+            if group["weights"] == weights and bool(group["input_activations"]) == bool(scheme.activations):
+                groups[name] = group | {"input_activations": inputs}
+    return config | {"config_groups": groups}
+
+
+def with_fp8_cache(config: dict[str, Any], strategy: str) -> dict[str, Any]:
+    """Return a config that asks for a KV cache in FP8, with a static scale for each `tensor` or `attn_head`."""
+    return config | {"kv_cache_scheme": _STATIC_FP8 | {"strategy": strategy}}
 
 
 def _own_activations(keys: Keys) -> ActivationQuant:

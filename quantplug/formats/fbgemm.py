@@ -1,6 +1,6 @@
 """FBGEMM FP8 files, as transformers writes them: E4M3 weights with one scale a row."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -73,11 +73,6 @@ class FbgemmFp8Format(Format):
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
         return scheme == Scheme.of_fp8(scheme.activation_limit)
-
-    @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        readers = ["stock vLLM with --allow-deprecated-quantization"] if fuses else []
-        return [*readers, "transformers with FBGEMM"]
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:

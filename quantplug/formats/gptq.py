@@ -134,17 +134,6 @@ class GPTQFormat(GPTQFamily):
         return "gptq" if all(scheme.symmetric for scheme in schemes) else "gptq_v2"
 
     @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        has_vllm_schemes = all(
-            w.scheme.symmetric and w.scheme.bits in (4, 8) and w.scheme.group_size in (None, 32, 64, 128)
-            for w in weights
-        )
-        has_act_order = any(weight.column_group is not None for weight in weights)
-        if fuses and has_vllm_schemes and not has_act_order:
-            return ["stock vLLM", "GPTQModel"]
-        return ["GPTQModel"]
-
-    @classmethod
     def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:
         if not EMBEDDING.search(module):
             return weight

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -87,7 +87,9 @@ class HQQFormat(Format):
 
     @classmethod
     def from_config(cls, config: Keys) -> Self:
-        skipped = config.names("skip_modules")
+        skipped = config.names(
+            "skip_modules" if config.first("modules_to_not_convert") is None else "modules_to_not_convert"
+        )
         if skipped is None:
             skipped = ("lm_head",)
         stated = config.first("quant_config")
@@ -171,8 +173,9 @@ class HQQFormat(Format):
         return is_plain_integer(scheme) and scheme.bits in cls.widths
 
     @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        return ["the hqq package"]
+    def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:
+        others = {key: value for key, value in config.items() if key != "skip_modules"}  # It requires that key.
+        return others | {"modules_to_not_convert": config["skip_modules"], "note": reason}
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:

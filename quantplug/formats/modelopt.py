@@ -82,8 +82,7 @@ class ModelOptFormat(ScaledFormat):
         algorithm = keys.text("quant_algo") or ""
         skip_key = "ignore" if keys.first("ignore") else "exclude_modules"
         rules = tuple(Rule(wildcard_pattern(entry, skip_key), None) for entry in keys.names(skip_key) or ())
-        # vLLM itself reads which KV cache the config asks for, but only if that names a method.
-        fp8_cache = not config.text("quant_method") and _asks_for_fp8_cache(keys)
+        fp8_cache = _asks_for_fp8_cache(keys)
         if algorithm != _MIXED:
             settings = LayerSettings(_scheme(keys))
             uniform = CheckpointConfig(

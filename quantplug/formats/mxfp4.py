@@ -73,10 +73,6 @@ class Mxfp4Format(Format):
         skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         return {"quant_method": cls.name, "modules_to_not_convert": skipped}
 
-    @classmethod
-    def other_readers(cls, weights: Collection[QuantWeight], fuses: bool) -> list[str]:
-        return ["stock vLLM", "transformers"]
-
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         is_regular = weight.in_features % 32 == 0 and weight.column_group is None and weight.row_scale is None
         if weight.scheme != MXFP4 or weight.scales.dtype != E8M0 or not is_regular:

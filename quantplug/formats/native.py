@@ -92,6 +92,11 @@ class NativeFormat(Format):
             "lm_head": any(map(HEAD.search, weights)),
         }
 
+    @classmethod
+    def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:
+        # It reads no other keys of a method that it does not know, and refuses these two together.
+        return config | {"load_in_4bit": True, "load_in_8bit": True, "note": reason}
+
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         # Copy the tensors, because layers may share one, and safetensors refuses that.
         tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weight.tensors().items()}

@@ -178,6 +178,18 @@ def build_empty_model(config: Any, cls: Any = None) -> Any:
         return cls._from_config(copy.deepcopy(config))
 
 
+def empty_models(config: Any, cls: Any) -> list[Any]:
+    """Build the model as `cls` and, if it has a text part, as transformers' classes for the whole and for that part."""
+    import transformers
+
+    tables = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    others = [table[type(config)] for table in tables if hasattr(config, "text_config") and type(config) in table]
+    try:
+        return [build_empty_model(config, each) for each in dict.fromkeys([cls, *others])]
+    except CheckpointError:  # The class is a user's, and its constructor takes further arguments.
+        return []
+
+
 def _model_class(config: Any) -> Any:
     """Return the class that wrote the checkpoint, or transformers' default class for the config if that is unknown.
 

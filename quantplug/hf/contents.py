@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from quantplug import formats
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules
 from quantplug.layers.parts import Weight
+from quantplug.module_names import DOWN, EXPERT_MATRIX, EXPERT_PROJECTIONS, PROJECTIONS, experts_module
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
 
@@ -42,13 +43,25 @@ class Contents:
     """Everything in a checkpoint but its small files. All names are the checkpoint's."""
 
     model_config: dict[str, Any]
-    model: Any = None  # This is a transformers model with the same modules, if there is any. It may be empty.
+    # If transformers has the model, these are its config, and the class whose names `PlannedLayer.module_name` has.
+    config: Any = None
+    model_class: Any = None
     layers: list[PlannedLayer] = field(default_factory=list)
     tensors: list[PlannedTensors] = field(default_factory=list)
     # These are the source's static scales for activations and the KV cache, and the format that gives them a meaning.
     scales: dict[str, Tensor] = field(default_factory=dict)
     source_format: formats.Format | None = None
     is_converted: bool = False  # The layers hold the source's codes, and were not quantized anew.
+
+    @property
+    def model_type(self) -> str:
+        """Return the type of the model, or "" if transformers does not have it."""
+        return self.config.model_type if self.config else ""
+
+    def has_fp8_inputs(self, weight: QuantWeight) -> bool:
+        """Return whether a weight is for FP8 activations, by its scheme or by the config of the source that had it."""
+        matched = self.source_format.config.matched_activations if self.source_format and self.is_converted else ()
+        return bool(weight.scheme.activations) or weight.scheme in matched
 
     def outlines(self, format: str) -> dict[str, QuantWeight]:
         """Return each quantized matrix as the format describes it, by name. Raise if it cannot hold a layer."""
@@ -57,8 +70,22 @@ class Contents:
 
     def dense_names(self) -> list[str]:
         """Return the modules that stay dense, and that a reader could take for quantized."""
-        names = dense_modules({key: tensor.shape for each in self.tensors for key, tensor in each.outlines.items()})
+        names = dense_modules(self._dense_shapes())
+        names += [f"{layer}.0.{leaf}" for layer in self._dense_stacks() for leaf in EXPERT_PROJECTIONS[0]]  # for vLLM
         for layer in self.layers:
             matrices = zip(layer.stored.matrix_names, layer.outlines, strict=True)
             names += [name for name, outline in matrices if isinstance(outline, Tensor)]
         return names
+
+    def dense_experts(self) -> list[str]:
+        """Return those of `dense_names` that are matrices of experts."""
+        return list(filter(EXPERT_MATRIX.fullmatch, self.dense_names()))
+
+    def _dense_shapes(self) -> dict[str, Size]:
+        return {key: tensor.shape for each in self.tensors for key, tensor in each.outlines.items()}
+
+    def _dense_stacks(self) -> list[str]:
+        """Return the layers whose dense experts share tensors."""
+        stacks = (key.removesuffix(".weight") for key, shape in self._dense_shapes().items() if len(shape) == 3)
+        places = (stack.rpartition(".") for stack in stacks)
+        return [experts_module(parent) for parent, _, leaf in places if PROJECTIONS.get(leaf) == DOWN]

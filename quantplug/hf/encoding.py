@@ -53,11 +53,12 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
         warn_unless_finite(key, tensor)
 
     def encode(encoder: Encoder) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors = dense | other_tensors | encoder.scales()
+        tensors = dense | other_tensors | encoder.scales.tensors
         for layer in contents.layers:
             named_as_in_model = replace(layer.stored, name=layer.module_name or layer.stored.name)
             tensors |= encoder.layer_tensors(replace(layer, stored=named_as_in_model))
         encoder.format.check_keys(tensors)
+        encoder.scales.warn_of_losses()
         return tensors, encoder.config
 
     return in_best_format(contents, format, encode)
@@ -109,7 +110,8 @@ def _add_model(contents: Contents, model: Any, source_keys: Iterable[str]) -> di
         layout = naming.layout(module, stored_name)
         layers.append(PlannedLayer(layout, weights[name], partial(list, weights[name]), bias_rows(module), name))
     outlines = spelling.stored_tensors({key: tensor.to("meta") for key, tensor in tensors.items()})
-    contents.model = model
+    contents.config = contents.config or model.config
+    contents.model_class = type(model)
     contents.layers[:0] = layers
     contents.tensors.insert(0, PlannedTensors(outlines, partial(spelling.stored_tensors, tensors)))
     return tensors

@@ -215,9 +215,7 @@ class Naming:
             _, pattern = self._rename(f"{stored}.0.{projections[0]}.weight")
             if pattern is not None:
                 return projections
-        # Granite's checkpoints hold stacks, which vLLM's class cuts into experts with Mixtral's names.
-        is_granite = self.parameter_name(f"{stored.removesuffix('.experts')}.input_linear.weight").endswith(GATE_UP)
-        return EXPERT_PROJECTIONS[1 if is_granite else 0]
+        return EXPERT_PROJECTIONS[0]
 
     def _rename(self, key: str) -> tuple[str, str | None]:
         """Return the model's name for a key, and the pattern of the converter that takes it, or None if none does."""

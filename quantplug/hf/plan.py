@@ -42,7 +42,8 @@ class Planner:
         self._taken_keys = set(source.scale_keys)
         self._contents = Contents(
             _result_config(source.model_config),
-            source.empty_model if source.has_model else None,
+            source.config if source.has_model else None,
+            type(source.empty_model) if source.has_model else None,
             scales={key: source.checkpoint.read(key) for key in source.scale_keys},
             source_format=source.format,
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -13,8 +13,10 @@ from quantplug import formats
 from quantplug.checkpoint.writer import ShardWriter, warn_unless_finite, write_configs
 from quantplug.errors import CheckpointError
 from quantplug.hf.contents import Contents, PlannedLayer
-from quantplug.hf.readers import formats_to_try, readers_of
-from quantplug.module_names import CACHE_SCALES
+from quantplug.hf.readers import formats_to_try
+from quantplug.hf.readers.stock_vllm import opens_in_stock_vllm, refuse_what_stock_vllm_misreads
+from quantplug.hf.readers.transformers import TransformersReader
+from quantplug.hf.scales import keep_scales
 from quantplug.progress import track
 
 logger = logging.getLogger(__name__)
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 MAX_SHARD_BYTES = 2 << 30
+_REFUSAL = "Use quantplug. transformers would misread it"  # An error quotes no more than 48 characters.
 
 
 @dataclass(frozen=True)
@@ -43,24 +46,27 @@ class Encoder:
 
     def __init__(self, contents: Contents, format: str) -> None:
         """Describe the contents, and raise if their schemes and shapes show that the format cannot hold them."""
-        self.contents = contents
+        transformers = TransformersReader(contents, format)
         with _blaming_format():
             self.outlines = contents.outlines(format)
-            self.config: dict[str, Any] = formats.describe(self.outlines, format, contents.dense_names())
+            refuse_what_stock_vllm_misreads(self.outlines, format)
+            dense = contents.dense_names()
+            aliases = {name: self.outlines[stored] for name, stored in transformers.other_names(self.outlines).items()}
+            dense = list(dict.fromkeys([*dense, *transformers.other_names(dense)]))
+            config = formats.describe(self.outlines | aliases, format, dense)
+        self.scales = keep_scales(contents, format, self.outlines)
+        self.config = self.scales.add_to(config)
+        if transformers.might_misread:
+            self.config = formats.named(format).refused_by_transformers(self.config, _REFUSAL)
         self.format = formats.format_of(self.config)
+        readers = ["stock vLLM" if opens_in_stock_vllm(contents, format) else None, transformers.promise]
+        self.readers = list(filter(None, readers))
 
     def layer_tensors(self, layer: PlannedLayer) -> dict[str, Tensor]:
         """Make a layer's weights, and return its tensors by key."""
         weights = layer.make_weights()
         with _blaming_format():
             return layer.stored.encode(self.format, weights, layer.biases)
-
-    def scales(self) -> dict[str, Tensor]:
-        """Return the source's static scales that the result keeps, and warn of the others."""
-        kept = {key: scale for key, scale in self.contents.scales.items() if key.endswith(CACHE_SCALES)}
-        if lost := self.contents.scales.keys() - kept.keys():
-            logger.warning("The result lacks the static scales of activations, such as %s", min(lost))
-        return kept
 
 
 def in_best_format(contents: Contents, format: str | None, use: Callable[[Encoder], Result]) -> Result:
@@ -88,11 +94,12 @@ def write_result(contents: Contents, format: str | None, folder: Path, shard_byt
                 for key, tensor in planned.make_tensors().items():
                     warn_unless_finite(key, tensor)
                     writer.add({key: tensor})
-            writer.add(encoder.scales())
+            writer.add(encoder.scales.tensors)
             encoder.format.check_keys(writer.keys)
+        encoder.scales.warn_of_losses()
         write_configs(folder, contents.model_config, encoder.config)
         schemes = {name: outline.description for name, outline in encoder.outlines.items()}
-        return Written(encoder.format.name, schemes, writer.total_bytes, readers_of(contents, encoder.format))
+        return Written(encoder.format.name, schemes, writer.total_bytes, encoder.readers)
 
     return in_best_format(contents, format, write)
 
