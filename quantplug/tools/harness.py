@@ -21,6 +21,8 @@ _LOADING_ARGUMENTS = {"dtype", "revision", "subfolder", "peft", "delta", "gguf_f
 
 def run_harness(files: ModelFiles, dtype: torch.dtype | None, device: torch.device, arguments: Sequence[str]) -> None:
     """Run the harness's command line, with `arguments` such as `--tasks`, on the model."""
+    if any(argument.partition("=")[0] in ("--model", "-M") for argument in arguments):
+        raise OptionError("quantplug loads the model, so leave out the harness's --model")
     try:
         from lm_eval.__main__ import cli_evaluate
         from lm_eval.api.registry import register_model
@@ -33,6 +35,8 @@ def run_harness(files: ModelFiles, dtype: torch.dtype | None, device: torch.devi
         """The harness's backend for transformers, on our model. The harness builds it once it has found the tasks."""
 
         def __init__(self, pretrained: str, **options: Any) -> None:
+            if pretrained != str(files.name):
+                raise OptionError("quantplug loads the model, so --model_args cannot set pretrained")
             if ignored := sorted(_LOADING_ARGUMENTS & options.keys()):
                 raise OptionError(f"quantplug loads the model, so --model_args cannot set {', '.join(ignored)}")
             config = ModelConfigs(files).causal_lm_config()

@@ -2,7 +2,8 @@
 
 import io
 import os
-from errno import ENOSPC
+import resource
+from errno import EFBIG, ENOSPC
 
 import pytest
 import torch
@@ -20,11 +21,24 @@ class SmallDisk(io.BytesIO):
         return super().write(content)
 
 
-def test_torch_save_on_a_full_disk(monkeypatch):
-    with pytest.raises(RuntimeError):
-        torch.save(torch.zeros(1000), SmallDisk())
-    monkeypatch.setattr(cli, "app", lambda *_, **__: torch.save(torch.zeros(1000), SmallDisk()))
-    assert "No space left on device" in failure("quantize")
+@pytest.mark.parametrize("room", [1 << 10, 1 << 14, 1 << 17])
+def test_calibration_on_a_full_disk(room, tmp_path, monkeypatch):
+    dense = save_tiny_llama(tmp_path / "model")
+    options = "--calibration", "self", "--samples", 4, "--sample-length", 8, "--device", "cpu"
+    run = cli.app
+
+    def run_with_little_room(*arguments, **settings):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            return run(*arguments, **settings)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python 3.11 would keep a file that the limit had cut.
+    monkeypatch.setattr(cli, "app", run_with_little_room)
+    assert os.strerror(EFBIG) in failure("quantize", dense, tmp_path / "out", *options)
+    assert not (tmp_path / "out").exists()
 
 
 def test_other_faults_keep_their_traceback(monkeypatch):

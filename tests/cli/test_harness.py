@@ -69,6 +69,11 @@ def test_log_likelihoods_are_those_of_load_model(format, dense, task, tmp_path):
 
 def test_arguments_that_would_be_ignored_are_refused(dense, task):
     assert "cannot set peft" in failure("lm-eval", dense, *task, "--model_args", "peft=adapter")
+    assert "leave out the harness's --model" in failure("lm-eval", dense, *task, "--model", "hf")
+
+
+def test_another_model_cannot_take_the_credit(dense, task):
+    assert "cannot set pretrained" in failure("lm-eval", dense, *task, "--model_args", "pretrained=other")
 
 
 def test_without_the_harness_it_says_what_to_install(dense, monkeypatch):

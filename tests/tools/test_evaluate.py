@@ -117,10 +117,38 @@ def test_models_with_different_tokenizers_are_refused(dense, text, tmp_path):
     assert "different tokenizers" in failure("eval", dense, path.parent, *options(text))
 
 
+OWN_CODE = """
+from pathlib import Path
+from transformers import LlamaConfig, LlamaForCausalLM
+
+Path({marker!r}).touch()
+
+class OwnConfig(LlamaConfig):
+    model_type = "own_llama"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_own_code_runs_only_when_trusted(dense, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(dense, tmp_path / "model")
+    marker = tmp_path / "ran"
+    (folder / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own_llama", "architectures": ["OwnModel"]}
+    config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "--trust-remote-code" in failure("eval", dense, folder, *options(text)) and not marker.exists()
+    plain, own = as_json("eval", dense, folder, *options(text), "--trust-remote-code")["results"]
+    assert marker.exists() and own["kl_divergence"] == 0 and own["perplexity"] == plain["perplexity"]
+
+
 def test_a_finished_folder_is_measured_against_its_source(dense, saved, text):
     measured = evaluate.measure_divergence(saved[1], ModelFiles(dense), text, torch.device(DEVICE))
     result = as_json("eval", saved[1], "--text", text, "--reference", dense)["results"][1]
-    assert measured == evaluate.Divergence(result["kl_divergence"], None, 96)
+    assert measured == evaluate.Divergence(result["kl_divergence"], None, 96, str(text))
 
 
 def tiny(kind, **own):
