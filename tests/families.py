@@ -75,7 +75,7 @@ def write_family(kind, folder, **text_options):
     tensors = tensors_in(folder)
     config = json.loads((folder / "config.json").read_text())
     if kind in ("deepseek_v3", "glm4_moe"):
-        tensors |= _numbered_mtp(tensors)
+        tensors |= _numbered_mtp(tensors, config["num_hidden_layers"])
         config["num_nextn_predict_layers"] = 1
     if kind.startswith("qwen3_5"):
         tensors |= _named_mtp(tensors)
@@ -97,13 +97,13 @@ def _like_last_block(tensors, prefix):
     return {prefix + block[2]: tensors[block[0]].flip(-1).contiguous() for block in blocks if block}
 
 
-def _numbered_mtp(tensors):
+def _numbered_mtp(tensors, blocks):
     """As DeepSeek and GLM have it: one more block, with a copy of the embedding and of the head."""
     own = {f"{norm}.weight": torch.rand(128) + 0.5 for norm in ("enorm", "hnorm", "shared_head.norm")}
     own["eh_proj.weight"] = torch.randn(128, 256) * 0.07
     own["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
     own["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
-    prefix = "model.layers.2."
+    prefix = f"model.layers.{blocks}."
     return _like_last_block(tensors, prefix) | {prefix + key: tensor for key, tensor in own.items()}
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from quantplug.checkpoint.config import side_files
 from quantplug.checkpoint.hub import ModelFiles
+from quantplug.checkpoint.reader import weight_files
+from quantplug.errors import printable
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +18,7 @@ SOURCE_CARD = "SOURCE_README.md"  # A result has a card of its own, and keeps th
 # A PEFT adapter goes here. Beside the weights, vLLM would take its tensors for the model's.
 ADAPTER_FOLDER = "adapter"
 _ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_FILES = ("model*", "consolidated*")  # These hold the model, or a second copy of it.
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.*")
 
 # What no tokenizer's `save_pretrained` writes: processors, the setup of an embedding model, the terms of use and more.
@@ -56,9 +59,20 @@ def copy_extra_files(files: ModelFiles, draft: Path, patterns: list[str]) -> Non
             copy = draft / _name_in_result(file.relative_to(folder))
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+    _warn_of_other_weights(folder, top_names - copied)
     if _ADAPTER_CONFIG in copied:
         logger.warning(
             "The PEFT adapter of %s is not merged, but copied into the folder %r", files.name, ADAPTER_FOLDER
+        )
+
+
+def _warn_of_other_weights(folder: Path, names: Iterable[str]) -> None:
+    """Warn of safetensors files that are not the model's. Beside a result's weights, vLLM would load them."""
+    present = [name for name in names if name.endswith(".safetensors")]
+    others = {name for name in present if not _matches(name, _MODEL_FILES)}
+    if others and (unread := others - {path.name for path in weight_files(folder, present)}):
+        logger.warning(
+            "The source's %s is no part of its model, and is not copied", printable(", ".join(sorted(unread)))
         )
 
 

@@ -18,6 +18,7 @@ from quantplug.checkpoint.foreign import refuse_foreign_files
 from quantplug.checkpoint.hub import ModelFiles, explaining_failures, local_paths
 from quantplug.errors import CheckpointError
 from quantplug.formats import Format, format_of
+from quantplug.module_names import MTP
 from quantplug.scheme import E8M0, FP8
 
 SINGLE_FILE = "model.safetensors"
@@ -234,7 +235,8 @@ def weight_files(folder: Path, present: Collection[str] | None = None) -> list[P
                 f"{folder} holds two models: transformers reads {SINGLE_FILE}, and vLLM the shards of {INDEX_FILE}; "
                 "remove the stale one"
             )
-        return [folder / SINGLE_FILE]
+        # Some publishers add the MTP layers as a file beside it, which vLLM reads too.
+        return [folder / name for name in (SINGLE_FILE, *sorted(filter(MTP.match, present)))]
     if index.exists():
         shards = _indexed_shards(index)
     else:

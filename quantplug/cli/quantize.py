@@ -54,6 +54,9 @@ def quantize(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For calibration.")] = 0,
     samples: Annotated[int | None, typer.Option(min=1, help="For calibration. By default 16 to 256.")] = None,
     sample_length: Annotated[int | None, typer.Option(min=4, help="Tokens a sample. By default 256.")] = None,
+    eval_text: Annotated[
+        str | None, typer.Option("--eval", metavar="TEXT", help="Measure the result on this text, for its model card.")
+    ] = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = None,
@@ -63,10 +66,11 @@ def quantize(
     from quantplug.tools.quantize import Job, quantize_checkpoint
 
     files = model_files(model, revision, trust_remote_code)
-    job = Job(recipe, format, tuple(skip or ()), calibration, size, seed, samples, sample_length)
+    job = Job(recipe, format, tuple(skip or ()), calibration, size, seed, samples, sample_length, eval_text)
     outcome = quantize_checkpoint(files, out, job, torch_device(device))
     if json:
-        fields = {"source_bytes": outcome.source_bytes, "harm": outcome.kl_estimates}
+        fields: dict[str, object] = {"source_bytes": outcome.source_bytes, "harm": outcome.kl_estimates}
+        fields["divergence"] = outcome.card.divergence and asdict(outcome.card.divergence)
         print(to_json({"out": out, **asdict(outcome.card.written), **fields}))
     else:
         _print_summary(outcome, out)
@@ -82,6 +86,8 @@ def _print_summary(outcome: "Outcome", out: Path) -> None:
         print_table(("Layers that suffer most", "Share of the divergence"), shares[:_WORST_LAYERS_SHOWN])
     sizes = f"{size_text(written.bytes)}, from {size_text(outcome.source_bytes)}"
     print(f"\nWrote {printable(str(out))} as {written.format}: {sizes}.")
+    if measured := outcome.card.divergence:
+        print(f"Its KL divergence from the source is {measured.kl_divergence:.4f} nats a token.")
     if written.readers:
         print(f"It opens in quantplug; {'; '.join(written.readers)}.")
     else:

@@ -66,7 +66,8 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
 
 def _plan_left_out_parts(model: Any, source: Source | None) -> Contents:
     if source is None:
-        return Contents(model_config={})
+        source_format = getattr(getattr(model, "hf_quantizer", None), "source_format", None)
+        return Contents(model_config={}, source_format=source_format, is_converted=True)
     return Planner(source, model.device).plan_left_out_parts(requests_of(model))
 
 

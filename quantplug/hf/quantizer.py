@@ -64,6 +64,7 @@ class Quantizer(HfQuantizer):
     quantization_config: Any
     pre_quantized: bool
     format: str | None = None  # The model is saved in this format. None picks one that suits the schemes.
+    source_format: formats.Format | None = None  # This read the quantized layers, if a checkpoint had them.
     _placeholders: PlaceholderLayers | None = None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
@@ -98,6 +99,7 @@ class Quantizer(HfQuantizer):
         method = fields.get("quant_method", fmt.config.method)
         self.quantization_config = StoredConfig(**fields | {"quant_method": method})
         if self.pre_quantized:
+            self.source_format = fmt
             self._placeholders = PlaceholderLayers(model, Checkpoint(map(Path, checkpoint_files)), fmt, activations)
         # The tensors that are left for transformers to load are dense, and it must cast them as usual.
         self.pre_quantized = False

@@ -23,6 +23,7 @@ from quantplug.hf.calibration.size import layer_bytes, plan_budget
 from quantplug.hf.card import MAX_CARD_BYTES, Card
 from quantplug.hf.configs import is_causal_lm
 from quantplug.hf.contents import Contents
+from quantplug.hf.corpus import check_text_source
 from quantplug.hf.load import load_lazily
 from quantplug.hf.plan import Planner
 from quantplug.hf.request import Calibration, Request, calibration_for
@@ -30,6 +31,7 @@ from quantplug.hf.result import MAX_SHARD_BYTES, in_best_format, write_result
 from quantplug.hf.source import Source
 from quantplug.quantizers import Recipe
 from quantplug.scheme import Code
+from quantplug.tools.evaluate import measure_divergence
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Job:
     seed: int = 0
     samples: int | None = None
     sample_length: int | None = None
+    eval_text: str | None = None  # The card states the result's divergence from the source on this text.
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,18 @@ def quantize_checkpoint(
     calibration = calibration_for(job.calibration, implies_calibration, job.seed, job.samples, job.sample_length)
     if job.size is not None:
         _check_size_options(recipe, calibration)
+    if job.eval_text is not None:
+        check_text_source(job.eval_text)
     resume = resume_folder(out)
     with new_folder(out) as draft:
         source = Source(ModelFiles.of(model))
         is_conversion = _is_conversion(source, job)
         with with_layer_name(str(source.files.name)):
             source.check()
-        takes_calibration = not is_conversion and source.has_model and is_causal_lm(source.empty_model)
+        generates_text = source.has_model and is_causal_lm(source.empty_model)
+        if job.eval_text is not None and not generates_text:
+            raise OptionError(f"{source.files.name} is no causal language model, so it cannot be scored on a text")
+        takes_calibration = generates_text and not is_conversion
         if job.calibration is None and job.size is None and not takes_calibration:
             calibration = None  # Only the rotation implied it.
 
@@ -102,6 +110,11 @@ def quantize_checkpoint(
         card.write(draft)
         _check_result(draft, source, job.size)
     shutil.rmtree(resume, ignore_errors=True)
+    if job.eval_text is not None:  # The result is already in place, so that a failure here does not lose it.
+        with with_layer_name(f"{out} is complete, but has no score"):
+            divergence = measure_divergence(out, source.pinned_files, job.eval_text, torch.device(device))
+        card = replace(card, divergence=divergence)
+        card.write(out)
     source_bytes = sum(entry.nbytes for entry in source.checkpoint.entries.values())
     return Outcome(card, source_bytes, takes_calibration and not calibration, kl_estimates)
 
@@ -125,7 +138,7 @@ def _is_conversion(source: Source, job: Job) -> bool:
 
     A job that asks for nothing at all quantizes an 8-bit source. For a narrower one, it is refused.
     """
-    if source.format is None or replace(job, format=None, seed=0) != Job():
+    if source.format is None or replace(job, format=None, seed=0, eval_text=None) != Job():
         return False
     settings = source.format.config.default
     if job.format is None and not (settings and settings.scheme.bits == 8):

@@ -129,13 +129,12 @@ def test_nvfp4_layers_share_a_global_scale_unless_it_would_spoil_them(caplog):
 @pytest.mark.parametrize(
     ("options", "format", "readers"),
     [
-        (["--recipe", "int4-g64-sym"], "gptq", "quantplug; stock vLLM; GPTQModel."),
-        (["--recipe", "int4-g64-sym", "--skip", "k_proj"], "gptq", "quantplug; GPTQModel."),
-        (["--recipe", "int4-g64"], "gptq", "quantplug; GPTQModel."),
-        (["--format", FORMAT], FORMAT, "quantplug; stock vLLM; transformers with CompressedTensorsConfig(deq"),
+        (["--recipe", "int4-g64-sym"], "gptq", "quantplug; stock vLLM."),
+        (["--recipe", "int4-g64-sym", "--skip", "k_proj"], "gptq", "quantplug alone."),
+        (["--recipe", "int4-g64"], FORMAT, "quantplug; stock vLLM."),
+        (["--recipe", "fp8"], FORMAT, "quantplug; stock vLLM; transformers with compressed-tensors."),
         (["--recipe", "int4-g48-a8"], FORMAT, "quantplug alone."),
-        *((["--recipe", recipe], FORMAT, "quantplug; stock vLLM") for recipe in ("nvfp4", "mxfp4", "fp8-block")),
-        (["--recipe", "nf4"], "bitsandbytes", "quantplug; transformers with bitsandbytes."),
+        (["--recipe", "nf4", "--skip", "experts"], "bitsandbytes", "quantplug; transformers with bitsandbytes."),
     ],
 )
 def test_quantize_says_who_can_open_the_result(options, format, readers, tmp_path):

@@ -32,7 +32,7 @@ def edit_tensors(folder, change):
 
 def test_stale_side_file_does_not_reorder_the_codes(tmp_path):
     """The file was made in bfloat16 and cast to float16, which only the side file tells."""
-    save_model(quantize_model(tiny_llama().bfloat16()), tmp_path)
+    save_model(quantize_model(tiny_llama().bfloat16()), tmp_path, "bitblas")
     edit_tensors(
         tmp_path, {key: t.half() for key, t in load_file(tmp_path / "model.safetensors").items() if "scal" in key}
     )

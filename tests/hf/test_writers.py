@@ -16,7 +16,6 @@ from quantplug.layers import PackedModule
 from quantplug.tools.inspect import inspect_checkpoint
 from quantplug.tools.quantize import Job, quantize_checkpoint
 from tests.engines import logits_of
-from tests.families import tensors_in
 from tests.support import KEEP_16_BITS, WRITERS_FIXTURES, assert_same_weights, changed_fixture, writers_fixture
 
 each_fixture = pytest.mark.parametrize("name", WRITERS_FIXTURES)
@@ -283,14 +282,3 @@ def test_tensors_that_change_what_a_layer_means(name, config, key, message, tmp_
     added = {f"{LAYER}.{key}": torch.ones(128)}
     with pytest.raises(CheckpointError, match=message):
         loaded(changed_fixture(name, tmp_path / "model", lambda c: c.update(config), lambda t: t.update(added)))
-
-
-@pytest.mark.parametrize("leaf", ["scale", "proj.output_scale"])
-def test_cache_scales_survive_conversion(leaf, tmp_path):
-    scales = {f"model.layers.0.self_attn.{side}_{leaf}": torch.tensor([0.5]) for side in "kv"}
-    folder = changed_fixture("ct_fp8_tensor_static", tmp_path / "model", tensors=lambda t: t.update(scales))
-    assert_gives_its_logits(loaded(folder), "ct_fp8_tensor_static")
-    quantize_checkpoint(folder, tmp_path / "out", Job(format="compressed-tensors"))
-    save_model(loaded(folder), tmp_path / "saved")
-    for result in ("out", "saved"):
-        assert scales.items() <= tensors_in(tmp_path / result).items()

@@ -1,5 +1,6 @@
 """`quantplug quantize --calibration` and `--size`."""
 
+import os
 import re
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,9 @@ from safetensors.torch import load_file, save_file
 from quantplug import load_model, quantize_model
 from quantplug.hf import calibration
 from quantplug.hf.calibration import sequential
+from tests.checkpoints import change_tensors
 from tests.commands import as_json, command, failure
+from tests.families import tensors_in
 from tests.support import assert_same_weights, save_tiny_llama, tiny_moe
 
 TEXT = Path(__file__).parents[2] / "LICENSE"
@@ -118,3 +121,51 @@ def test_the_output_names_the_better_way_the_worst_layers_and_the_size_on_disk(s
     report = as_json("eval", tmp_path / "out", "--text", TEXT, "--max-tokens", 32, "--reference", source, *ON_CPU)
     sizes = [(folder / "model.safetensors").stat().st_size for folder in (source, tmp_path / "out")]
     assert [result["disk_bytes"] for result in report["results"]] == sizes
+
+
+def zero_a_kept_tensor(source, resume):
+    path = max(resume.glob("*.pt"), key=lambda path: path.stat().st_size)
+    content = bytearray(path.read_bytes())
+    middle = len(content) // 2
+    content[middle : middle + 512] = bytes(512)
+    path.write_bytes(content)
+
+
+def truncate_every_step(source, resume):
+    for path in resume.glob("*.pt"):
+        path.write_bytes(path.read_bytes()[:100])
+
+
+def change_the_source_unseen(source, resume):
+    before = (source / "model.safetensors").stat()
+    change_tensors(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].neg_())
+    os.utime(source / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (source / "model.safetensors").stat().st_size == before.st_size
+
+
+@pytest.mark.parametrize("spoil", [zero_a_kept_tensor, truncate_every_step, change_the_source_unseen])
+def test_what_is_damaged_or_stale_is_computed_again(spoil, tmp_path):
+    source = change_tensors(save_tiny_llama(tmp_path / "dense", **SMALL), lambda _: None)
+    options = "--calibration", "self", *ON_CPU
+    with mock.patch("quantplug.tools.quantize.write_result", side_effect=KeyboardInterrupt):
+        command("quantize", source, tmp_path / "out", *options, status=130)
+    spoil(source, tmp_path / ".out.resume")
+    for out in ("out", "afresh"):
+        command("quantize", source, tmp_path / out, *options)
+    torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "afresh"), rtol=0, atol=0)
+
+
+def test_a_rotation_is_calibrated_unless_that_is_refused(source, tmp_path):
+    options = "--recipe", "int4-g32+rotate", *ON_CPU
+    assert as_json("quantize", source, tmp_path / "out", *options)["harm"]
+    assert_same_weights(
+        *(load_model(*each) for each in ((tmp_path / "out", None, "cpu"), (source, None, "cpu", options[1])))
+    )
+    assert not as_json("quantize", source, tmp_path / "plain", *options, "--calibration", "none")["harm"]
+
+
+def test_the_samples_have_the_shape_that_is_asked_for(source, tmp_path):
+    with mock.patch.object(calibration, "calibrate", side_effect=calibration.calibrate) as spy:
+        command("quantize", source, tmp_path / "out", "--calibration", TEXT, "--samples", 3, "--sample-length", 9)
+    assert spy.call_args.args[2].shape == (3, 9)
+    assert "only to a calibration" in failure("quantize", source, tmp_path / "other", "--samples", 3)
