@@ -18,10 +18,8 @@ import transformers
 from quantplug import CheckpointError, dequantize_model, load_model
 from quantplug.tools.quantize import Job, quantize_checkpoint
 from tests import children
-from tests.support import relative_error
 
 FORMATS = ("gptq", "compressed-tensors")
-IDS = torch.arange(3, 40, 3)[None]
 
 
 def in_quantplug(folder, twin):
@@ -35,10 +33,14 @@ def in_stock_vllm(folder, twin):
 
 @torch.no_grad()
 def in_transformers(folder, _):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    """Compare weights and not logits, since some tiny models cannot run."""
+    unpacks = "dequantize=True" in (folder / "README.md").read_text()
+    options = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if unpacks else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    if not unpacks:
+        model.hf_quantizer.compressor.decompress_model(model)
     expected = dequantize_model(load_model(folder, device="cpu"))
-    error = relative_error(*(each(IDS, use_cache=False).logits for each in (model, expected)))
-    return "WRONG: the logits" if error > architectures.TOLERANCE else None
+    return architectures.first_difference(model.state_dict(), dict(expected.named_parameters()))
 
 
 def check(kind):

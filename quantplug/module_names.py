@@ -8,6 +8,8 @@ EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_em
 HEAD = re.compile(r"(^|\.)lm_head$")
 MTP = re.compile(r"mtp|nextn")  # in the names of multi-token prediction's tensors, and of its config's keys
 ROUTERS = (".gate", ".router", ".shared_expert_gate")  # beside a layer's experts
+# Of sparse attention: these choose and compress the tokens to attend to. vLLM's classes build them dense.
+TOKEN_SELECTOR = re.compile(r"\.(indexer\.(wk|weights_proj)$|compressor\.)")
 LATENT_UP_PROJECTION = ".kv_b_proj"  # of multi-head latent attention (MLA)
 GROUPED_OUTPUT_PROJECTION = ".wo_a"  # of DeepSeek V4: a matrix for each group of heads
 

@@ -12,6 +12,7 @@ from quantplug.checkpoint.targets import Role, Targets, is_in_router
 from quantplug.errors import CheckpointError
 from quantplug.hf.experts import has_gate, is_experts, split_fused, unsupported_feature, weight_names
 from quantplug.layers import PackedModule, QuantEmbedding
+from quantplug.module_names import TOKEN_SELECTOR
 from quantplug.quantizers import Recipe
 
 logger = logging.getLogger(__name__)
@@ -138,7 +139,7 @@ def choose_modules(model: nn.Module, targets: Targets, other_layers: Collection[
     candidates = {
         name: module
         for name, module in all_modules.items()
-        if name not in adapters and not is_in_router(name, all_modules)
+        if name not in adapters and not is_in_router(name, all_modules) and not TOKEN_SELECTOR.search(name)
     }
     quantizable = {
         name: module

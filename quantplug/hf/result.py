@@ -14,7 +14,7 @@ from quantplug.checkpoint.writer import ShardWriter, warn_unless_finite, write_c
 from quantplug.errors import CheckpointError
 from quantplug.hf.contents import Contents, PlannedLayer
 from quantplug.hf.readers import formats_to_try
-from quantplug.hf.readers.stock_vllm import opens_in_stock_vllm, refuse_what_stock_vllm_misreads
+from quantplug.hf.readers.stock_vllm import opens_in_stock_vllm
 from quantplug.hf.readers.transformers import TransformersReader
 from quantplug.hf.scales import keep_scales
 from quantplug.progress import track
@@ -49,7 +49,7 @@ class Encoder:
         transformers = TransformersReader(contents, format)
         with _blaming_format():
             self.outlines = contents.outlines(format)
-            refuse_what_stock_vllm_misreads(self.outlines, format)
+            has_stock_vllm = opens_in_stock_vllm(contents, format)
             dense = contents.dense_names()
             aliases = {name: self.outlines[stored] for name, stored in transformers.other_names(self.outlines).items()}
             dense = list(dict.fromkeys([*dense, *transformers.other_names(dense)]))
@@ -59,7 +59,7 @@ class Encoder:
         if transformers.might_misread:
             self.config = formats.named(format).refused_by_transformers(self.config, _REFUSAL)
         self.format = formats.format_of(self.config)
-        readers = ["stock vLLM" if opens_in_stock_vllm(contents, format) else None, transformers.promise]
+        readers = ["stock vLLM" if has_stock_vllm else None, transformers.promise]
         self.readers = list(filter(None, readers))
 
     def layer_tensors(self, layer: PlannedLayer) -> dict[str, Tensor]:

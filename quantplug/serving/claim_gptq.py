@@ -10,6 +10,7 @@ from quantplug.formats import Keys, LayerSettings, format_of
 from quantplug.formats.gptq_config import GPTQConfig, is_rotated, unsupported_feature
 from quantplug.formats.patterns import InvalidPatternError
 from quantplug.serving import internals
+from quantplug.serving.claim import rotary_fault
 from quantplug.serving.claim_fused import fused_layer_fault
 
 # Each of vLLM's fused layers, then its parts.
@@ -37,7 +38,8 @@ def stock_gptq_fault(raw: Mapping[str, Any], hf_config: Any) -> str | None:
         return reason
     try:
         fmt = format_of(raw)
-        return next(_late_faults(raw, cast(GPTQConfig, fmt.config), hf_config), None) or fused_layer_fault(fmt)
+        late_fault = next(_late_faults(raw, cast(GPTQConfig, fmt.config), hf_config), None)
+        return late_fault or rotary_fault(fmt, hf_config) or fused_layer_fault(fmt)
     except InvalidPatternError as error:
         return str(error)
     except CheckpointError:

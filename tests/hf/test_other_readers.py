@@ -98,7 +98,6 @@ def assert_right_or_refused(folder, kind, promise):
         ("gemma3", "nf4", None, "", BNB),
         ("gemma4", "int4-g32-sym", CT, "", None),
         ("gemma4", "int4-g32-sym", CT, "experts", PLAIN),
-        ("gpt_oss", "int4-g32-sym", CT, "", None),
         ("gpt_oss", "nf4", None, "", None),
         ("gpt_oss", "int4-g32", "quantplug", "self_attn", None),
         ("gpt_oss", "mxfp4", None, "self_attn", "transformers"),

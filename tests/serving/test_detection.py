@@ -4,11 +4,14 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 import vllm
 from packaging.requirements import Requirement
-from transformers import LlamaConfig, Qwen2MoeConfig, Qwen3MoeConfig
+from transformers import Llama4Config, Llama4TextConfig, LlamaConfig, Qwen2MoeConfig, Qwen3MoeConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 
+from quantplug import quantize
+from quantplug.formats import describe
 from quantplug.methods import BitBLASConfig, GPTQTorchConfig, register
 from quantplug.version import TESTED_VLLM
 
@@ -77,6 +80,21 @@ def test_what_stock_refuses_or_misreads_is_claimed(changes):
 def test_rules_that_only_a_model_with_experts_misreads(pattern):
     config, override = GPTQ | {"dynamic": {pattern: {"bits": 8}}}, GPTQTorchConfig.override_quantization_method
     assert (override(config, None, LlamaConfig()), override(config, None, Qwen2MoeConfig())) == (None, "gptq_torch")
+
+
+def test_llama4_is_claimed_where_stock_would_reorder_its_rows_by_halves():
+    def claims(name, config, model):
+        register()
+        return bool(get_quantization_config(name).override_quantization_method(config, None, model))
+
+    def compressed(recipe):
+        return describe({"layer": quantize(torch.randn(128, 128), recipe)}, "compressed-tensors")
+
+    for model in (Llama4Config(), Llama4TextConfig()):
+        assert claims("gptq_torch", GPTQ, model) and claims("quantplug", compressed("int4-g32"), model)
+        assert not claims("gptq_torch", GPTQ | {"dynamic": {"-:.*self_attn": {}}}, model)
+        assert not claims("quantplug", compressed("int4-g32-sym"), model)
+    assert not claims("gptq_torch", GPTQ, LlamaConfig())
 
 
 def test_rules_that_change_nothing_for_stock_vllm_are_left_alone():

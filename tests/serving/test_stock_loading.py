@@ -10,6 +10,7 @@ from quantplug import CheckpointError, dequantize_model, load_model
 from quantplug.tools.quantize import Job, quantize_checkpoint
 from tests import children
 from tests.families import FAMILIES, build_family, write_family
+from tests.support import tiny_moe
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="its GPU is only described")
 
@@ -52,7 +53,7 @@ def assert_opens(kind, job, format, in_stock, tmp_path, sizes=()):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_family_with_no_option(kind, tmp_path):
-    assert_opens(kind, Job(), "gptq", kind != "gpt_oss", tmp_path)
+    assert_opens(kind, Job(), CT if kind == "granitemoehybrid" else "gptq", kind != "gpt_oss", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +90,18 @@ def test_zero_points_that_stock_would_misplace_are_not_written(tmp_path):
     with pytest.raises(CheckpointError, match=r"in_proj_[ab]: its 4 zero-points fill no whole words"):
         quantize_checkpoint(source, tmp_path / "out", Job("int4-g32", CT))
     assert quantize_checkpoint(source, tmp_path / "out", Job("int4-g32")).card.written.readers == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "refused", "default"),
+    [
+        ("llama4", "int4-g32-sym", "gptq", CT),
+        ("llama4", "int4-g32", CT, "quantplug"),
+        ("gpt_oss", "nvfp4", CT, "quantplug"),
+    ],
+)
+def test_no_file_is_written_that_a_class_of_stocks_would_misread(kind, recipe, refused, default, tmp_path):
+    tiny_moe(kind).save_pretrained(source := tmp_path / "source")
+    with pytest.raises(CheckpointError, match="stock vLLM would"):
+        quantize_checkpoint(source, tmp_path / "out", Job(recipe, refused))
+    assert quantize_checkpoint(source, tmp_path / "out", Job(recipe)).card.written.format == default

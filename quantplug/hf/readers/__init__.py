@@ -24,5 +24,5 @@ def formats_to_try(contents: Contents) -> list[str]:
 def _serves_stock_vllm(contents: Contents, format: str) -> bool:
     try:
         return opens_in_stock_vllm(contents, format)
-    except CheckpointError:  # The format cannot hold a layer.
+    except CheckpointError:  # The format cannot hold a layer, or not safely.
         return False

@@ -3,24 +3,33 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from quantplug.checkpoint.rotary import ROTARY_FAULT, ROTARY_LAYERS, stock_misorders_rows
 from quantplug.errors import CheckpointError
 from quantplug.formats.compressed_tensors_config import W4A8
 from quantplug.hf.contents import Contents
-from quantplug.module_names import DOWN, EMBEDDING, EXPERT_MATRIX, fused_name
+from quantplug.module_names import DOWN, EMBEDDING, EXPERT_MATRIX, TOKEN_SELECTOR, fused_name
 from quantplug.scheme import Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
 
 _GROUP_SIZES = (32, 64, 128)
 _FP8_BLOCK = (128, 128)
-# For these model types, vLLM's class takes quantized experts in no format, or only in those listed.
-_EXPERT_FORMATS = {"gpt_oss": ("mxfp4",)}
+# dev/readers.py found these. Stock vLLM fails on them, mostly because it has other names for layers than the files.
+_FAILING_TYPES = {
+    "gptq": "bloom falcon_h1 glm4 gpt_oss granitemoehybrid longcat_flash mamba2 minicpm3 minimax_m2 zaya",
+    "compressed-tensors": "bloom zaya",
+}
 
 
 def opens_in_stock_vllm(contents: Contents, format: str) -> bool:
-    """Return whether vLLM serves the contents in this format on Hopper, if it has the model's class at all."""
+    """Return whether vLLM serves the contents in this format on Hopper, if it has the model's class at all.
+
+    Raise CheckpointError if the format cannot hold them, or if vLLM would load them with no error and wrong values.
+    """
     outlines = contents.outlines(format)
-    has_experts = any(map(EXPERT_MATRIX.fullmatch, outlines))
-    if has_experts and format not in _EXPERT_FORMATS.get(contents.model_type, (format,)):
+    for name, outline in outlines.items():
+        if fault := _misreading(contents.model_type, format, name, outline):
+            raise CheckpointError(f"{name}: {fault}; skip the layer, or choose another format than {format}")
+    if contents.model_type in _FAILING_TYPES.get(format, "").split() or any(map(TOKEN_SELECTOR.search, outlines)):
         return False
     if not (_fused_layers_agree(outlines, contents.dense_names()) and all(map(_is_regular, outlines.values()))):
         return False
@@ -36,15 +45,17 @@ def opens_in_stock_vllm(contents: Contents, format: str) -> bool:
     return format == "mxfp4" and contents.model_type == "gpt_oss"
 
 
-def refuse_what_stock_vllm_misreads(outlines: dict[str, QuantWeight], format: str) -> None:
-    """Raise if stock vLLM would load the weights with no error, and with other values."""
-    for name, outline in outlines.items():
-        has_packed_zeros = format == "compressed-tensors" and outline.zeros is not None
-        if has_packed_zeros and fused_name(name) != name and outline.out_features * outline.scheme.bits % 32:
-            raise CheckpointError(
-                f"{name}: its {outline.out_features} zero-points fill no whole words, so stock vLLM would misplace "
-                "them as it fuses the layer; skip it, or choose a symmetric recipe or another format"
-            )
+def _misreading(model_type: str, format: str, name: str, weight: QuantWeight) -> str | None:
+    """Return how stock vLLM would misread one matrix, if it would."""
+    if name.endswith(ROTARY_LAYERS) and stock_misorders_rows(model_type, format, weight.scheme):
+        return ROTARY_FAULT
+    if format != "compressed-tensors":
+        return None
+    if model_type == "gpt_oss" and EXPERT_MATRIX.fullmatch(name):
+        return "stock vLLM would not alternate the rows of these experts, as gpt-oss needs"
+    if weight.zeros is not None and fused_name(name) != name and weight.out_features * weight.scheme.bits % 32:
+        return f"its {weight.out_features} zero-points fill no whole words, so stock vLLM would misplace them"
+    return None
 
 
 def _fused_layers_agree(outlines: dict[str, QuantWeight], dense_names: list[str]) -> bool:

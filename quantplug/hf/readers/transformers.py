@@ -17,6 +17,8 @@ from quantplug.weight import QuantWeight
 
 # These formats' configs name modules, and transformers takes the names for those of its own class.
 _NAMING_MODULES = ("compressed-tensors", "bitsandbytes", "fbgemm_fp8")
+# These classes read a layer's `weight` as they are built, which a packed layer lacks. dev/readers.py found them.
+_NEEDING_WEIGHTS = ("falcon", "gpt_bigcode", "mamba2", "modernbert-decoder")
 
 
 class TransformersReader:
@@ -93,7 +95,8 @@ class TransformersReader:
             return None
         schemes = {layer.scheme for layer in self._others}
         # Only unpacking reads zero-points and embeddings, and gives FP4 in the model's dtype.
-        if not self._has_embedding and all(each.symmetric and each.code is not Code.E2M1 for each in schemes):
+        is_simple = all(each.symmetric and each.code is not Code.E2M1 for each in schemes)
+        if is_simple and not self._has_embedding and self._contents.model_type not in _NEEDING_WEIGHTS:
             return "transformers with compressed-tensors"
         # Unpacking takes all layers to be alike.
         is_uniform = len(schemes | {layer.scheme for layer in self._experts}) == 1
