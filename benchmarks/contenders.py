@@ -18,7 +18,7 @@ from vllm_layers import stock_linear
 
 from quantplug import QuantLinear
 from quantplug.kernels.bitblas.kernel import rejects_weight
-from quantplug.kernels.cuda import driver, jit
+from quantplug.kernels.cuda.runtime import driver, jit
 from quantplug.packing import as_words
 from quantplug.scheme import FP8
 

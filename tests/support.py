@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from quantplug.kernels.cuda.device import Gpu
+from quantplug.kernels.cuda.runtime.device import Gpu
 from quantplug.layers import PackedModule
 from quantplug.quantizers import quantize, random_weight
 from quantplug.scheme import Scheme, ZeroPoint

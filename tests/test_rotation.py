@@ -139,7 +139,7 @@ def test_first_use_in_a_graph_compiles_nothing(monkeypatch):
     linear = QuantLinear.from_weight(weight, dtype=torch.float16)
     experts = QuantExperts.from_weights([concat_rows([weight] * 2)], [weight], torch.float16, activation="gelu")
     x, ids = torch.randn(5, 320, device=DEVICE).half(), torch.zeros(5, 1, dtype=torch.int32, device=DEVICE)
-    monkeypatch.delattr("quantplug.kernels.cuda.jit.build")
+    monkeypatch.delattr("quantplug.kernels.cuda.runtime.jit.build")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = linear(x), experts(x, ids, ids + 1.0)
     graph.replay()

@@ -11,8 +11,8 @@ from rich.table import Table
 from quantplug import settings
 from quantplug.cli.options import Revision, model_files
 from quantplug.errors import KernelError
-from quantplug.kernels.cuda.tiles import BATCH_BOUNDS
-from quantplug.kernels.cuda.tuning import read_entries
+from quantplug.kernels.cuda.gemm.tile_choice import BATCH_BOUNDS
+from quantplug.kernels.cuda.gemm.tuning import read_entries
 from quantplug.tools.tune import layer_shapes, tune_layer
 
 

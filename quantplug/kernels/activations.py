@@ -18,7 +18,7 @@ CLAMPED_GATE = "swigluoai"
 CLAMP_LIMIT = 7.0
 CLAMP_ALPHA = 1.702
 
-# Every gate activation that the kernels implement. cuda/csrc/activations.cuh numbers them in this order.
+# Every gate activation that the kernels implement. cuda/gemm/csrc/activations.cuh numbers them in this order.
 GATES = (*ACTIVATIONS, CLAMPED_GATE)
 
 

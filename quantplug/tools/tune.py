@@ -18,10 +18,11 @@ from quantplug.hf.source import build_empty_model, load_configs
 from quantplug.kernels import KERNELS, prepare
 from quantplug.kernels.base import TOLERANCE, TOLERANCE_8BIT
 from quantplug.kernels.cuda import CudaKernel
-from quantplug.kernels.cuda.columns import plan_columns
-from quantplug.kernels.cuda.gemm import Gemm
-from quantplug.kernels.cuda.tiles import Tile, tiles_to_try
-from quantplug.kernels.cuda.tuning import save_tiles
+from quantplug.kernels.cuda.gemm.columns import plan_columns
+from quantplug.kernels.cuda.gemm.linear import Gemm
+from quantplug.kernels.cuda.gemm.tile_choice import tiles_to_try
+from quantplug.kernels.cuda.gemm.tiles import Tile
+from quantplug.kernels.cuda.gemm.tuning import save_tiles
 from quantplug.quantizers import random_weight
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD, parse_recipe
 from quantplug.scheme import Scheme

@@ -5,7 +5,7 @@ import torch
 
 from quantplug import QuantExperts, QuantLinear, quantize
 from quantplug.kernels.base import TOLERANCE_8BIT
-from quantplug.kernels.cuda import gemm as launch
+from quantplug.kernels.cuda.gemm import linear as launch
 from tests.checkpoints import with_act_order
 from tests.kernels.test_moe import inputs, make_experts
 from tests.support import TOLERANCE, relative_error

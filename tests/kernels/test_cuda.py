@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from quantplug import QuantLinear, kernels, quantize
-from quantplug.kernels.cuda import gemm as launch
-from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
-from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, BatchMmaTile, tiles_to_try
+from quantplug.kernels.cuda.gemm import linear as launch
+from quantplug.kernels.cuda.gemm.columns import GRANULE_WIDTHS, plan_columns
+from quantplug.kernels.cuda.gemm.tile_choice import BATCH_BOUNDS, tiles_to_try
+from quantplug.kernels.cuda.gemm.tiles import BatchMmaTile
 from tests.support import assert_right, grouped_down_columns, make_weight
 
 pytestmark = pytest.mark.gpu

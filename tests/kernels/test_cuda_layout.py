@@ -14,24 +14,23 @@ from hypothesis import strategies as st
 
 from quantplug import Code
 from quantplug.kernels import KERNELS, Spec
-from quantplug.kernels.cuda import column_scales, launcher
-from quantplug.kernels.cuda.columns import GRANULE_WIDTHS, plan_columns
-from quantplug.kernels.cuda.kernel import rejects_weight
-from quantplug.kernels.cuda.launcher import build_gemm
-from quantplug.kernels.cuda.layout import Encoding, Shape, shape_of
-from quantplug.kernels.cuda.moe import build_routing
-from quantplug.kernels.cuda.prologue import PrologueConfig, build_gather, build_prologue
-from quantplug.kernels.cuda.tiles import (
+from quantplug.kernels.cuda.gemm import column_scales, launcher
+from quantplug.kernels.cuda.gemm.columns import GRANULE_WIDTHS, plan_columns
+from quantplug.kernels.cuda.gemm.kernel import rejects_weight
+from quantplug.kernels.cuda.gemm.launcher import build_gemm
+from quantplug.kernels.cuda.gemm.layout import Encoding, Shape, shape_of
+from quantplug.kernels.cuda.gemm.moe import build_routing
+from quantplug.kernels.cuda.gemm.prologue import PrologueConfig, build_gather, build_prologue
+from quantplug.kernels.cuda.gemm.tile_choice import (
     BATCH_BOUNDS,
-    BatchMmaTile,
-    WgmmaTile,
     choose_stack_tile,
     choose_tile,
     stack_block_sizes,
     tiles_to_try,
     valid_tiles,
 )
-from quantplug.kernels.cuda.unpacking import build_unpack_rows, defines_for
+from quantplug.kernels.cuda.gemm.tiles import BatchMmaTile, WgmmaTile
+from quantplug.kernels.cuda.gemm.unpacking import build_unpack_rows, defines_for
 from quantplug.scheme import E8M0, FP8
 from tests.support import GPUS, H100, float_weight, grouped_down_columns, make_weight, weights
 

@@ -11,11 +11,13 @@ import torch
 
 from quantplug import KernelError
 from quantplug.kernels import KERNELS
-from quantplug.kernels.cuda import driver, jit, launcher, moe
-from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.kernel import _has_8bit_gemm
-from quantplug.kernels.cuda.layout import Encoding, Shape, shape_of
-from quantplug.kernels.cuda.tiles import MmaTile, WgmmaTile, choose_stack_tile, choose_tile
+from quantplug.kernels.cuda.gemm import launcher, moe
+from quantplug.kernels.cuda.gemm.kernel import _has_8bit_gemm
+from quantplug.kernels.cuda.gemm.layout import Encoding, Shape, shape_of
+from quantplug.kernels.cuda.gemm.tile_choice import choose_stack_tile, choose_tile
+from quantplug.kernels.cuda.gemm.tiles import MmaTile, WgmmaTile
+from quantplug.kernels.cuda.runtime import driver, jit
+from quantplug.kernels.cuda.runtime.device import Gpu
 from tests.support import GPUS, H100, assert_right, float_weight, make_weight
 
 A100, L4 = GPUS[:2]

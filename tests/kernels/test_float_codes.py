@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from quantplug import Code, QuantExperts, QuantLinear, QuantWeight
 from quantplug.formats import decode
 from quantplug.kernels import KERNELS, Spec
-from quantplug.kernels.cuda.kernel import rejects_weight
-from quantplug.kernels.cuda.layout import Encoding
+from quantplug.kernels.cuda.gemm.kernel import rejects_weight
+from quantplug.kernels.cuda.gemm.layout import Encoding
 from quantplug.packing import pack
 from quantplug.scheme import E8M0, FLOAT_SCHEMES, FP8
 from tests import scaled_files

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from quantplug import OptionError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.kernels import Spec
-from quantplug.kernels.cuda import gemm as launch
-from quantplug.kernels.cuda.layout import row_scales_for_8bit
-from quantplug.kernels.cuda.tiles import tiles_to_try
+from quantplug.kernels.cuda.gemm import linear as launch
+from quantplug.kernels.cuda.gemm.layout import row_scales_for_8bit
+from quantplug.kernels.cuda.gemm.tile_choice import tiles_to_try
 from tests.kernels.test_fp8 import HALVES, check, fp8_weight, on_the_fp8_grid
 from tests.kernels.test_moe import inputs, make_experts, reference
 from tests.support import DEVICE, MAIN_KERNELS, TOLERANCE, assert_right, make_weight, relative_error

@@ -7,7 +7,7 @@ import torch
 
 from quantplug import QuantExperts, QuantLinear, load_model, save_model
 from quantplug.kernels import Spec
-from quantplug.kernels.cuda import gemm as launch
+from quantplug.kernels.cuda.gemm import linear as launch
 from quantplug.layers.parts import rounded_to_int8
 from quantplug.scheme import ActivationQuant
 from tests.kernels.test_moe import inputs, make_experts, reference

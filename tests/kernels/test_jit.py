@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quantplug import KernelError, QuantLinear
-from quantplug.kernels.cuda import jit
+from quantplug.kernels.cuda.runtime import jit
 from tests.support import assert_right, make_weight
 
 
@@ -35,6 +35,20 @@ def test_key_holds_options_architecture_and_compiler(build, monkeypatch):
     monkeypatch.setattr(jit, "compiler_version", lambda: (99, 0))
     build()
     assert build.count == 4
+
+
+def test_edit_recompiles_its_own_folder_alone(build, tmp_path):
+    def rebuild_with(path):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("// a new header")
+        jit._sources.cache_clear()
+        jit._folder_digest.cache_clear()
+        build()
+        return build.count
+
+    build()
+    assert rebuild_with(tmp_path / "other/new.cuh") == 1
+    assert rebuild_with(tmp_path / "new.cuh") == 2
 
 
 def test_truncated_or_swapped_file_is_rebuilt(build, tmp_path):

@@ -11,10 +11,11 @@ from typer.testing import CliRunner
 
 from quantplug import OptionError, QuantLinear, Scheme, cli, kernels
 from quantplug.kernels.cuda import CudaKernel
-from quantplug.kernels.cuda.columns import plan_columns
-from quantplug.kernels.cuda.layout import Encoding, Shape
-from quantplug.kernels.cuda.tiles import MmaTile, WgmmaTile, tiles_to_try, valid_tiles
-from quantplug.kernels.cuda.tuning import save_tiles, tuned_tiles
+from quantplug.kernels.cuda.gemm.columns import plan_columns
+from quantplug.kernels.cuda.gemm.layout import Encoding, Shape
+from quantplug.kernels.cuda.gemm.tile_choice import tiles_to_try, valid_tiles
+from quantplug.kernels.cuda.gemm.tiles import MmaTile, WgmmaTile
+from quantplug.kernels.cuda.gemm.tuning import save_tiles, tuned_tiles
 from quantplug.tools.tune import LayerShape, layer_shapes
 from tests.support import DATA, H100, assert_right, make_weight, tiny_llama
 

@@ -16,8 +16,8 @@ from quantplug.errors import KernelError
 from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.bitblas import library
 from quantplug.kernels.bitblas.library import LARGEST_BATCH, Operator, Problem, operands
-from quantplug.kernels.cuda.device import rejects_device
-from quantplug.kernels.cuda.layout import rejects_dtypes_or_range
+from quantplug.kernels.cuda.gemm.layout import rejects_dtypes_or_range
+from quantplug.kernels.cuda.runtime.device import rejects_device
 from quantplug.packing import deinterleave
 from quantplug.scheme import Code
 from quantplug.weight import QuantWeight

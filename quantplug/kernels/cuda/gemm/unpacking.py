@@ -10,9 +10,11 @@ from torch import Tensor
 
 from quantplug import settings
 from quantplug.kernels.base import Prepared
-from quantplug.kernels.cuda import column_scales, driver, jit
-from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device
-from quantplug.kernels.cuda.layout import CUDA_TYPES, TILE_ROWS, rejects_dtypes_or_range
+from quantplug.kernels.cuda.gemm import SOURCES, column_scales
+from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, rejects_dtypes_or_range
+from quantplug.kernels.cuda.runtime import driver, jit
+from quantplug.kernels.cuda.runtime.device import Gpu, gpu_of, rejects_device
+from quantplug.kernels.cuda.runtime.numbers import CUDA_TYPES
 from quantplug.kernels.reference import TorchKernel
 from quantplug.packing import ceil_div, round_up, row_chunks
 from quantplug.scheme import Code
@@ -137,7 +139,7 @@ def defines_for(weight: QuantWeight, dtype: torch.dtype) -> Defines:
 
 def build_unpack_rows(defines: Defines, gpu: Gpu) -> bytes:
     """Compile the kernel that unpacks rows, and return its cubin."""
-    return jit.build(jit.SOURCES / "unpack_rows.cu", dict(defines), gpu.architecture)
+    return jit.build(SOURCES / "unpack_rows.cu", dict(defines), gpu.architecture)
 
 
 @cache

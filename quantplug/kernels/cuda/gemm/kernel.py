@@ -14,10 +14,8 @@ from torch import Tensor
 from quantplug import settings
 from quantplug.errors import KernelError
 from quantplug.kernels.base import TOLERANCE_8BIT, FastPath, Kernel, Prepared, Spec
-from quantplug.kernels.cuda.columns import STEP_COLUMNS, plan_columns
-from quantplug.kernels.cuda.device import Gpu, gpu_of, rejects_device
-from quantplug.kernels.cuda.gemm import Gemm
-from quantplug.kernels.cuda.layout import (
+from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS, plan_columns
+from quantplug.kernels.cuda.gemm.layout import (
     Shape,
     is_fp8_by_row,
     pack_weights,
@@ -26,8 +24,10 @@ from quantplug.kernels.cuda.layout import (
     shape_of,
     unpack_weight,
 )
-from quantplug.kernels.cuda.moe import GroupedGemm
-from quantplug.kernels.cuda.tiles import smallest_8bit_batch, widest_gather
+from quantplug.kernels.cuda.gemm.linear import Gemm
+from quantplug.kernels.cuda.gemm.moe import GroupedGemm
+from quantplug.kernels.cuda.gemm.tile_choice import smallest_8bit_batch, widest_gather
+from quantplug.kernels.cuda.runtime.device import Gpu, gpu_of, rejects_device
 from quantplug.kernels.prologues import Gate, Prologue
 from quantplug.kernels.reference import rounded_to_fp8
 from quantplug.logs import warn_once

@@ -5,6 +5,7 @@
 // Compile-time: BITS (below 8), SCALE_TYPE, ZERO_TYPE, ROWS, WARPS, BLOCKS_PER_SM.
 #include "async.cuh"
 #include "mma.cuh"
+#include "unpacked.cuh"
 
 constexpr int TILES = ROWS / 16, RUN = 32, MIDDLE_CODE = 1 << (BITS - 1);
 

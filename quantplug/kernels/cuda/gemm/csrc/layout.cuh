@@ -2,7 +2,7 @@
 // Compile-time: BITS; INTEGERS, FP8 or E2M1 for the code, or none of them for NF4; FP8_BY_ROW, GLOBAL_SCALES, FP8_X,
 // INT8_X, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
 #pragma once
-#include "numbers.cuh"
+#include "unpacked.cuh"
 
 constexpr int TILE_ROWS = 16, STEP_COLUMNS = 128;
 constexpr int STEP_FRAGMENTS = STEP_COLUMNS / 16;

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 
 from quantplug.kernels.base import FastPath, Prepared
-from quantplug.kernels.cuda.columns import STEP_COLUMNS
-from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.launcher import UNPACK_WARPS, Launcher, Tensors, gemm_function, make_problem
-from quantplug.kernels.cuda.layout import TILE_ROWS, Shape
-from quantplug.kernels.cuda.prologue import InputQuantization, aligned, gather, load_gather, run_prologue
-from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, Tile, choose_tile
-from quantplug.kernels.cuda.tuning import tuned_tiles
-from quantplug.kernels.cuda.unpacking import multiply_unpacked
+from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
+from quantplug.kernels.cuda.gemm.launcher import UNPACK_WARPS, Launcher, Tensors, gemm_function, make_problem
+from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, Shape
+from quantplug.kernels.cuda.gemm.prologue import InputQuantization, aligned, gather, load_gather, run_prologue
+from quantplug.kernels.cuda.gemm.tile_choice import BATCH_BOUNDS, choose_tile
+from quantplug.kernels.cuda.gemm.tiles import Tile
+from quantplug.kernels.cuda.gemm.tuning import tuned_tiles
+from quantplug.kernels.cuda.gemm.unpacking import multiply_unpacked
+from quantplug.kernels.cuda.runtime.device import Gpu
 from quantplug.kernels.prologues import Prologue, Rotated
 from quantplug.packing import ceil_div, row_chunks
 from quantplug.scheme import FP8

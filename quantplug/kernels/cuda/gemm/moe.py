@@ -11,12 +11,14 @@ from torch import Tensor
 
 from quantplug.kernels.activations import GATES
 from quantplug.kernels.base import Prepared
-from quantplug.kernels.cuda import driver, jit
-from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.launcher import MAX_GRID_Y, Launcher, make_problem
-from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
-from quantplug.kernels.cuda.prologue import InputQuantization, aligned, run_prologue
-from quantplug.kernels.cuda.tiles import choose_stack_tile, stack_block_sizes, stack_block_tokens
+from quantplug.kernels.cuda.gemm import SOURCES
+from quantplug.kernels.cuda.gemm.launcher import MAX_GRID_Y, Launcher, make_problem
+from quantplug.kernels.cuda.gemm.layout import Shape
+from quantplug.kernels.cuda.gemm.prologue import InputQuantization, aligned, run_prologue
+from quantplug.kernels.cuda.gemm.tile_choice import choose_stack_tile, stack_block_sizes, stack_block_tokens
+from quantplug.kernels.cuda.runtime import driver, jit
+from quantplug.kernels.cuda.runtime.device import Gpu
+from quantplug.kernels.cuda.runtime.numbers import CUDA_TYPES
 from quantplug.kernels.prologues import Gate, Rotated
 from quantplug.packing import ceil_div, round_up
 from quantplug.rotation import Rotation
@@ -189,7 +191,7 @@ class GroupedGemm:
 
 def build_routing(dtype: torch.dtype, gpu: Gpu) -> bytes:
     """Compile the routing kernels, and return their cubin."""
-    return jit.build(jit.SOURCES / "routing.cu", {"ACTIVATION_TYPE": CUDA_TYPES[dtype]}, gpu.architecture)
+    return jit.build(SOURCES / "routing.cu", {"ACTIVATION_TYPE": CUDA_TYPES[dtype]}, gpu.architecture)
 
 
 @cache

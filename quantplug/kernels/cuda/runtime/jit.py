@@ -9,16 +9,19 @@ from typing import Any
 
 from quantplug.errors import KernelError
 from quantplug.kernels.cache import cached_code
-from quantplug.kernels.cuda.driver import Bindings
+from quantplug.kernels.cuda.runtime.driver import Bindings
 
 logger = logging.getLogger(__name__)
 nvrtc = Bindings("nvrtc")
 
-SOURCES = Path(__file__).parent / "csrc"
+_SHARED_HEADERS = Path(__file__).parent / "csrc"
 
 
 def build(source: Path, defines: Mapping[str, int | str], architecture: str) -> bytes:
-    """Return the cubin of `source` for an architecture such as `sm_90a`. The source may include the files beside it."""
+    """Return the cubin of `source` for an architecture such as `sm_90a`.
+
+    The source may include the files beside it, and the shared headers.
+    """
     options = [
         f"--gpu-architecture={_known_architecture(architecture)}",
         "--std=c++17",
@@ -52,13 +55,14 @@ def _known_architecture(architecture: str) -> str:
 
 @cache
 def _sources(folder: Path) -> dict[str, bytes]:
-    """Return the content of every .cu and .cuh file in the folder, by name."""
-    return {path.name: path.read_bytes() for path in sorted(folder.glob("*.cu*"))}
+    """Return the content of every .cu and .cuh file in the folder, and of the shared headers, by name."""
+    paths = [*_SHARED_HEADERS.glob("*.cuh"), *folder.glob("*.cu*")]
+    return {path.name: path.read_bytes() for path in sorted(paths)}
 
 
 @cache
 def _folder_digest(folder: Path) -> str:
-    """Return a hash of all CUDA sources in the folder, so that a change to any of them misses the cache."""
+    """Return a hash of all files that a source in the folder can include, so that any change misses the cache."""
     return hashlib.sha256(repr(_sources(folder)).encode()).hexdigest()
 
 

@@ -6,10 +6,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantplug.kernels.cuda import driver, jit
-from quantplug.kernels.cuda.device import Gpu, gpu_of
-from quantplug.kernels.cuda.layout import CUDA_TYPES, PTX_TYPES
-from quantplug.kernels.cuda.prologue import aligned
+from quantplug.kernels.cuda.gemm import SOURCES
+from quantplug.kernels.cuda.gemm.prologue import aligned
+from quantplug.kernels.cuda.runtime import driver, jit
+from quantplug.kernels.cuda.runtime.device import Gpu, gpu_of
+from quantplug.kernels.cuda.runtime.numbers import CUDA_TYPES, PTX_TYPES
 from quantplug.packing import ceil_div
 from quantplug.weight import QuantWeight
 
@@ -78,13 +79,13 @@ def build(bits: int, dtypes: Dtypes, warps: int, gpu: Gpu) -> bytes:
         "SCALE_TYPE": CUDA_TYPES[scale_dtype],
         "ZERO_TYPE": CUDA_TYPES[zero_dtype],
         "ACTIVATION_TYPE": CUDA_TYPES[activation_dtype],
-        "ACTIVATION_PTX": f'"{PTX_TYPES[activation_dtype]}"',
+        "MMA_TYPE": f'"{PTX_TYPES[activation_dtype]}"',
         "BITS": bits,
         "ROWS": _BLOCK_ROWS,
         "WARPS": warps,
         "BLOCKS_PER_SM": _RESIDENT_WARPS // warps,
     }
-    return jit.build(jit.SOURCES / "column_scales.cu", defines, gpu.architecture)
+    return jit.build(SOURCES / "column_scales.cu", defines, gpu.architecture)
 
 
 @cache

@@ -16,9 +16,10 @@ from typing import Any
 from quantplug import settings
 from quantplug.atomic import write_atomically
 from quantplug.errors import OptionError
-from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.layout import Shape
-from quantplug.kernels.cuda.tiles import BATCH_BOUNDS, Tile, valid_tiles
+from quantplug.kernels.cuda.gemm.layout import Shape
+from quantplug.kernels.cuda.gemm.tile_choice import BATCH_BOUNDS, valid_tiles
+from quantplug.kernels.cuda.gemm.tiles import Tile
+from quantplug.kernels.cuda.runtime.device import Gpu
 from quantplug.scheme import Code
 
 logger = logging.getLogger(__name__)

@@ -38,7 +38,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplug.kernels.base import Prepared, Spec
-from quantplug.kernels.cuda.columns import (
+from quantplug.kernels.cuda.gemm.columns import (
     GRANULE_WIDTHS,
     PADDING,
     STEP_COLUMNS,
@@ -46,8 +46,9 @@ from quantplug.kernels.cuda.columns import (
     granule_starts,
     plan_columns,
 )
+from quantplug.kernels.cuda.runtime.numbers import CUDA_TYPES, PTX_TYPES
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, round_up, row_chunks, unpack
-from quantplug.scheme import E8M0, FP8, FP8_MAX, Code, Scheme, ZeroPoint
+from quantplug.scheme import FP8, FP8_MAX, Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight, as_movable, concat_rows, unless_consecutive
 
 TILE_ROWS = 16
@@ -65,17 +66,6 @@ _WORD_ORDERS = {
     ],
     Code.NF4: [8 * register + 4 * parity + bit for parity, register, bit in _BITS_OF_WORD],
 }
-
-# The names of torch's dtypes in our CUDA sources, and in PTX instructions.
-CUDA_TYPES = {
-    torch.float16: "Half",
-    torch.bfloat16: "Bfloat",
-    torch.float32: "float",
-    torch.uint8: "u8",
-    FP8: "E4M3",
-    E8M0: "E8M0",
-}
-PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
@@ -147,7 +137,7 @@ class Encoding:
             "SCALE_TYPE": CUDA_TYPES[self.scale_dtype],
             "ZERO_TYPE": CUDA_TYPES[self.zero_dtype or torch.uint8],
             "ACTIVATION_TYPE": CUDA_TYPES[self.activation_dtype],
-            "ACTIVATION_PTX": f'"{PTX_TYPES[self.activation_dtype]}"',
+            "MMA_TYPE": f'"{PTX_TYPES[self.activation_dtype]}"',
         }
         if self.code is Code.NF4:
             defines["VALUE_BYTES"] = self._value_bytes()

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from quantplug.errors import KernelError
 from quantplug.kernels.base import FastPath
-from quantplug.kernels.cuda import driver, jit
-from quantplug.kernels.cuda.columns import STEP_COLUMNS
-from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.layout import TILE_ROWS, Encoding, Shape
-from quantplug.kernels.cuda.tiles import MmaTile, Tile, WgmmaTile
+from quantplug.kernels.cuda.gemm import SOURCES
+from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
+from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, Encoding, Shape
+from quantplug.kernels.cuda.gemm.tiles import MmaTile, Tile, WgmmaTile
+from quantplug.kernels.cuda.runtime import driver, jit
+from quantplug.kernels.cuda.runtime.device import Gpu
 
 UNPACK_WARPS = 4
 MAX_GRID_Y = 65535  # CUDA's limit on the second dimension of a grid
@@ -140,8 +141,8 @@ def make_problem(shape: Shape, x: Tensor, tensors: Tensors, y: Tensor, **optiona
 def build_gemm(tile: Tile | None, encoding: Encoding, gpu: Gpu) -> bytes:
     """Compile the tile's kernel, or for None the kernel that unpacks weights for cuBLAS, and return the cubin."""
     if tile is None:
-        return jit.build(jit.SOURCES / "unpack.cu", encoding.defines() | {"WARPS": UNPACK_WARPS}, gpu.architecture)
-    return jit.build(jit.SOURCES / f"{tile.source}.cu", tile.defines(encoding), gpu.architecture)
+        return jit.build(SOURCES / "unpack.cu", encoding.defines() | {"WARPS": UNPACK_WARPS}, gpu.architecture)
+    return jit.build(SOURCES / f"{tile.source}.cu", tile.defines(encoding), gpu.architecture)
 
 
 @cache

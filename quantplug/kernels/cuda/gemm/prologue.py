@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from quantplug.kernels.activations import GATES
-from quantplug.kernels.cuda import driver, jit
-from quantplug.kernels.cuda.columns import STEP_COLUMNS
-from quantplug.kernels.cuda.device import Gpu
-from quantplug.kernels.cuda.layout import CUDA_TYPES, Shape
+from quantplug.kernels.cuda.gemm import SOURCES
+from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
+from quantplug.kernels.cuda.gemm.layout import Shape
+from quantplug.kernels.cuda.runtime import driver, jit
+from quantplug.kernels.cuda.runtime.device import Gpu
+from quantplug.kernels.cuda.runtime.numbers import CUDA_TYPES
 from quantplug.kernels.prologues import Gate, Norm, Prologue, Rotated
 from quantplug.packing import ceil_div, round_up
 from quantplug.rotation import is_fusible
@@ -172,7 +174,7 @@ def build_prologue(config: PrologueConfig, few_tokens: bool, gpu: Gpu) -> bytes:
         "THREADS": threads,
         "VECTORS": vectors,
     }
-    return jit.build(jit.SOURCES / "prologue.cu", defines, gpu.architecture)
+    return jit.build(SOURCES / "prologue.cu", defines, gpu.architecture)
 
 
 @cache
@@ -218,7 +220,7 @@ def gather(x: Tensor, sources: Tensor, gpu: Gpu, gemm_shared_bytes: int) -> Tens
 def build_gather(gpu: Gpu) -> bytes:
     """Compile the gather kernel, and return its cubin. It only moves values, so it serves both 16-bit dtypes."""
     defines: dict[str, int | str] = {"THREADS": _GATHER_THREADS, "VECTORS": _GATHER_VECTORS, "ACTIVATION_TYPE": "Half"}
-    return jit.build(jit.SOURCES / "gather.cu", defines, gpu.architecture)
+    return jit.build(SOURCES / "gather.cu", defines, gpu.architecture)
 
 
 @cache
