@@ -69,6 +69,11 @@ class Batch:
     No two requests of a batch have the same row. A ticket is not 0, and is new whenever a request starts or resumes.
     """
 
+    def of_requests(self, requests: slice) -> Self:
+        """Return a view of some adjacent requests. Their new tokens stay in the same rows."""
+        starts = self.starts[requests.start : requests.stop + 1]
+        return type(self)(starts, self.lengths[requests], self.table[requests], self.owners[requests])
+
 
 @dataclass(frozen=True)
 class Scoring:

@@ -19,6 +19,9 @@ from quantplug.kernels.attention.layout import (
 from quantplug.kernels.attention.rounding import Coded, encode
 from quantplug.kernels.attention.statistics import Statistics
 
+QUERIES_AT_ONCE = 128
+"""This bounds the memory of the scores."""
+
 
 class _Request(NamedTuple):
     rows: slice
@@ -61,8 +64,7 @@ class ReferenceKernels(CacheKernels):
             count = request.rows.stop - request.rows.start
             first = max(request.length - count - scoring.window + 1, 0) if scoring.window else 0
             keys, values = _read(cache, request, first).unbind(-2)
-            visible = causal_mask(count, len(keys), scoring.window, keys.device)
-            out[request.rows] = _saturated(attend(queries[request.rows], keys, values, visible, scoring), out.dtype)
+            out[request.rows] = _saturated(attend_causally(queries[request.rows], keys, values, scoring), out.dtype)
 
     def unpack(self, cache: Cache, batch: Batch, starts: Tensor, keys: Tensor, values: Tensor) -> None:
         for request in _requests(batch, starts):
@@ -88,10 +90,15 @@ def is_recent(positions: Tensor, last: Tensor | int) -> Tensor:
     return positions // PAGE_TOKENS > last // PAGE_TOKENS - RECENT_PAGES
 
 
-def causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """Return which keys each query sees, when the last query and the last key are the same token's."""
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-    return visible.triu(keys - queries - window + 1) if window else visible
+def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """Return the float32 attention of one request, whose last query and last key are the same token's."""
+    positions = torch.arange(len(keys) - len(queries), len(keys), device=keys.device)
+    results = []
+    for some, own in zip(queries.split(QUERIES_AT_ONCE), positions.split(QUERIES_AT_ONCE), strict=True):
+        ages = own[:, None] - torch.arange(len(keys), device=keys.device)
+        visible = (ages >= 0) & (ages < (scoring.window or len(keys)))
+        results.append(attend(some, keys, values, visible, scoring))
+    return torch.cat(results)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:

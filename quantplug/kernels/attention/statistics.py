@@ -45,6 +45,12 @@ class Statistics:
         tokens[:, 0] = self.transform(token)
         return type(self)(self.means, self.gains, pack_pages(encode(tokens)))
 
+    def copy_(self, other: Self) -> None:
+        """Take over other statistics in place, so that CUDA graphs see them."""
+        self.means.copy_(other.means)
+        self.gains.copy_(other.gains)
+        self.first.copy_(other.first)
+
     def first_token(self) -> Tensor:
         """Return token 0 of `first`, in float32."""
         return unpack_pages(self.first).decoded()[:, 0]
