@@ -9,6 +9,7 @@ from quantplug.methods.fbgemm import FbgemmFp8Config, FbgemmFp8LinearMethod
 from quantplug.methods.gptq import GPTQTorchConfig, GPTQTorchLinearMethod
 from quantplug.methods.hqq import HQQConfig, HQQLinearMethod
 from quantplug.serving import internals
+from quantplug.serving.attention import register_kv_cache
 from quantplug.serving.claim import readable_method
 from quantplug.serving.config import QuantplugConfig
 from quantplug.serving.handover import hand_over
@@ -32,11 +33,12 @@ CONFIGS = BitBLASConfig, GPTQBitBLASConfig, GPTQTorchConfig, HQQConfig, FbgemmFp
 
 
 def register() -> None:
-    """Register our method names and our model loader with vLLM.
+    """Register our method names, our model loader and our KV cache with vLLM.
 
     vLLM calls this in every process, through the entry point. It is safe to repeat, and starts no CUDA.
     """
     register_loaders()
+    register_kv_cache()
     internals.survive_unknown_algorithms(readable_method)
     internals.revise_model_configs(hand_over)
     for config in CONFIGS:
