@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)$")
 HEAD = re.compile(r"(^|\.)lm_head$")
@@ -24,7 +25,10 @@ _MISTRAL_CACHE_SCALE = "_fake_quantizer.qscale_act"
 CACHE_SCALES = (*(f".{name}_scale" for name in ("q", "k", "v", "kv", "prob")), *_OLD_CACHE_SCALES, _MISTRAL_CACHE_SCALE)
 
 _SYNONYMS = _OLD_CACHE_SCALES | {".qscale_weight": ".weight_scale", ".qscale_act": ".input_scale"}
-_FUSED_PART = re.compile(r"(?<=\.)((?P<experts>experts)\.\d+\.\w+|(?P<qkv>[qkv]_proj)|(?P<gate_up>(gate|up)_proj))$")
+_FUSED_PART = re.compile(
+    r"(?<=\.)((?P<experts>experts)\.\d+\.\w+|(?P<qkv>[qkv]_proj)|(?P<gate_up>(gate|up)_proj|w[13])"
+    r"|(?P<qkv_a>q_a_proj|kv_a_proj_with_mqa)|(?P<qkvz>in_proj_(qkv|z))|(?P<ba>in_proj_[ba]))$"
+)
 
 
 def canonical_key(key: str) -> str:
@@ -53,5 +57,8 @@ def experts_module(layer: str) -> str:
 
 
 def has_parts(module: str, parts: str) -> bool:
-    """Return whether `parts`, such as `mlp` or `layers.0`, is a run of whole parts of the module's name."""
-    return f".{parts}." in f".{module}."
+    """Return whether `parts`, such as `mlp` or `layers.0`, is a run of whole parts of the module's name.
+
+    `parts` may be a glob, such as `layers.[0-3]` or `layers.*.down_proj`, in which `*` also stands for several parts.
+    """
+    return fnmatchcase(f".{module}.", f"*.{parts}.*")
