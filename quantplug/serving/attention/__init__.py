@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from quantplug.serving import internals
+from quantplug.serving.attention import internals
 from quantplug.serving.attention.refusals import CACHE_DTYPE, check_engine
 
 

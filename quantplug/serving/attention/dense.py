@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantplug.kernels.attention import Scoring
 from quantplug.kernels.attention.reference import attend_causally
-from quantplug.serving import internals
+from quantplug.serving.attention import internals
 
 _TRITON_TILE = 128  # Its kernel reads the block table in whole tiles, of at most this many tokens.
 

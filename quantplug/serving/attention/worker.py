@@ -13,7 +13,7 @@ from quantplug.errors import KernelError
 from quantplug.kernels.attention import CacheKernels, ReferenceKernels
 from quantplug.kernels.attention.calibration import Moments, random_prompts
 from quantplug.logs import warn_once
-from quantplug.serving import internals
+from quantplug.serving.attention import internals
 from quantplug.serving.attention.backend import Int4Attention, Int4Backend, Shared
 from quantplug.serving.attention.owners import Owners
 from quantplug.serving.attention.refusals import CACHE_DTYPE, check_engine, check_layer, refusal
