@@ -20,7 +20,7 @@ class Prompt(NamedTuple):
     skip: int
 
 
-def random_prompts(vocabulary: int, bos: int | None, context: int, longest: int) -> Iterator[Prompt]:
+def random_prompts(vocabulary: int, bos: int | None, context: int, longest: int = _PROMPT_TOKENS) -> Iterator[Prompt]:
     """Yield the prompts to measure on, which are the same every time and have at most `longest` tokens.
 
     Rope turns the keys' mean with the position, so the prompts lie all over the context, and more of them early.
@@ -44,6 +44,11 @@ class Moments:
 
     def __len__(self) -> int:
         return len(self._prompts)
+
+    @property
+    def head_size(self) -> int:
+        """Return the size of the heads that were recorded."""
+        return self._prompts[0][0].shape[-1]
 
     def add(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
         """Record one prompt, whose tensors have the shape `[tokens, heads, size]`. All prompts have one length."""
