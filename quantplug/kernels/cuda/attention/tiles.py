@@ -11,7 +11,7 @@ from quantplug.packing import ceil_div
 TILE_QUERIES = 8  # the width of one `mma`
 
 # By head size: how many warps a multiprocessor has registers for, with one tile of queries each, with two, and so on.
-_RESIDENT_WARPS = {64: (20, 16, 12, 12), 128: (16, 12, 8), 256: (12, 8), 512: (8,)}
+_RESIDENT_WARPS = {64: (20, 16, 12, 8), 128: (16, 12, 8), 256: (12, 8), 512: (8,)}
 _BYTES_IN_FLIGHT = 96 * 1024  # for each multiprocessor: about three times its bandwidth times the memory's latency
 
 

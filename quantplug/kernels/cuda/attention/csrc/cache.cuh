@@ -19,7 +19,7 @@ struct RecentPage {
   int2 tags[8][2];  // [token % 8][token / 8]: the ticket and the position
 
   bool corrects(int ticket, int position) const {
-    const int2 tag = tags[position % 8][position / 8 % 2];
+    const int2 tag = tags[u32(position) % 8][u32(position) / 8 % 2];
     return tag.x == ticket && tag.y == position;
   }
 };

@@ -86,6 +86,46 @@ inline void prefetch_to_l2(const void* from, u32 bytes) {
 #endif
 }
 
+// Copies a warp's pages into shared memory, one after the other. It looks up 32 of them at a time.
+class PageCopier {
+  const int lane = threadIdx.x % 32;
+  const u8* lanes_bytes;  // in block 0
+  u32 block_stride;
+  const int* blocks;
+  int count, started = 0;
+  u32 lanes_block;
+
+  void look_up() { lanes_block = started + lane < count ? blocks[(started + lane) * WARPS] : 0; }
+
+ public:
+  // The pages are every WARPS-th, from `first` to before `end`.
+  PageCopier(const Cache& cache, int head, const int* all_blocks, int first, int end)
+      : lanes_bytes((const u8*)&cache.page(0, head) + 16 * lane),
+        block_stride(cache.block_stride),
+        blocks(all_blocks + first),
+        count((end - first + WARPS - 1) / WARPS) {
+    asm("" : "+l"(lanes_bytes));  // Or else the compiler works it out again for each page.
+    look_up();
+  }
+
+  void prefetch() const {
+    if (lane < min(count, STAGES)) prefetch_to_l2(lanes_bytes - 16 * lane + u64(lanes_block) * block_stride, sizeof(Page));
+  }
+
+  // Commits a group of copies, which is empty after the last page.
+  void start_next(Page& to) {
+    const u8* from = lanes_bytes + u64(__shfl_sync(ALL_LANES, lanes_block, started)) * block_stride;
+    const bool has_page = started < count;
+    if (++started % 32 == 0) look_up();
+    if (has_page) {
+      const u32 address = shared_address(&to) + 16 * lane;
+      FOR_EACH(i, 2 * CHANNEL_TILES) copy_16(address + 512 * i, from + 512 * i);
+      if (lane < 8) copy_16(address + sizeof to.codes, from + sizeof to.codes);
+    }
+    commit_copies();
+  }
+};
+
 // A block's work on pages `begin` to `end - 1` of one request.
 struct Segment {
   const Cache& cache;
@@ -99,24 +139,14 @@ struct Segment {
   int lane() const { return threadIdx.x % 32; }
   int query_count() const { return min(request.tokens * decode.group - first_query, QUERIES); }
   bool has_corrections(int page) const { return owner.row >= 0 && is_recent(page, request.length); }
-  int block_of(int page) const { return page < end ? blocks[page] : 0; }
-
-  void start_copy(Page& to, int page, int block) const {
-    if (page < end) copy_together<sizeof(Page), 32>(&to, &cache.page(block, head), lane());
-    commit_copies();
-  }
 
   // Starts to fill the ring, and meanwhile puts the queries and the additions to pages into shared memory.
-  void start(bool is_first) const {
-    int first_blocks[STAGES];
-    FOR_EACH(stage, STAGES) first_blocks[stage] = block_of(begin + warp + stage * WARPS);
+  void start(bool is_first, PageCopier& copier) const {
     const QueryVector gains = QueryVector::load(cache.gains(head, KEY));
-    if (is_first && lane() == 0) {
-      FOR_EACH(stage, STAGES)
-        if (begin + warp + stage * WARPS < end) prefetch_to_l2(&cache.page(first_blocks[stage], head), sizeof(Page));
-      if (warp == 0 && begin == 0) prefetch_to_l2(cache.first + head, sizeof(Page));
-      if (warp == 0 && has_corrections(end - 1))
-        prefetch_to_l2(cache.recent_pages(owner.row, head), sizeof shared.recent);
+    if (is_first) copier.prefetch();
+    if (is_first && threadIdx.x == 0) {
+      if (begin == 0) prefetch_to_l2(cache.first + head, sizeof(Page));
+      if (has_corrections(end - 1)) prefetch_to_l2(cache.recent_pages(owner.row, head), sizeof shared.recent);
     }
     wait_for_previous_kernel();
 
@@ -134,8 +164,7 @@ struct Segment {
     if (has_corrections(end - 1))
       copy_together<sizeof shared.recent, THREADS>(shared.recent, cache.recent_pages(owner.row, head), threadIdx.x);
     commit_copies();
-    FOR_EACH(stage, STAGES)
-      start_copy(shared.of_warp[warp].ring[stage], begin + warp + stage * WARPS, first_blocks[stage]);
+    FOR_EACH(stage, STAGES) copier.start_next(shared.of_warp[warp].ring[stage]);
 
     const float scale = SOFTCAP ? __fdividef(2 * LOG2_E * decode.scale, decode.softcap) : LOG2_E * decode.scale;
     FOR_EACH(round, ROUNDS) {
@@ -150,26 +179,23 @@ struct Segment {
 
   int position_of(int page, int half) const { return page * PAGE_TOKENS + 8 * half + lane() / 4; }
 
-  // A page's scales, with zeros for the tokens that do not count. Their bytes may be anything.
-  template <typename Counts>
-  Scales scales_of(const Page& from, int page, Counts counts) const {
-    Scales scales = from.scales[lane() / 4];
-    FOR_EACH(half, 2) {
-      const int position = position_of(page, half);
-      if (position >= request.length || !counts(position)) scales.words[half][KEY] = scales.words[half][VALUE] = 0;
-    }
-    return scales;
-  }
-
-  // Calls `use(addition, its scales)` for the usual first token and for the corrections, if the page has them.
+  // Calls `use(layer, its scales)` for each of the pages that add up to this one: the stored page, the usual first
+  // token and the corrections. Tokens that do not count, whose bytes may be anything, get zeros for their scales.
   template <typename Use>
-  void for_each_addition(int page, Use use) const {
-    const RecentPage& recent = shared.recent[page % RECENT_PAGES];
+  void for_each_layer(const Page& held, int page, Use use) const {
+    constexpr int STORED = 0, FIRST = 1, CORRECTIONS = 2;
+    const RecentPage& recent = shared.recent[u32(page) % RECENT_PAGES];
 #pragma unroll 1
-    for (int is_correction = page > 0; is_correction <= has_corrections(page); is_correction++) {
-      const Page& addition = is_correction ? recent.corrections : shared.first;
-      auto counts = [&](int position) { return !is_correction || recent.corrects(owner.ticket, position); };
-      use(addition, scales_of(addition, page, counts));
+    for (int i = STORED; i <= CORRECTIONS; i++) {
+      if ((i == FIRST && page > 0) || (i == CORRECTIONS && !has_corrections(page))) continue;
+      const Page& layer = i == STORED ? held : i == FIRST ? shared.first : recent.corrections;
+      Scales scales = layer.scales[lane() / 4];
+      FOR_EACH(half, 2) {
+        const int position = position_of(page, half);
+        if (position >= request.length || (i == CORRECTIONS && !recent.corrects(owner.ticket, position)))
+          scales.words[half][KEY] = scales.words[half][VALUE] = 0;
+      }
+      use(layer, scales);
     }
   }
 
@@ -188,46 +214,51 @@ struct Segment {
     }
   }
 
-  void attend(Softmax& softmax, const Page& held, int page) const {
-    // Only a request's first two and last two pages can have hidden tokens or additions.
-    const bool is_edge = page < request.first_page + 2 || page >= request.end_page - RECENT_PAGES;
-    Scales scales = held.scales[lane() / 4];
+  void attend_plain(Softmax& softmax, const Page& held) const {
+    const Scales scales = held.scales[lane() / 4];
     Scores scores;
     softmax.score<false>(held, scales, scores);
-    float value_scale = largest_value_scale(scales);
-    if (is_edge) {
-      scales = scales_of(held, page, [](int) { return true; });
-      value_scale = largest_value_scale(scales);
-      for_each_addition(page, [&](const Page& addition, const Scales& its_scales) {
-        softmax.score<true>(addition, its_scales, scores);
-        value_scale = fmaxf(value_scale, largest_value_scale(its_scales));
-      });
-    }
     if constexpr (SOFTCAP) cap(scores);
-    if (is_edge) mask(page, scores);
-    softmax.weigh(scores, value_scale);
+    softmax.weigh(scores, largest_value_scale(scales));
     softmax.add_values(held, scales, scores);
-    if (is_edge)
-      for_each_addition(page, [&](const Page& addition, const Scales& its_scales) {
-        softmax.add_values(addition, its_scales, scores);
-      });
+  }
+
+  // For a page that may have hidden tokens or additions.
+  void attend_edge(Softmax& softmax, const Page& held, int page) const {
+    Scores scores = {};
+    float value_scale = 0;
+    for_each_layer(held, page, [&](const Page& layer, const Scales& scales) {
+      softmax.score<true>(layer, scales, scores);
+      value_scale = fmaxf(value_scale, largest_value_scale(scales));
+    });
+    if constexpr (SOFTCAP) cap(scores);
+    mask(page, scores);
+    softmax.weigh(scores, value_scale);
+    for_each_layer(held, page, [&](const Page& layer, const Scales& scales) { softmax.add_values(layer, scales, scores); });
   }
 
   // Writes one part for each query.
   void run(bool is_first, Part* parts) const {
-    int next_block = block_of(begin + warp + STAGES * WARPS);
-    start(is_first);
+    PageCopier copier(cache, head, blocks, begin + warp, end);
+    start(is_first, copier);
     Softmax softmax(shared.queries);
-    int stage = 0;
-    for (int page = begin + warp; page < end; page += WARPS) {
+    int page = begin + warp, stage = 0;
+    auto take_page = [&](auto attend) {
       Page& held = shared.of_warp[warp].ring[stage];
       wait_for_commits<STAGES - 1>();
       __syncwarp();
-      attend(softmax, held, page);
+      attend(held);
       __syncwarp();
-      start_copy(held, page + STAGES * WARPS, next_block);
-      next_block = block_of(page + (STAGES + 1) * WARPS);
+      copier.start_next(held);
+      page += WARPS;
       stage = stage == STAGES - 1 ? 0 : stage + 1;
+    };
+    // The windows of a request's new tokens begin in its first two pages, and those tokens lie in its last two.
+    const int plain_begin = request.first_page + 2, plain_end = min(request.end_page - RECENT_PAGES, end);
+    while (page < end) {
+      if (page >= plain_begin)
+        while (page < plain_end) take_page([&](const Page& held) { attend_plain(softmax, held); });
+      if (page < end) take_page([&](const Page& held) { attend_edge(softmax, held, page); });
     }
 
     softmax.store(shared.of_warp[warp].parts, query_count());
