@@ -20,8 +20,12 @@ from quantplug.kernels.attention import (
 )
 from quantplug.kernels.attention.layout import pack_recent_pages, unpack_pages, unpack_recent_pages
 from quantplug.kernels.attention.rounding import Coded
+from quantplug.kernels.cuda.attention import CudaCacheKernels
 
-IMPLEMENTATIONS = [pytest.param((ReferenceKernels, "cpu"), id="reference")]
+IMPLEMENTATIONS = [
+    pytest.param((ReferenceKernels, "cpu"), id="reference"),
+    pytest.param((CudaCacheKernels, "cuda"), id="cuda", marks=pytest.mark.gpu),
+]
 REFERENCE = ReferenceKernels()
 FOUR_BITS = 0.2  # no vector's relative error is larger; it is 0.1 on average
 EIGHT_BITS = 0.025
