@@ -1,7 +1,8 @@
 """The classes by which vLLM calls the 4-bit KV cache: its attention back end."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NoReturn
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -78,21 +79,28 @@ class Shared:
     workspace: Tensor
 
 
+class Decodes(NamedTuple):
+    """Adjacent requests that each have at most `max_queries` new tokens."""
+
+    batch: Batch
+    max_queries: int
+
+
 @dataclass(frozen=True)
 class Step:
-    """One step's requests. vLLM sorts those with few new tokens to the front."""
+    """One step's requests, in runs of one kind. vLLM sorts them so that there is mostly one run of each."""
 
     batch: Batch
     slots: Tensor
-    decodes: Batch | None
-    max_queries: int
-    prompts: Prompts | None
+    decodes: list[Decodes]
+    prompts: list[Prompts]
 
 
 class StepBuilder(AttentionMetadataBuilder):
     """Makes a `Step`. Without prompts, it holds only views of buffers that stay in place, as a CUDA graph needs."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -101,19 +109,27 @@ class StepBuilder(AttentionMetadataBuilder):
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         common = common_attn_metadata
-        requests = common.num_reqs
         batch = Batch(common.query_start_loc, common.seq_lens, common.block_table_tensor, self._owners.of_batch)
-        batch = batch.of_requests(slice(0, requests))
-        starts = common.query_start_loc_cpu[: requests + 1].numpy().copy()
+        batch = batch.of_requests(slice(0, common.num_reqs))
+        if common.max_query_len <= MAX_QUERIES:
+            return Step(batch, common.slot_mapping, [Decodes(batch, common.max_query_len)], [])
+
+        step = Step(batch, common.slot_mapping, [], [])
+        starts = common.query_start_loc_cpu[: common.num_reqs + 1].numpy().copy()
         counts = np.diff(starts)
+        lengths = common.seq_lens_cpu_upper_bound.numpy().copy()  # Only drafts make the bound inexact.
         is_prompt = counts > MAX_QUERIES
-        if not is_prompt.any():
-            return Step(batch, common.slot_mapping, batch, min(common.max_query_len, MAX_QUERIES), None)
-        first = int(is_prompt.argmax())
-        decodes = batch.of_requests(slice(0, first)) if first else None
-        lengths = common.seq_lens_cpu_upper_bound[:requests].numpy().copy()  # For prompts the bound is exact.
-        prompts = Prompts(batch, first, starts, lengths)
-        return Step(batch, common.slot_mapping, decodes, int(counts[:first].max(initial=1)), prompts)
+        changes = np.flatnonzero(np.diff(is_prompt)) + 1
+        for first, end in pairwise([0, *changes.tolist(), common.num_reqs]):
+            run = slice(first, end)
+            if is_prompt[first]:
+                step.prompts.append(Prompts(batch.of_requests(run), starts[first : end + 1], lengths[run]))
+            elif counts[run].any():
+                step.decodes.append(Decodes(batch.of_requests(run), int(counts[run].max())))
+        return step
+
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        """Do nothing, since a drafter advances the buffers that the step views."""
 
 
 class Int4Attention(AttentionImpl):
@@ -191,18 +207,19 @@ class Int4Attention(AttentionImpl):
         kernels = self.shared.kernels
         cache = Cache(kv_cache.view(*kv_cache.shape[:2], -1), self.holder.recent, self.holder.statistics)
         new = None
-        if self.holder is self and key is not None and value is not None:
+        if self.holder is self:
+            if key is None or value is None:
+                self.do_kv_cache_update()
             rows = min(len(key), len(step.slots))  # Either may have padding that the other lacks.
             new = key[:rows], value[:rows]
             kernels.write(cache, step.batch, *new, step.slots[:rows])
-        if step.decodes is not None:
-            kernels.decode(cache, step.decodes, query, step.max_queries, self.scoring, output)
-        if step.prompts is not None:
+        for decodes in step.decodes:
+            kernels.decode(cache, decodes.batch, query, decodes.max_queries, self.scoring, output)
+        for prompts in step.prompts:
             attend = PromptAttention(kernels, self._dense, cache, self.scoring, self.shared.workspace)
-            attend(step.prompts, query, new, output)
+            attend(prompts, query, new, output)
             if self.moments is not None and new is not None:
-                tokens = step.prompts.tokens
-                self.moments.add(query[tokens], new[0][tokens], new[1][tokens])
+                self.moments.add(query[prompts.tokens], new[0][prompts.tokens], new[1][prompts.tokens])
         return output
 
     def do_kv_cache_update(self, *_: Any, **__: Any) -> NoReturn:

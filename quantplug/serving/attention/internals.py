@@ -136,11 +136,18 @@ def watch_reloads(
     _after(worker, "finish_weight_update", report_if_awake)
 
 
+def longest_decode(vllm_config: Any) -> int:
+    """Return the most new tokens that a request has in a step after its prompt, in the model or in its drafter."""
+    from vllm.v1.attention.backend import max_decode_query_len
+
+    return max_decode_query_len(vllm_config)
+
+
 def longest_prompt(vllm_config: Any) -> int:
-    """Return the most tokens that `run_prompt` takes: a step's, less those that the scheduler keeps for a drafter."""
+    """Return the most tokens that `run_prompt` takes. The scheduler keeps some of a step's for a drafter."""
     speculation = vllm_config.speculative_config
     drafts = 0 if speculation is None else speculation.max_num_new_slots_for_drafting
-    return vllm_config.scheduler_config.max_num_batched_tokens - drafts
+    return min(vllm_config.scheduler_config.max_num_batched_tokens - drafts, vllm_config.model_config.max_model_len - 1)
 
 
 def run_prompt(worker: Any, ids: list[int], skip: int) -> None:

@@ -23,6 +23,7 @@ class Owners:
         self._by_request = np.full((max_requests, 2), _NO_ROW, np.int32)
         self._free_rows: list[int] = []
         self._admitted = count()
+        self._on_device = self._by_request.copy()
         self.of_batch = torch.from_numpy(self._by_request).to(device, copy=True)
         """`Batch.owners` for the step at hand, at an address that CUDA graphs may keep."""
 
@@ -47,4 +48,7 @@ class Owners:
         waiting = requests[self._by_request[requests, 0] == _NO_ROW]
         for request in waiting[: len(self._free_rows)]:
             self._by_request[request, 0] = self._free_rows.pop()
-        self.of_batch[: len(requests)] = to_device(self._by_request[requests], self.of_batch.device)
+        owners = self._by_request[requests]
+        if not np.array_equal(owners, self._on_device):  # Most steps of decoding have the last one's requests.
+            self.of_batch[: len(requests)] = to_device(owners, self.of_batch.device)
+            self._on_device = owners

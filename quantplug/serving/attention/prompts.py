@@ -26,12 +26,11 @@ class _Pass(NamedTuple):
 
 
 class Prompts:
-    """The requests of a step from `first` on. `starts` and `lengths` are the batch's, on the host."""
+    """Adjacent requests that each have many new tokens. `starts` and `lengths` are the batch's, on the host."""
 
-    def __init__(self, batch: Batch, first: int, starts: np.ndarray, lengths: np.ndarray):
-        self.tokens = slice(int(starts[first]), int(starts[-1]))
+    def __init__(self, batch: Batch, starts: np.ndarray, lengths: np.ndarray):
+        self.tokens = slice(int(starts[0]), int(starts[-1]))
         self._batch = batch
-        self._first = first
         self._starts = starts
         self._lengths = lengths
         self._plans: dict[tuple[int | None, int], list[_Pass]] = {}
@@ -41,7 +40,7 @@ class Prompts:
         if (window, room) not in self._plans:
             counts = np.diff(self._starts)
             seen = np.minimum(self._lengths, counts + window - 1) if window else self._lengths
-            runs = _runs(seen.tolist(), self._first, room)
+            runs = _runs(seen.tolist(), room)
             self._plans[window, room] = [self._pass(run, counts[run], seen[run]) for run in runs]
         return self._plans[window, room]
 
@@ -99,13 +98,14 @@ class PromptAttention:
             self.dense(queries[:, readers], keys, values, each.query_rows, each.key_rows, scoring, out[:, readers])
 
 
-def _runs(sizes: list[int], first: int, room: int) -> Iterator[slice]:
-    """Cut the indices from `first` on into runs whose sizes add up to `room` at most, or that have one index."""
+def _runs(sizes: list[int], room: int) -> Iterator[slice]:
+    """Cut the indices into runs whose sizes add up to `room` at most, or that have one index."""
+    first = 0
     total = 0
-    for index in range(first, len(sizes)):
-        if total and total + sizes[index] > room:
+    for index, size in enumerate(sizes):
+        if total and total + size > room:
             yield slice(first, index)
             first = index
             total = 0
-        total += sizes[index]
+        total += size
     yield slice(first, len(sizes))

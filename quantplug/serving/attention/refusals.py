@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 
 from quantplug.errors import OptionError
 from quantplug.kernels.attention import HEAD_SIZES, MAX_QUERIES, PAGE_TOKENS
+from quantplug.serving.attention import internals
 
 CACHE_DTYPE = "quantplug_int4"
 DRAFT_ADVICE = """For a drafter, add "kv_cache_dtype": "auto" to --speculative-config"""
@@ -19,12 +20,12 @@ def refusal(what: str, advice: str = "") -> OptionError:
 
 def check_engine(vllm_config: Any) -> None:
     """Raise an OptionError if the model, the platform or another flag rules the cache out."""
-    from vllm.v1.attention.backend import max_decode_query_len
-
     model = vllm_config.model_config
     cache = vllm_config.cache_config
     parallel = vllm_config.parallel_config
     is_gpu = current_platform.is_cuda()
+    step_tokens = internals.longest_decode(vllm_config)
+    prompt_tokens = internals.longest_prompt(vllm_config)
     _refuse_any(
         {
             f"the platform {current_platform.device_name}": not is_gpu and not current_platform.is_cpu(),
@@ -41,7 +42,8 @@ def check_engine(vllm_config: Any) -> None:
             "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
             "microbatches (--enable-dbo)": parallel.use_ubatching,
             "elastic expert parallelism": parallel.enable_elastic_ep,
-            f"speculation with more than {MAX_QUERIES} tokens a step": max_decode_query_len(vllm_config) > MAX_QUERIES,
+            f"speculation with more than {MAX_QUERIES} tokens a step": step_tokens > MAX_QUERIES,
+            f"limits that allow no prompt of {MAX_QUERIES + 1} tokens": prompt_tokens <= MAX_QUERIES,
         }
     )
 

@@ -45,6 +45,7 @@ class WorkerCache:
         self._shared = Shared(cache_kernels(worker.device), owners, workspace)
         self._layers: list[Int4Attention] = []
         self._holders: list[Int4Attention] = []
+        self._target_holders: dict[str, Int4Attention] = {}
         self._is_empty = True
         self._has_new_weights = False
 
@@ -72,6 +73,8 @@ class WorkerCache:
             with set_current_vllm_config(self._config):
                 layer.impl.attach(self._shared, holder)
             self._layers.append(layer.impl)
+            if holder is layer.impl and not layer.is_draft_layer:
+                self._target_holders[name] = holder
         self._holders = [layer for layer in self._layers if layer.holder is layer]
         self._allocate(0)  # vLLM may run attention before it knows how much memory there is.
 
@@ -122,6 +125,9 @@ class WorkerCache:
             layer.moments = Moments()
         for prompt in random_prompts(model.get_vocab_size(), bos, model.max_model_len - 1, longest):
             internals.run_prompt(self._worker, prompt.ids, prompt.skip)
+        for name, layer in self._target_holders.items():
+            if not layer.moments:
+                raise refusal(f"{name}, which the model does not run through vLLM's attention back end")
         for layer in self._holders:
             if layer.moments:
                 layer.statistics.copy_(layer.moments.statistics())
