@@ -130,6 +130,24 @@ def mamba_chunk_scan_fwd_cpu(out, states, x, dt, decay, b, c, skip, gate, starts
             out[t] = (state * c[t, :, None]).sum(-1) + skip.view(len(state), -1) * x[t]
 
 
+def selective_state_update_cpu(states, x, dt, decay, b, c, skip, gate, dt_bias, softplus, slots, new_slots, _null, out, *_):
+    """Advance Mamba-2's recurrence by one token for each request."""
+    assert gate is None and softplus
+    b, c = (each.float().repeat_interleave(x.shape[1] // each.shape[1], 1)[:, :, None] for each in (b, c))  # by head
+    dt = torch.nn.functional.softplus(dt + dt_bias)[..., None]
+    advanced = states[slots.flatten()] * (dt * decay).exp() + dt * x[..., None] * b
+    states[new_slots.flatten()] = advanced
+    out[:] = (advanced * c).sum(-1) + skip * x
+
+
+def _update_convolution(x, states, weight, bias, activation, slots, *_):
+    """Advance Mamba's convolution by one token for each request."""
+    window = torch.cat([states[slots.flatten()], x[..., None]], -1)
+    states[slots.flatten()] = window[..., 1:]
+    y = (window * weight).sum(-1) + (0 if bias is None else bias)
+    return torch.nn.functional.silu(y) if activation else y
+
+
 def _topk_softmax(weights, ids, _positions, logits, renormalize, bias=None, *_):
     assert bias is None
     weights[:], ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
@@ -198,6 +216,7 @@ def register():  # vllm.general_plugins
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     CpuPlatform.simple_compile_backend = "eager"
     torch.ops._C.silu_and_mul = torch.ops._C.gelu_new = None  # looked up, never called
+    torch.ops._C.causal_conv1d_update_cpu_vec = _update_convolution
     torch.ops._moe_C.topk_softmax = _topk_softmax
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _write_cache

@@ -1,0 +1,152 @@
+"""Watches an eager engine's 4-bit KV cache from inside its workers, and drives it through a seeded, crowded load."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from quantplug.kernels.attention import MAX_QUERIES, Cache, ReferenceKernels
+from quantplug.kernels.attention.reference import is_recent
+from tests.engines import start_engine
+from tests.kernels.test_attention import EIGHT_BITS, FOUR_BITS, plain_attention, worst_error
+
+CACHE = {"kv_cache_dtype": "quantplug_int4"}
+CROWDED = {"enable_prefix_caching": True, "max_num_batched_tokens": 48, "max_num_seqs": 6, "max_model_len": 128}
+
+
+@dataclass
+class Stay:
+    """A request's time in the model runner, which a preemption ends."""
+
+    first_written: int
+    first_corrected: int | None = None
+    length: int = 0
+
+
+class Audit:
+    """Checks all that each request reads against the keys and values that were computed for its own tokens."""
+
+    def __init__(self, worker):
+        self.events = Counter()
+        self.written = defaultdict(list)  # by layer and by the text up to the token
+        self.stays, self.blocks, self.requests = {}, {}, []
+        runner = worker.model_runner
+        self.states = runner.req_states
+        self.states.add_request = partial(self.add_request, self.states.add_request)
+        runner.prepare_attn = partial(self.prepare_attn, runner.prepare_attn)
+        for layer in worker.vllm_config.compilation_config.static_forward_context.values():
+            if hasattr(getattr(layer, "impl", None), "holder") and not layer.is_draft_layer:
+                layer.impl.forward = partial(self.forward, layer.impl.forward)
+
+    def add_request(self, add, *, req_id, num_computed_tokens, **others):
+        self.events["resumed" if req_id in self.stays else "started"] += 1
+        self.events["prefix hit"] += num_computed_tokens > 0
+        self.stays[req_id] = Stay(num_computed_tokens)
+        add(req_id=req_id, num_computed_tokens=num_computed_tokens, **others)
+
+    def prepare_attn(self, prepare, batch):
+        known = getattr(self.states.all_token_ids, "gpu", self.states.all_token_ids)
+        self.requests = []
+        for number, (name, index) in enumerate(zip(batch.req_ids, batch.idx_mapping_np, strict=True)):
+            rows = slice(*batch.query_start_loc_np[number : number + 2])
+            first = int(batch.positions[rows.start])
+            text = (*known[index, :first].tolist(), *batch.input_ids[rows].tolist())
+            stay = self.stays[name]
+            self.events["rejected draft"] += first < stay.length
+            self.events["accepted draft"] += first == stay.length > batch.prefill_len_np[number] + 1 and (
+                len(text) > first + 1
+            )
+            self.events["later chunk"] += 0 < first == stay.length and len(text) - first > MAX_QUERIES
+            stay.length = len(text)
+            self.requests.append((stay, text, rows))
+        return prepare(batch)
+
+    def forward(self, forward, layer, query, key, value, pages, step, output, **options):
+        forward(layer, query, key, value, pages, step, output, **options)
+        holder, scoring = layer.impl.holder, layer.impl.scoring
+        cache = Cache(pages.flatten(2), holder.recent, holder.statistics)
+        for number, (stay, text, rows) in enumerate(self.requests):
+            batch = step.batch.of_requests(slice(number, number + 1))
+            count = rows.stop - rows.start
+            new = torch.stack([key[rows], value[rows]], -2).float() if holder is layer.impl else None
+            if new is not None:
+                self.record(holder, batch, stay, text, new)
+            seen = min(len(text), count + scoring.window - 1) if scoring.window else len(text)
+            tokens = self.check_tokens(holder, cache, batch, stay, text, seen)
+            if new is not None and count > MAX_QUERIES:
+                tokens[-count:] = new
+            assert worst_error(output[rows], plain_attention(query[rows], tokens, scoring)) < 0.02
+            self.events["shared read"] += new is None
+
+    def record(self, holder, batch, stay, text, new):
+        first = len(text) - len(new)
+        for end, token in enumerate(new, first + 1):
+            self.written[holder, text[:end]].append(holder.statistics.transform(token))
+        has_row = bool(batch.owners[0, 0] >= 0)
+        self.events["no row"] += not has_row
+        if has_row and stay.first_corrected is None:
+            stay.first_corrected = first
+        block = holder, int(batch.table[0, (len(text) - 1) // 16])
+        self.events["block reused"] += self.blocks.get(block, stay) is not stay
+        self.blocks[block] = stay
+
+    def check_tokens(self, holder, cache, batch, stay, text, seen):
+        """Return the last `seen` tokens as the request reads them."""
+        tokens = read(cache, batch, seen)
+        positions = torch.arange(len(text) - seen, len(text), device=tokens.device)
+        is_foreign = positions < stay.first_written
+        pages_alone = read(cache, replace(batch, owners=torch.full_like(batch.owners, -1)), seen)
+        assert tokens[is_foreign].equal(pages_alone[is_foreign]), "it reads a correction that it did not write"
+        first_corrected = len(text) if stay.first_corrected is None else stay.first_corrected
+        is_corrected = is_recent(positions, len(text) - 1) & (positions >= first_corrected)
+        is_corrected &= positions >= len(text) - 17  # A rejected draft may have taken the place of one before these.
+        for position, token, is_fine in zip(
+            positions.tolist(), holder.statistics.transform(tokens), is_corrected, strict=True
+        ):
+            error = min(worst_error(token, true) for true in self.written[holder, text[: position + 1]])
+            assert error < (EIGHT_BITS if is_fine else FOUR_BITS), f"token {position} of {len(text)} is off by {error}"
+        self.events["token read"] += seen
+        return tokens
+
+
+def read(cache, batch, count):
+    tokens = torch.empty(count, *cache.statistics.means.shape, device=cache.pages.device)
+    ReferenceKernels().unpack(cache, batch, torch.tensor([0, count]), *tokens.unbind(-2))
+    return tokens
+
+
+def begin_audit(worker):
+    worker.audit = Audit(worker)
+
+
+def audit_events(worker):
+    return worker.audit.events
+
+
+def crowded_load(seed, requests):
+    """Return prompts that branch off two texts at any place, and how many tokens each is to get."""
+    draw = random.Random(seed)
+    texts = [draw.choices(range(3, 200), k=70) for _ in range(2)]
+    tails = (draw.choices(range(3, 200), k=draw.choice([0, 1, 5, 20])) for _ in range(requests))
+    prompts = [draw.choice(texts)[: draw.choice([1, 16, 33, draw.randint(1, 70)])] + tail for tail in tails]
+    return prompts, [draw.choice([1, 4, 12, 24]) for _ in prompts]
+
+
+def generate(engine, prompts, lengths, **options):
+    from vllm import SamplingParams
+
+    sampling = [SamplingParams(max_tokens=n, temperature=0, ignore_eos=True, detokenize=False, **options) for n in lengths]
+    return engine.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+
+
+def run_audited(model, seed, requests, options):
+    """Serve a crowded load, and return how often each event happened in the first worker."""
+    engine = start_engine(model, **CACHE | CROWDED | {"enforce_eager": True} | options)
+    try:
+        engine.collective_rpc(begin_audit)
+        generate(engine, *crowded_load(seed, requests))
+        return +engine.collective_rpc(audit_events)[0]
+    finally:
+        engine.llm_engine.engine_core.shutdown()

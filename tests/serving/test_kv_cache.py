@@ -1,0 +1,241 @@
+"""`--kv-cache-dtype quantplug_int4` in the real engine: on our kernels with a GPU, and otherwise on the reference."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from local_server import HAS_GPU, serve
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from quantplug import OptionError
+from quantplug.hf.kv_cache import KVCache, simulate_kv_cache
+from tests import children
+from tests.engines import several_ranks, start_engine
+from tests.serving.kv_audit import CACHE, generate, run_audited
+from tests.serving.test_drafters import engine_options, write_pair
+
+pytestmark = pytest.mark.engine
+
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 208, "num_hidden_layers": 2, "head_dim": 64}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+SIZES |= {"initializer_range": 0.09, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+MIXED_LAYERS = ["sliding_attention", "full_attention"]
+OWN_SIZES = {
+    "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
+    "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gemma4_text": {"sliding_window": 20, "num_hidden_layers": 4, "layer_types": MIXED_LAYERS * 2}
+    | {"num_kv_shared_layers": 2, "global_head_dim": 128, "vocab_size_per_layer_input": 208},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 32}
+    | {"ssm_state_size": 32, "n_groups": 1},
+}
+SMALL_CACHE = {"kv_cache_memory_bytes": 1_000_000, "num_gpu_blocks_override": 12}
+CROWDING = {"prefix hit", "resumed", "later chunk", "block reused"}
+BFLOAT16_ON_GPU = {"dtype": "bfloat16"} if HAS_GPU else {}
+
+
+def tiny(kind, **overrides):
+    config = AutoConfig.for_model(kind, **SIZES | OWN_SIZES.get(kind, {}) | overrides)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "events"),
+    [
+        ("llama", {}, {"no row"}),
+        pytest.param("llama", {"tensor_parallel_size": 2}, set(), marks=several_ranks),
+        ("gemma2", {"num_gpu_blocks_override": 18} | BFLOAT16_ON_GPU, set()),
+        ("gpt_oss", {"num_gpu_blocks_override": 18, "quantization": "quantplug"} | BFLOAT16_ON_GPU, set()),
+        ("gemma4_text", {"num_gpu_blocks_override": 18} | BFLOAT16_ON_GPU, {"shared read"}),
+        ("nemotron_h", {}, set()),
+    ],
+    ids=["plain", "two ranks", "window and cap", "sinks", "shared caches", "hybrid"],
+)
+def test_in_a_crowded_engine_each_request_reads_its_own_keys(engines, tmp_path, kind, options, events):
+    seen = engines.call(run_audited, saved(tiny(kind), tmp_path), 0, 14, SMALL_CACHE | options)
+    print(seen)
+    assert seen.keys() >= CROWDING | events
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["ngram", "llama", "glm4_moe", "qwen3_5_text"])
+def test_no_request_reads_a_rejected_draft(engines, tmp_path, kind):
+    pair = write_pair(tmp_path, "llama" if kind == "ngram" else kind, is_quantized=False)
+    if kind == "ngram":
+        pair.speculation = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1}
+    options = engine_options(pair, None) | BFLOAT16_ON_GPU | {"num_gpu_blocks_override": 24}
+    assert engines.call(run_audited, pair.target, 0, 14, options).keys() >= {"rejected draft", "accepted draft"}
+
+
+def decode(model, lengths, options):
+    """Continue prompts of one token together, and return each text with its new tokens' five best logprobs."""
+    engine = start_engine(model, **CACHE | options)
+    outputs = generate(engine, [[first] for first in range(1, len(lengths) + 1)], lengths, logprobs=5)
+    engine.llm_engine.engine_core.shutdown()
+    return [
+        (
+            [*output.prompt_token_ids, *output.outputs[0].token_ids],
+            {(at, token): each.logprob for at, row in enumerate(output.outputs[0].logprobs) for token, each in row.items()},
+        )
+        for output in outputs
+    ]
+
+
+@torch.no_grad()
+def mean_gap(texts, model):
+    gaps = []
+    for ids, served in texts:
+        expected = model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+        gaps += [abs(logprob - expected[place].item()) for place, logprob in served.items()]
+    return sum(gaps) / len(gaps)
+
+
+def simulated(model):
+    twin = copy.deepcopy(model)
+    simulate_kv_cache(twin, KVCache.INT4)
+    return twin
+
+
+@pytest.mark.parametrize("speculation", [None, pytest.param("ngram", marks=pytest.mark.gpu)])
+def test_decoding_makes_the_errors_that_eval_simulates(engines, tmp_path, speculation):
+    """On a GPU it runs in CUDA graphs, padded as the requests end."""
+    model = tiny("llama")
+    options = {"speculative_config": {"method": speculation, "num_speculative_tokens": 3}} if speculation else {}
+    texts = engines.call(decode, saved(model, tmp_path), [90, 70, 50], options)
+    print(mean_gap(texts, simulated(model)), mean_gap(texts, model))
+    # In 16 bits some codes round the other way.
+    assert mean_gap(texts, simulated(model)) < (0.7 if HAS_GPU else 0.1) * mean_gap(texts, model)
+
+
+def test_zero_constant_and_huge_keys_cost_no_more_than_usual_ones(engines, tmp_path):
+    """GPT-2 has no rope, so a bias gives constant keys. Neither a bias nor a factor on the keys changes the model."""
+    config = AutoConfig.for_model("gpt2", n_embd=256, n_head=4, n_layer=2, n_positions=256, vocab_size=208)
+    config.initializer_range = 0.06
+    usual = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for block in usual.transformer.h:
+        block.attn.c_attn.weight.view(256, 3, 4, 64)[:, 1, :2] = 0
+    extreme = copy.deepcopy(usual)
+    for block in extreme.transformer.h:
+        queries, keys, _ = block.attn.c_attn.weight.view(256, 3, 4, 64).unbind(1)
+        block.attn.c_attn.bias.view(3, 4, 64)[1, 1:3] = torch.tensor([[30000.0], [100.0]])
+        keys[:, 3] *= 1024
+        queries[:, 3] /= 1024
+    texts = engines.call(decode, saved(extreme, tmp_path), [70], {})
+    ((ids, served),) = texts
+    with torch.no_grad():
+        expected = simulated(usual)(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+    usual_texts = [(ids, {place: expected[place].item() for place in served})]
+    print(mean_gap(texts, usual), mean_gap(usual_texts, usual))
+    assert mean_gap(texts, usual) < 1.5 * mean_gap(usual_texts, usual)
+
+
+def statistics_of(worker):
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    return [{name: each.tolist() for name, each in vars(layer.impl.statistics).items()} for layer in layers]
+
+
+def statistics_after(model, new_weights, options):
+    engine = start_engine(model, **CACHE | options)
+    if new_weights:
+        engine.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+        engine.collective_rpc("reload_weights", kwargs={"weights_path": str(new_weights)})
+    (statistics,) = engine.collective_rpc(statistics_of)
+    engine.llm_engine.engine_core.shutdown()
+    return statistics
+
+
+def test_the_statistics_are_those_of_the_weights_whatever_the_seed_and_the_way_in(engines, tmp_path):
+    model = saved(tiny("llama"), tmp_path)
+    first = engines.call(statistics_after, model, None, {})
+    assert torch.tensor(first[0]["means"]).any()
+    assert engines.call(statistics_after, model, model, {"seed": 5, "load_format": "dummy"}) == first
+
+
+def reload_while_cached(model):
+    engine = start_engine(model, **CACHE, enable_prefix_caching=True)
+    before = generate(engine, [list(range(3, 60))], [1], logprobs=5)
+    engine.collective_rpc("reload_weights")
+    after = generate(engine, [list(range(3, 60))], [1], logprobs=5)
+    engine.llm_engine.engine_core.shutdown()
+    return after[0].num_cached_tokens, [list(each[0].outputs[0].logprobs[0])[0] for each in (before, after)]
+
+
+def test_a_reload_leaves_cached_prefixes_and_their_statistics_alone(engines, tmp_path):
+    cached, (before, after) = engines.call(reload_while_cached, saved(tiny("llama"), tmp_path))
+    assert (cached, after) == (48, before)
+    assert engines.log.count("Measured the 4-bit KV cache") == 1 and "keeps the statistics of the old" in engines.log
+
+
+def around_a_sleep(model):
+    engine = start_engine(model, **CACHE, enable_sleep_mode=True)
+    texts = []
+    for level in (1, 2, 1):
+        texts.append(generate(engine, [list(range(3, 60))], [40])[0].outputs[0].token_ids)
+        engine.sleep(level)
+        engine.wake_up()
+        if level == 2:
+            engine.collective_rpc("reload_weights")
+    engine.llm_engine.engine_core.shutdown()
+    return texts
+
+
+@pytest.mark.gpu
+def test_it_wakes_from_sleep(engines, tmp_path):
+    first, *others = engines.call(around_a_sleep, saved(tiny("llama"), tmp_path))
+    assert others == [first, first]
+
+
+def capacity(model, options):
+    """Return the cache's tokens, and whether our back end was even imported."""
+    engine = start_engine(model, **options, dtype="bfloat16", max_num_seqs=2048, max_num_batched_tokens=2048)
+    cache = engine.llm_engine.vllm_config.cache_config
+    engine.llm_engine.engine_core.shutdown()
+    return cache.num_gpu_blocks * cache.block_size, "quantplug.serving.attention.backend" in sys.modules
+
+
+def test_it_is_off_unless_asked_for_and_then_holds_3_6_times_the_tokens(engines, tmp_path):
+    model = saved(tiny("llama", head_dim=128), tmp_path)
+    dense, is_on = engines.call(capacity, model, {})
+    assert not is_on
+    ours, is_on = engines.call(capacity, model, CACHE)
+    print(ours / dense)
+    assert is_on and ours >= 3.6 * dense
+
+
+def test_vllm_serve_needs_only_the_flag(tmp_path):
+    model = saved(tiny("llama"), tmp_path / "model")
+    flags = "--kv-cache-dtype", "quantplug_int4", "--skip-tokenizer-init"
+    with serve(model, *flags, log=tmp_path / "log", launch=children.launch_vllm) as server:
+        body = {"prompt": list(range(3, 60)), "max_tokens": 5, "ignore_eos": True}
+        assert server.request("/v1/completions", body)["usage"]["completion_tokens"] == 5
+    assert "Measured the 4-bit KV cache's statistics" in server.log.read_text()
+
+
+def start(model, options):
+    start_engine(model, **CACHE | options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "options", "named"),
+    [
+        ("deepseek_v2", {"num_key_value_heads": 4}, {}, "multi-head latent attention"),
+        ("llama", {"head_dim": 96}, {}, "heads of size 96"),
+        ("bloom", {"hidden_size": 256}, {}, "ALiBi"),
+        ("llama", {}, {"kv_offloading_size": 1}, "KV connectors"),
+        ("llama", {}, {"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
+        ("llama", {}, {"block_size": 8}, "--block-size"),
+        ("llama", {}, {"max_model_len": 9}, "no prompt of 9 tokens"),
+        ("llama4_text", {"attention_chunk_size": 32, "interleave_moe_layer_step": 9}, {}, "ChunkedLocalAttention"),
+    ],
+)
+def test_what_it_cannot_serve_is_refused_by_name(engines, tmp_path, kind, sizes, options, named):
+    config = AutoConfig.for_model(kind, **SIZES | sizes)
+    with torch.device("meta"):
+        config.architectures = [type(AutoModelForCausalLM.from_config(config)).__name__]
+    with pytest.raises(OptionError, match=f"quantplug_int4 does not support .*{named}"):
+        engines.call(start, saved(config, tmp_path), options | {"load_format": "dummy"})
