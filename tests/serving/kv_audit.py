@@ -12,8 +12,8 @@ from quantplug.kernels.attention.reference import is_recent
 from tests.engines import start_engine
 from tests.kernels.test_attention import EIGHT_BITS, FOUR_BITS, plain_attention, worst_error
 
-CACHE = {"kv_cache_dtype": "quantplug_int4"}
-CROWDED = {"enable_prefix_caching": True, "max_num_batched_tokens": 48, "max_num_seqs": 6, "max_model_len": 128}
+CACHE = {"kv_cache_dtype": "quantplug_int4", "block_size": 16}  # On a CPU, vLLM would take blocks of 128.
+CROWDED = {"enable_prefix_caching": True, "max_num_batched_tokens": 32, "max_num_seqs": 6, "max_model_len": 128}
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Audit:
         known = getattr(self.states.all_token_ids, "gpu", self.states.all_token_ids)
         self.requests = []
         for number, (name, index) in enumerate(zip(batch.req_ids, batch.idx_mapping_np, strict=True)):
-            rows = slice(*batch.query_start_loc_np[number : number + 2])
+            rows = slice(*batch.query_start_loc_np[number : number + 2].tolist())
             first = int(batch.positions[rows.start])
             text = (*known[index, :first].tolist(), *batch.input_ids[rows].tolist())
             stay = self.stays[name]
@@ -107,7 +107,6 @@ class Audit:
         ):
             error = min(worst_error(token, true) for true in self.written[holder, text[: position + 1]])
             assert error < (EIGHT_BITS if is_fine else FOUR_BITS), f"token {position} of {len(text)} is off by {error}"
-        self.events["token read"] += seen
         return tokens
 
 
@@ -129,7 +128,7 @@ def crowded_load(seed, requests):
     """Return prompts that branch off two texts at any place, and how many tokens each is to get."""
     draw = random.Random(seed)
     texts = [draw.choices(range(3, 200), k=70) for _ in range(2)]
-    tails = (draw.choices(range(3, 200), k=draw.choice([0, 1, 5, 20])) for _ in range(requests))
+    tails = (draw.choices(range(3, 200), k=draw.choice([0, 1, 5, 30])) for _ in range(requests))
     prompts = [draw.choice(texts)[: draw.choice([1, 16, 33, draw.randint(1, 70)])] + tail for tail in tails]
     return prompts, [draw.choice([1, 4, 12, 24]) for _ in prompts]
 

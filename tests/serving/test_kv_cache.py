@@ -26,9 +26,10 @@ OWN_SIZES = {
     "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
     "gemma4_text": {"sliding_window": 20, "num_hidden_layers": 4, "layer_types": MIXED_LAYERS * 2}
     | {"num_kv_shared_layers": 2, "global_head_dim": 128, "vocab_size_per_layer_input": 208},
-    "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 32}
-    | {"ssm_state_size": 32, "n_groups": 1},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 2, "mamba_head_dim": 16}
+    | {"ssm_state_size": 16, "n_groups": 1},
 }
+PROMPT = list(range(3, 60))
 SMALL_CACHE = {"kv_cache_memory_bytes": 1_000_000, "num_gpu_blocks_override": 12}
 CROWDING = {"prefix hit", "resumed", "later chunk", "block reused"}
 BFLOAT16_ON_GPU = {"dtype": "bfloat16"} if HAS_GPU else {}
@@ -136,7 +137,7 @@ def test_zero_constant_and_huge_keys_cost_no_more_than_usual_ones(engines, tmp_p
 
 def statistics_of(worker):
     layers = worker.vllm_config.compilation_config.static_forward_context.values()
-    return [{name: each.tolist() for name, each in vars(layer.impl.statistics).items()} for layer in layers]
+    return [{name: each.cpu().numpy() for name, each in vars(layer.impl.statistics).items()} for layer in layers]
 
 
 def statistics_after(model, new_weights, options):
@@ -152,22 +153,23 @@ def statistics_after(model, new_weights, options):
 def test_the_statistics_are_those_of_the_weights_whatever_the_seed_and_the_way_in(engines, tmp_path):
     model = saved(tiny("llama"), tmp_path)
     first = engines.call(statistics_after, model, None, {})
-    assert torch.tensor(first[0]["means"]).any()
-    assert engines.call(statistics_after, model, model, {"seed": 5, "load_format": "dummy"}) == first
+    assert first[0]["means"].any()
+    later = {"seed": 5, "load_format": "dummy"}
+    torch.testing.assert_close(engines.call(statistics_after, model, model, later), first, rtol=0, atol=0)
 
 
 def reload_while_cached(model):
     engine = start_engine(model, **CACHE, enable_prefix_caching=True)
-    before = generate(engine, [list(range(3, 60))], [1], logprobs=5)
+    _, before = generate(engine, [PROMPT] * 2, [1, 1], logprobs=5)
     engine.collective_rpc("reload_weights")
-    after = generate(engine, [list(range(3, 60))], [1], logprobs=5)
+    (after,) = generate(engine, [PROMPT], [1], logprobs=5)
     engine.llm_engine.engine_core.shutdown()
-    return after[0].num_cached_tokens, [list(each[0].outputs[0].logprobs[0])[0] for each in (before, after)]
+    return [(each.num_cached_tokens, each.outputs[0].cumulative_logprob) for each in (before, after)]
 
 
 def test_a_reload_leaves_cached_prefixes_and_their_statistics_alone(engines, tmp_path):
-    cached, (before, after) = engines.call(reload_while_cached, saved(tiny("llama"), tmp_path))
-    assert (cached, after) == (48, before)
+    before, after = engines.call(reload_while_cached, saved(tiny("llama"), tmp_path))
+    assert before[0] == 48 and after == pytest.approx(before, abs=0.01)
     assert engines.log.count("Measured the 4-bit KV cache") == 1 and "keeps the statistics of the old" in engines.log
 
 
@@ -175,7 +177,7 @@ def around_a_sleep(model):
     engine = start_engine(model, **CACHE, enable_sleep_mode=True)
     texts = []
     for level in (1, 2, 1):
-        texts.append(generate(engine, [list(range(3, 60))], [40])[0].outputs[0].token_ids)
+        texts.append(generate(engine, [PROMPT], [40])[0].outputs[0].token_ids)
         engine.sleep(level)
         engine.wake_up()
         if level == 2:
@@ -194,8 +196,9 @@ def capacity(model, options):
     """Return the cache's tokens, and whether our back end was even imported."""
     engine = start_engine(model, **options, dtype="bfloat16", max_num_seqs=2048, max_num_batched_tokens=2048)
     cache = engine.llm_engine.vllm_config.cache_config
+    tokens = cache.num_gpu_blocks * cache.block_size
     engine.llm_engine.engine_core.shutdown()
-    return cache.num_gpu_blocks * cache.block_size, "quantplug.serving.attention.backend" in sys.modules
+    return tokens, "quantplug.serving.attention.backend" in sys.modules
 
 
 def test_it_is_off_unless_asked_for_and_then_holds_3_6_times_the_tokens(engines, tmp_path):
@@ -211,7 +214,7 @@ def test_vllm_serve_needs_only_the_flag(tmp_path):
     model = saved(tiny("llama"), tmp_path / "model")
     flags = "--kv-cache-dtype", "quantplug_int4", "--skip-tokenizer-init"
     with serve(model, *flags, log=tmp_path / "log", launch=children.launch_vllm) as server:
-        body = {"prompt": list(range(3, 60)), "max_tokens": 5, "ignore_eos": True}
+        body = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
         assert server.request("/v1/completions", body)["usage"]["completion_tokens"] == 5
     assert "Measured the 4-bit KV cache's statistics" in server.log.read_text()
 

@@ -71,10 +71,10 @@ class Moments:
         # The mean counts towards a vector's usual size, so that a head which hardly varies here gets no huge gains.
         gains /= ((variance + _VARIANCE_FLOOR * mean.square()) * gains.square()).mean(-1, keepdim=True).sqrt()
 
-        # Keys, values or queries that are all zero, or that overflow, tell nothing.
+        # Keys, values or queries that are constant, or that overflow, give no gains. A constant's mean still counts.
         is_known = gains.isfinite().all(-1, keepdim=True) & (gains > 0).all(-1, keepdim=True)
         neutral = Statistics.neutral(len(mean), mean.shape[-1], mean.device)
-        statistics = Statistics(mean.where(is_known, 0), neutral.gains * gains.where(is_known, 1), neutral.first)
+        statistics = Statistics(mean.nan_to_num(0, 0, 0), neutral.gains * gains.where(is_known, 1), neutral.first)
         return statistics.with_first_token(firsts.mean(0).nan_to_num(0, 0, 0))
 
 

@@ -119,9 +119,13 @@ def watch_reloads(
         if "kv_cache" in tags:
             emptied()
 
-    def report_if_awake(*_: Any, **__: Any) -> None:
+    def report_if_awake() -> None:
         if not asleep:
             ready(bool(worker.model_runner.req_states.req_id_to_index))
+
+    def replace_weights(*_: Any, **__: Any) -> None:
+        replaced()
+        report_if_awake()
 
     def wake_up(_: None, tags: list[str] | None = None) -> None:
         asleep.difference_update(set(asleep) if tags is None else tags)
@@ -130,10 +134,9 @@ def watch_reloads(
     _after(worker, "sleep", lambda *_, **__: drop(("weights", "kv_cache")))
     _after(worker, "discard", lambda _, tags: drop(tags))
     _after(worker, "set_kv_cache_reclaimable", lambda _, reclaimable: emptied() if reclaimable else None)
-    _after(worker.model_runner, "on_target_weights_replaced", lambda _: replaced())
     _after(worker, "wake_up", wake_up)
-    _after(worker, "reload_weights", report_if_awake)
-    _after(worker, "finish_weight_update", report_if_awake)
+    _after(worker, "reload_weights", replace_weights)
+    _after(worker, "finish_weight_update", replace_weights)
 
 
 def longest_decode(vllm_config: Any) -> int:
