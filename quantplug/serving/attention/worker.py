@@ -9,9 +9,9 @@ from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from quantplug.errors import KernelError
 from quantplug.kernels.attention import CacheKernels, ReferenceKernels
 from quantplug.kernels.attention.calibration import Moments, random_prompts
+from quantplug.kernels.cuda.attention import CudaCacheKernels
 from quantplug.logs import warn_once
 from quantplug.serving.attention import internals
 from quantplug.serving.attention.backend import Int4Attention, Int4Backend, Shared
@@ -28,9 +28,7 @@ _WORKSPACE_SHARE = 0.004
 
 def cache_kernels(device: torch.device) -> CacheKernels:
     """Return the implementation for this device. The reference never stands in on a GPU."""
-    if device.type == "cpu":
-        return ReferenceKernels()
-    raise KernelError(f"this build of quantplug has no CUDA kernels for --kv-cache-dtype {CACHE_DTYPE}")
+    return ReferenceKernels() if device.type == "cpu" else CudaCacheKernels()
 
 
 class WorkerCache:
