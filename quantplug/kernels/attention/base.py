@@ -117,6 +117,8 @@ class CacheKernels(ABC):
         No request has more than `max_queries` new tokens, which is at most `MAX_QUERIES`. Query head `h` reads KV
         head `h // (query heads // KV heads)`, for any such ratio. A query that sees no token, as in padding, gives
         zeros. Rows of `out` that belong to no request stay as they are.
+
+        A GPU may read the batch and the statistics early, so they must not change after the step's first `write`.
         """
 
     @abstractmethod

@@ -23,6 +23,7 @@ struct Shared {
   Query queries[QUERIES];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(STAGES <= 32, "`PageCopier::prefetch` knows only the first 32 pages");
 
 // A request's new tokens, and the pages that they see.
 struct Request {
@@ -79,10 +80,10 @@ struct Share {
   }
 };
 
-// A hint that is safe while an earlier kernel still writes there. Only GPUs that overlap launches have use for it.
+// A whole warp gives this hint. It is safe while an earlier kernel still writes there, and of use only then.
 inline void prefetch_to_l2(const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900 && PREFETCHES
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+  if (elect_one()) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 #endif
 }
 
@@ -108,8 +109,11 @@ class PageCopier {
     look_up();
   }
 
-  void prefetch() const {
-    if (lane < min(count, STAGES)) prefetch_to_l2(lanes_bytes - 16 * lane + u64(lanes_block) * block_stride, sizeof(Page));
+  void prefetch(const Cache& cache, int head) const {
+    FOR_EACH(i, STAGES) {
+      const u32 block = __shfl_sync(ALL_LANES, lanes_block, i);
+      if (i < count) prefetch_to_l2(&cache.page(block, head), sizeof(Page));
+    }
   }
 
   // Commits a group of copies, which is empty after the last page.
@@ -140,11 +144,11 @@ struct Segment {
   int query_count() const { return min(request.tokens * decode.group - first_query, QUERIES); }
   bool has_corrections(int page) const { return owner.row >= 0 && is_recent(page, request.length); }
 
-  // Starts to fill the ring, and meanwhile puts the queries and the additions to pages into shared memory.
+  // Starts to fill the ring, and meanwhile puts the queries and the pages' other layers into shared memory.
   void start(bool is_first, PageCopier& copier) const {
     const QueryVector gains = QueryVector::load(cache.gains(head, KEY));
-    if (is_first) copier.prefetch();
-    if (is_first && threadIdx.x == 0) {
+    if (is_first) copier.prefetch(cache, head);
+    if (is_first && warp == 0) {
       if (begin == 0) prefetch_to_l2(cache.first + head, sizeof(Page));
       if (has_corrections(end - 1)) prefetch_to_l2(cache.recent_pages(owner.row, head), sizeof shared.recent);
     }
@@ -170,8 +174,8 @@ struct Segment {
     FOR_EACH(round, ROUNDS) {
       if (round * AT_ONCE + warp * 32 / QueryVector::LANES >= QUERIES) break;
       const int position = request.length - request.tokens + (first_query + query_of(round)) / decode.group;
-      shared.queries[query_of(round)].fill(QueryVector::widened(raw[round]), gains, cache.means(head, KEY), scale,
-                                           position);
+      const QueryVector query = QueryVector::widened(raw[round]);
+      shared.queries[query_of(round)].fill(query, gains, cache.means(head, KEY), scale, position);
     }
     wait_for_commits<STAGES>();
     __syncthreads();
@@ -208,33 +212,36 @@ struct Segment {
   }
 
   void mask(int page, Scores& scores) const {
+    const float MINUS_INFINITY = __uint_as_float(0xff800000);
     FOR_EACH(half, 2) FOR_EACH(j, OWN_QUERIES) {
       const u32 age = shared.queries[own_query(j)].position - position_of(page, half);  // huge for a later token
-      if (age >= u32(decode.window)) scores[half][j] = -__uint_as_float(0x7f800000);
+      if (age >= u32(decode.window)) scores[half][j] = MINUS_INFINITY;
     }
   }
 
   void attend_plain(Softmax& softmax, const Page& held) const {
     const Scales scales = held.scales[lane() / 4];
     Scores scores;
-    softmax.score<false>(held, scales, scores);
+    softmax.score</*ADDS=*/false>(held, scales, scores);
     if constexpr (SOFTCAP) cap(scores);
     softmax.weigh(scores, largest_value_scale(scales));
     softmax.add_values(held, scales, scores);
   }
 
-  // For a page that may have hidden tokens or additions.
+  // For a page that may have hidden tokens or several layers.
   void attend_edge(Softmax& softmax, const Page& held, int page) const {
     Scores scores = {};
     float value_scale = 0;
     for_each_layer(held, page, [&](const Page& layer, const Scales& scales) {
-      softmax.score<true>(layer, scales, scores);
+      softmax.score</*ADDS=*/true>(layer, scales, scores);
       value_scale = fmaxf(value_scale, largest_value_scale(scales));
     });
     if constexpr (SOFTCAP) cap(scores);
     mask(page, scores);
     softmax.weigh(scores, value_scale);
-    for_each_layer(held, page, [&](const Page& layer, const Scales& scales) { softmax.add_values(layer, scales, scores); });
+    for_each_layer(held, page, [&](const Page& layer, const Scales& scales) {
+      softmax.add_values(layer, scales, scores);
+    });
   }
 
   // Writes one part for each query.
@@ -291,8 +298,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     const int end = request.first_page + min(share.end, request_begin) - pages_begin;
     if (begin >= end || first_query >= request.tokens * decode.group) continue;
 
-    const Segment segment = {cache, decode,      *shared, request, batch.blocks(index), batch.owners[index],
-                             head,  first_query, begin,   end,     warp};
+    const int* blocks = batch.blocks(index);
+    const Owner owner = batch.owners[index];
+    const Segment segment = {cache, decode, *shared, request, blocks, owner, head, first_query, begin, end, warp};
     segment.run(is_first, &decode.part(blockIdx.y, index, cache.heads, head, first_query));
     is_first = false;
     if (begin == request.first_page && blockIdx.x == 0 && threadIdx.x == 0)

@@ -1,4 +1,5 @@
 // Adds up the parts of each query's attention, and undoes the values' transform. `ways` warps take one query.
+// Grid: (requests, groups of a request's queries). Compile-time: MOST_WAYS.
 #include "async.cuh"
 #include "parts.cuh"
 
@@ -26,7 +27,8 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WAYS)
     const int query = token * decode.group + query_head % decode.group;
     const Part* first = &decode.part(span.first + way, request, cache.heads, head, query);
     const i64 stride = decode.ways * query_heads * decode.max_queries;
-    all.add((span.count - way + decode.ways - 1) / decode.ways, [&](int i) -> const Part& { return first[i * stride]; });
+    const int count = (span.count - way + decode.ways - 1) / decode.ways;
+    all.add(count, [&](int i) -> const Part& { return first[i * stride]; });
   }
   if (decode.ways > 1) {
     all.store(of_warps[warp]);
@@ -47,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WAYS)
   }
   const float share = all.weight == 0 ? 0 : 1 / total;
   const Sums rotated = all.sums.rotated();
-  const Sums out = Sums::of([&](int i) { return __fdividef(rotated[i] * share, gains[i]) + means[i] * (all.weight * share); });
+  const float mean_share = all.weight * share;  // A sink has no value, and so no mean.
+  const Sums out = Sums::of([&](int i) { return __fdividef(rotated[i] * share, gains[i]) + means[i] * mean_share; });
   out.store(decode.out.at(row, query_head));
 }
