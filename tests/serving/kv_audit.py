@@ -23,6 +23,7 @@ class Stay:
     first_written: int
     first_corrected: int | None = None
     length: int = 0
+    first_draft: int | None = None
 
 
 class Audit:
@@ -55,9 +56,9 @@ class Audit:
             text = (*known[index, :first].tolist(), *batch.input_ids[rows].tolist())
             stay = self.stays[name]
             self.events["rejected draft"] += first < stay.length
-            self.events["accepted draft"] += first == stay.length > batch.prefill_len_np[number] + 1 and (
-                len(text) > first + 1
-            )
+            self.events["accepted draft"] += stay.first_draft is not None and first > stay.first_draft
+            has_drafts = first >= batch.prefill_len_np[number] and len(text) > first + 1
+            stay.first_draft = first + 1 if has_drafts else None
             self.events["later chunk"] += 0 < first == stay.length and len(text) - first > MAX_QUERIES
             stay.length = len(text)
             self.requests.append((stay, text, rows))
@@ -67,23 +68,24 @@ class Audit:
         forward(layer, query, key, value, pages, step, output, **options)
         holder, scoring = layer.impl.holder, layer.impl.scoring
         cache = Cache(pages.flatten(2), holder.recent, holder.statistics)
-        for number, (stay, text, rows) in enumerate(self.requests):
-            batch = step.batch.of_requests(slice(number, number + 1))
+        batches = [step.batch.of_requests(slice(number, number + 1)) for number in range(len(self.requests))]
+        new = torch.stack([key, value], -2).float() if holder is layer.impl else None
+        if new is not None:  # A request may hit a prefix that another one writes in this very step.
+            for batch, (stay, text, rows) in zip(batches, self.requests, strict=True):
+                self.record(holder, batch, stay, text, new[rows])
+        for batch, (stay, text, rows) in zip(batches, self.requests, strict=True):
             count = rows.stop - rows.start
-            new = torch.stack([key[rows], value[rows]], -2).float() if holder is layer.impl else None
-            if new is not None:
-                self.record(holder, batch, stay, text, new)
             seen = min(len(text), count + scoring.window - 1) if scoring.window else len(text)
             tokens = self.check_tokens(holder, cache, batch, stay, text, seen)
             if new is not None and count > MAX_QUERIES:
-                tokens[-count:] = new
+                tokens[-count:] = new[rows]
             assert worst_error(output[rows], plain_attention(query[rows], tokens, scoring)) < 0.02
             self.events["shared read"] += new is None
 
     def record(self, holder, batch, stay, text, new):
         first = len(text) - len(new)
-        for end, token in enumerate(new, first + 1):
-            self.written[holder, text[:end]].append(holder.statistics.transform(token))
+        for end, token in enumerate(holder.statistics.transform(new), first + 1):
+            self.written[holder, text[:end]].append(token)
         has_row = bool(batch.owners[0, 0] >= 0)
         self.events["no row"] += not has_row
         if has_row and stay.first_corrected is None:
@@ -102,11 +104,13 @@ class Audit:
         first_corrected = len(text) if stay.first_corrected is None else stay.first_corrected
         is_corrected = is_recent(positions, len(text) - 1) & (positions >= first_corrected)
         is_corrected &= positions >= len(text) - 17  # A rejected draft may have taken the place of one before these.
-        for position, token, is_fine in zip(
-            positions.tolist(), holder.statistics.transform(tokens), is_corrected, strict=True
-        ):
-            error = min(worst_error(token, true) for true in self.written[holder, text[: position + 1]])
-            assert error < (EIGHT_BITS if is_fine else FOUR_BITS), f"token {position} of {len(text)} is off by {error}"
+        # The same text may have been computed several times, from keys that were rounded in other ways.
+        versions = [self.written[holder, text[: position + 1]] for position in positions.tolist()]
+        places = torch.tensor([at for at, each in enumerate(versions) for _ in each], device=tokens.device)
+        true = torch.stack([token for each in versions for token in each])
+        errors = (holder.statistics.transform(tokens)[places] - true).norm(dim=-1) / true.norm(dim=-1)
+        errors = errors.new_ones(seen).scatter_reduce(0, places, errors.flatten(1).amax(1), "amin")
+        assert (errors < torch.where(is_corrected, EIGHT_BITS, FOUR_BITS)).all(), errors
         return tokens
 
 
@@ -130,7 +134,7 @@ def crowded_load(seed, requests):
     texts = [draw.choices(range(3, 200), k=70) for _ in range(2)]
     tails = (draw.choices(range(3, 200), k=draw.choice([0, 1, 5, 30])) for _ in range(requests))
     prompts = [draw.choice(texts)[: draw.choice([1, 16, 33, draw.randint(1, 70)])] + tail for tail in tails]
-    return prompts, [draw.choice([1, 4, 12, 24]) for _ in prompts]
+    return prompts, [draw.choice([1, 12, 26, 26]) for _ in prompts]
 
 
 def generate(engine, prompts, lengths, **options):

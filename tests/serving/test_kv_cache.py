@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ OWN_SIZES = {
     | {"ssm_state_size": 16, "n_groups": 1},
 }
 PROMPT = list(range(3, 60))
-SMALL_CACHE = {"kv_cache_memory_bytes": 1_000_000, "num_gpu_blocks_override": 12}
+SMALL_CACHE = {"kv_cache_memory_bytes": 1_000_000, "num_gpu_blocks_override": 10}
 CROWDING = {"prefix hit", "resumed", "later chunk", "block reused"}
 BFLOAT16_ON_GPU = {"dtype": "bfloat16"} if HAS_GPU else {}
 
@@ -53,24 +54,30 @@ def saved(model, folder):
         ("gemma2", {"num_gpu_blocks_override": 18} | BFLOAT16_ON_GPU, set()),
         ("gpt_oss", {"num_gpu_blocks_override": 18, "quantization": "quantplug"} | BFLOAT16_ON_GPU, set()),
         ("gemma4_text", {"num_gpu_blocks_override": 18} | BFLOAT16_ON_GPU, {"shared read"}),
-        ("nemotron_h", {}, set()),
+        ("nemotron_h", {"num_gpu_blocks_override": 8}, set()),
     ],
     ids=["plain", "two ranks", "window and cap", "sinks", "shared caches", "hybrid"],
 )
 def test_in_a_crowded_engine_each_request_reads_its_own_keys(engines, tmp_path, kind, options, events):
-    seen = engines.call(run_audited, saved(tiny(kind), tmp_path), 0, 14, SMALL_CACHE | options)
+    seen = engines.call(run_audited, saved(tiny(kind), tmp_path), 1, 10, SMALL_CACHE | options)
     print(seen)
     assert seen.keys() >= CROWDING | events
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["ngram", "llama", "glm4_moe", "qwen3_5_text"])
-def test_no_request_reads_a_rejected_draft(engines, tmp_path, kind):
+@pytest.mark.parametrize(
+    "kind", ["llama", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("ngram", "glm4_moe", "qwen3_5_text"))]
+)
+def test_no_request_reads_a_rejected_draft(engines, tmp_path, monkeypatch, kind):
+    """Only the GPU's model runner can speculate. With Triton's interpreter, vLLM takes that runner for a CPU too."""
+    if not HAS_GPU:
+        monkeypatch.setattr(children, "context", lambda: get_context("spawn"))
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pair = write_pair(tmp_path, "llama" if kind == "ngram" else kind, is_quantized=False)
     if kind == "ngram":
         pair.speculation = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1}
-    options = engine_options(pair, None) | BFLOAT16_ON_GPU | {"num_gpu_blocks_override": 24}
-    assert engines.call(run_audited, pair.target, 0, 14, options).keys() >= {"rejected draft", "accepted draft"}
+    options = engine_options(pair, None) | BFLOAT16_ON_GPU | {"num_gpu_blocks_override": 24 if "qwen" in kind else 12}
+    assert engines.call(run_audited, pair.target, 0, 6, options).keys() >= {"rejected draft", "accepted draft"}
 
 
 def decode(model, lengths, options):
