@@ -107,7 +107,9 @@ def write_checkpoint(folder, model, recipes=(), format=None, counts=False):
             stored = {"weight": dense}
             for recipe in recipes[:-1]:
                 dense = quantplug.quantize(dense, recipe).dequantize(dense.dtype)
-            if recipes:
+            if format == "dense":
+                stored = {"weight": dense}
+            elif recipes:
                 stored, config["quantization_config"] = encode(dense, recipes[-1], format)
             tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in stored.items()}
         tensors = {f"model.layers.{index}.{key}": tensor for key, tensor in tensors.items()}

@@ -1,8 +1,8 @@
 """What a user of vLLM feels: a chat load, a long prompt and decoding, with quantplug beside stock vLLM.
 
-    python benchmarks/tokens.py [--model MODEL] [--sides SIDE ...] [--logs FOLDER]
+    python benchmarks/tokens.py [--model MODEL] [--sides SIDE ...] [--logs FOLDER] [--load LOAD]
 
-docs/performance.md gives the method.
+docs/performance.md gives the method. The loads `long` and `crowded` compare KV caches: see docs/kv-cache.md.
 """
 
 import argparse
@@ -23,7 +23,8 @@ from synthetic import HEAD_WIDTH, MODELS, write_checkpoint
 
 INT4, FP8 = ("int4-g128-sym",), ("int4-g128-sym", "fp8")  # the FP8 file holds the same model, rounded once more
 AWQ, ROTATED = ("int4-g128",), ("int4-g128-sym+rotate",)
-FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq", ROTATED: "quantplug"}
+DENSE = ("int4-g128-sym", "dense")
+FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq", ROTATED: "quantplug", DENSE: "dense"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ def ours(title, recipes, speculation=None, **options):
     return Side(
         f"quantplug, {title}", recipes, given | {"speculative_config": speculation}, {"VLLM_PLUGINS": "quantplug"}
     )
+
+
+def with_cache(side, dtype):
+    return replace(side, title=f"{side.title}, {dtype} cache", options=side.options | {"kv_cache_dtype": dtype})
 
 
 HUMMING, HUMMING_FP8 = {"quantization": "humming"}, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}
@@ -58,18 +63,41 @@ ON_REQUEST = {
     "quantplug-rotated": ours("4 bits, rotated", ROTATED),
     "quantplug-unfused": ours("4 bits, no compiler pass", INT4, fuse=False),
     "quantplug-ngram": ours("4 bits, n-gram speculation", INT4, NGRAM),
+    "quantplug-a8-kv4": with_cache(SIDES["quantplug-a8"], "quantplug_int4"),
+    "quantplug-a8-kv8": with_cache(SIDES["quantplug-a8"], "fp8"),
+    "fp8-kv8": with_cache(Side("Stock FP8 weights", DENSE, {"quantization": "fp8_per_channel"}), "fp8"),
+}
+SIDES_BY_LOAD = {
+    "chat": list(SIDES),
+    "long": ["quantplug-a8", "quantplug-a8-kv4", "fp8-kv8"],
+    "crowded": ["quantplug-a8-kv4", "fp8-kv8"],
 }
 BATCHES, PROFILED_BATCHES = (1, 16, 64), (1, 64)
 NEW_TOKENS, CHAT_REQUESTS, CHAT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 256, 64, 1024, 4096
+LONG_ANSWER_TOKENS = 2048
+PROFILED_TOKENS = 128  # decoded around LONG_PROMPT_TOKENS, so that the median step has the whole batch and no prompt
+CROWDED_REQUESTS = 256
+CROWDED_BYTES = 24 * 2**30  # for a whole engine
+CACHE_WRITERS = ("reshape_and_cache", "write_tokens")  # stock's kernel and ours
 LEAST_SECONDS, MAX_ROUNDS = 3, 9  # of each timing
 TOLERANCE = 0.3  # of a logprob
 ENGINE_BYTES = 2.2 * 2**30  # that a waiting engine holds beside its weights
 
 
-def cache_bytes(model):
-    """For the chat load, all at once."""
+def cache_bytes(model, load):
+    """For all of a load's requests at once, in 16 bits."""
     token_bytes = model.layers * 2 * model.kv_heads * HEAD_WIDTH * 2
-    return CHAT_REQUESTS * (CHAT_PROMPT_TOKENS + NEW_TOKENS + 16) * token_bytes
+    tokens = CHAT_PROMPT_TOKENS + NEW_TOKENS if load == "chat" else LONG_PROMPT_TOKENS + PROFILED_TOKENS
+    return CHAT_REQUESTS * (tokens + 16) * token_bytes
+
+
+def limits(model, load):
+    """The engine's memory and its number of requests."""
+    if load == "crowded":
+        share = CROWDED_BYTES / torch.cuda.get_device_properties().total_memory
+        return {"gpu_memory_utilization": share, "max_num_seqs": CROWDED_REQUESTS}
+    memory = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": cache_bytes(model, load)}
+    return memory | {"max_num_seqs": CHAT_REQUESTS}
 
 
 def profile_step(llm, run, layers):
@@ -77,7 +105,7 @@ def profile_step(llm, run, layers):
     llm.collective_rpc("start_trace")
     run()
     (ends,) = llm.collective_rpc("stop_trace")
-    marks = [index for index, (name, _) in enumerate(ends) if "reshape_and_cache" in name]  # one a layer
+    marks = [index for index, (name, _) in enumerate(ends) if any(each in name for each in CACHE_WRITERS)]
     shares = {}
     for index in range(marks[-2 * layers], marks[-layers]):  # kernels overlap, so each counts from the last one's end
         shares.setdefault(ends[index][0][:80], []).append(ends[index][1] - ends[index - 1][1])
@@ -89,7 +117,7 @@ def profile_step(llm, run, layers):
     return statistics.median(ends[last][1] - ends[first][1] for first, last in steps) / (layers - 1)
 
 
-def measure(side, model, folder, gate, log):
+def measure(side, model, load, engine_limits, folder, gate, log):
     """Runs in a process of its own, and leaves its figures in the folder `gate`."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
@@ -100,19 +128,18 @@ def measure(side, model, folder, gate, log):
 
     speculation = side.options.get("speculative_config")
     step_tokens = 1 + speculation["num_speculative_tokens"] if speculation else 1
+    batches = range(8, CROWDED_REQUESTS + 1, 8) if load == "crowded" else ()  # as many as the cache holds
     llm = LLM(
         str(folder),
         skip_tokenizer_init=True,
-        max_model_len=LONG_PROMPT_TOKENS + 16,
+        max_model_len=LONG_PROMPT_TOKENS + (16 if load == "chat" else PROFILED_TOKENS),
         max_num_batched_tokens=2 * LONG_PROMPT_TOKENS,
-        max_num_seqs=CHAT_REQUESTS,
-        gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=cache_bytes(model),
         enable_prefix_caching=False,
-        compilation_config={"cudagraph_capture_sizes": [batch * step_tokens for batch in BATCHES]},
+        compilation_config={"cudagraph_capture_sizes": [batch * step_tokens for batch in sorted({*BATCHES, *batches})]},
         worker_cls="gated_worker.GatedWorker",
-        **side.options,
+        **engine_limits | side.options,
     )
+    start_up_seconds = time.time() - (gate / "go").stat().st_mtime
 
     def request(prompts, new_tokens, **options):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, temperature=0, detokenize=False, **options)
@@ -137,7 +164,19 @@ def measure(side, model, folder, gate, log):
     if list(copying()[0].outputs[0].token_ids) != list(range(21, 21 + NEW_TOKENS)):
         raise SystemExit("It decodes the wrong tokens.")
     figures["Tokens/s, batch 1"] = f"{NEW_TOKENS / seconds(copying):.0f}"
-    if not speculation:
+    if load != "chat":
+        requests = CROWDED_REQUESTS if load == "crowded" else CHAT_REQUESTS
+        run = request(prompts(requests, CHAT_PROMPT_TOKENS), LONG_ANSWER_TOKENS)
+        figures[f"{requests} long answers, tokens/s"] = f"{requests * LONG_ANSWER_TOKENS / seconds(run):.0f}"
+        figures["Tokens in the cache"] = re.search(r"KV cache size: ([\d,]+) tokens", log.read_text())[1]
+    if load == "long":
+        run = request(prompts(CHAT_REQUESTS, LONG_PROMPT_TOKENS - PROFILED_TOKENS // 2), PROFILED_TOKENS)
+        microseconds = profile_step(llm, run, model.layers)
+        figures[f"GPU microseconds a layer, {CHAT_REQUESTS} x {LONG_PROMPT_TOKENS}"] = f"{microseconds:.1f}"
+        run = request(prompts(1, LONG_PROMPT_TOKENS), 1)
+        figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(run):.1f}"
+        figures["Start-up after loading, s"] = f"{start_up_seconds:.1f}"
+    if load == "chat" and not speculation:
         for batch in BATCHES[1:]:
             run = request(prompts(batch, 16), NEW_TOKENS)
             figures[f"Tokens/s, batch {batch}"] = f"{batch * NEW_TOKENS / seconds(run):.0f}"
@@ -154,12 +193,15 @@ def measure(side, model, folder, gate, log):
     llm.llm_engine.engine_core.shutdown()
 
 
-def groups_that_fit(sides, model):
-    room = torch.cuda.mem_get_info()[0] - cache_bytes(model) - ENGINE_BYTES
+def groups_that_fit(sides, model, load):
+    if load == "crowded":  # an engine that measures its own memory must load alone, after the files are written
+        yield from [[], *([name] for name in sides)]
+        return
+    room = torch.cuda.mem_get_info()[0] - cache_bytes(model, load) - ENGINE_BYTES
     group, used = [], 0
     for name, side in sides.items():
         copies = 2 if side.options == HUMMING else 1  # it holds the file's layout beside its own, at least for a time
-        size = model.checkpoint_bytes(8 if side.recipes == FP8 else 4.2 * copies) + ENGINE_BYTES
+        size = model.checkpoint_bytes(8 if side.recipes in (FP8, DENSE) else 4.2 * copies) + ENGINE_BYTES
         if group and used + size > room:
             yield group
             group, used = [], 0
@@ -167,9 +209,9 @@ def groups_that_fit(sides, model):
     yield group
 
 
-def run_sides(sides, model, work, logs):
+def run_sides(sides, model, load, work, logs):
     """All import at once, a group compiles at once, and its engines take turns. Yields each one's name and results."""
-    groups, engines = list(groups_that_fit(sides, model)), {}
+    groups, engines = list(groups_that_fit(sides, model, load)), {}
     for name in sides:
         (work / name).mkdir()
     for name in groups[0]:
@@ -179,7 +221,7 @@ def run_sides(sides, model, work, logs):
             folder.mkdir(parents=True)
             write_checkpoint(folder, model, side.recipes, folder.name, counts=True)
             torch.cuda.empty_cache()
-        arguments = side, model, folder, work / name, logs / f"{name}.log"
+        arguments = side, model, load, limits(model, load), folder, work / name, logs / f"{name}.log"
         engines[name] = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
         engines[name].start()
     for group in groups:
@@ -201,18 +243,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a trial")
-    parser.add_argument("--sides", nargs="+", choices=SIDES | ON_REQUEST, default=SIDES)
+    parser.add_argument("--sides", nargs="+", choices=SIDES | ON_REQUEST, help="by default, those that suit the load")
+    parser.add_argument("--load", choices=SIDES_BY_LOAD, default="chat")
     parser.add_argument("--logs", type=Path, help="keep the engines' logs, with their profiles, in this folder")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    model, sides = MODELS[options.model], {name: (SIDES | ON_REQUEST)[name] for name in options.sides}
+    sides = {name: (SIDES | ON_REQUEST)[name] for name in options.sides or SIDES_BY_LOAD[options.load]}
+    model = MODELS[options.model]
     model = replace(model, layers=options.layers or model.layers)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
 
     results, gaps, first_logprobs = {}, {}, {}
     with tempfile.TemporaryDirectory() as work:
-        for name, (figures, logprobs) in run_sides(sides, model, Path(work), options.logs or Path(work)):
+        logs = options.logs or Path(work)
+        for name, (figures, logprobs) in run_sides(sides, model, options.load, Path(work), logs):
             first = first_logprobs.setdefault(sides[name].recipes[0], logprobs)  # that serves the same model
             gaps[name] = (torch.tensor(logprobs) - torch.tensor(first)).abs().max().item()
             results[name] = figures | {"Logprob gap": f"{gaps[name]:.3f}"}

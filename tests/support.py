@@ -180,6 +180,27 @@ def tiny_model(model_type):
     return model
 
 
+CACHED_SIZES = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 208, "num_hidden_layers": 2, "head_dim": 64}
+CACHED_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+CACHED_SIZES |= {"initializer_range": 0.09, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+_OWN_CACHED_SIZES = {
+    "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
+    "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gemma4_text": {"sliding_window": 20, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 128}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 208},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 2, "mamba_head_dim": 16}
+    | {"ssm_state_size": 16, "n_groups": 1},
+}
+
+
+def tiny_cached_model(kind, **overrides):
+    """Its heads suit the 4-bit KV cache."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(kind, **CACHED_SIZES | _OWN_CACHED_SIZES.get(kind, {}) | overrides)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
 def assert_same_weights(model, expected):
     """Module by module, bit for bit. A format may keep the same zero-points in another dtype."""
     assert [type(module) for module in model.modules()] == [type(module) for module in expected.modules()]

@@ -130,7 +130,9 @@ def mamba_chunk_scan_fwd_cpu(out, states, x, dt, decay, b, c, skip, gate, starts
             out[t] = (state * c[t, :, None]).sum(-1) + skip.view(len(state), -1) * x[t]
 
 
-def selective_state_update_cpu(states, x, dt, decay, b, c, skip, gate, dt_bias, softplus, slots, new_slots, _null, out, *_):
+def selective_state_update_cpu(
+    states, x, dt, decay, b, c, skip, gate, dt_bias, softplus, slots, new_slots, _null, out, *_
+):
     """Advance Mamba-2's recurrence by one token for each request."""
     assert gate is None and softplus
     b, c = (each.float().repeat_interleave(x.shape[1] // each.shape[1], 1)[:, :, None] for each in (b, c))  # by head

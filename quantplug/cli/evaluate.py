@@ -16,6 +16,7 @@ from quantplug.cli.options import (
     torch_dtype,
 )
 from quantplug.cli.output import print_table, size_text, to_json
+from quantplug.hf.kv_cache import KVCache
 from quantplug.tools.evaluate import Result, evaluate_models
 
 
@@ -25,8 +26,11 @@ def evaluate(
         str, typer.Option(help="A file, a folder or a hub dataset. It may end in :column=NAME,split=NAME.")
     ],
     recipe: Annotated[list[str] | None, typer.Option(help="Also score each model so. May be repeated.")] = None,
+    kv_cache: Annotated[
+        list[KVCache] | None, typer.Option(help="Also score each model with this KV cache. May be repeated.")
+    ] = None,
     reference: Annotated[
-        str | None, typer.Option(help="The model to compare with. By default the first, if dense.")
+        str | None, typer.Option(help="The model to compare with. By default the first, if dense or with --kv-cache.")
     ] = None,
     context: Annotated[int | None, typer.Option(min=2, help="Tokens a window. By default 2048 at most.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Use only the start of the text.")] = None,
@@ -45,6 +49,7 @@ def evaluate(
         text,
         torch_device(device),
         recipes=recipe or (),
+        kv_caches=kv_cache or (),
         reference=model_files(reference, reference_revision, trust_remote_code) if reference else None,
         context=context,
         max_tokens=max_tokens,

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
 
 from quantplug.errors import OptionError
 from quantplug.kernels.attention import HEAD_SIZES, PAGE_TOKENS, RECENT_PAGES, Scoring, Statistics
@@ -37,6 +35,9 @@ def simulate_kv_cache(model: Any, cache: KVCache) -> None:
 
     The model then takes whole texts only, with `use_cache=False`. Raise an OptionError if it cannot have such a cache.
     """
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
+
     config = model.config.get_text_config()
     if getattr(config, "kv_lora_rank", None):
         raise OptionError("--kv-cache does not support multi-head latent attention (MLA)")

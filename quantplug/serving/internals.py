@@ -2,6 +2,7 @@
 
 Elsewhere we use only the documented ways to add a method, a loader or a pass, and the public attributes of layers.
 A new release of vLLM is most likely to break this file. tests/serving/test_internals.py has a test for each entry.
+The 4-bit KV cache has its own such file, attention/internals.py.
 """
 
 import logging

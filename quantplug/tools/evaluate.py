@@ -18,6 +18,7 @@ from quantplug.hf.card import Divergence
 from quantplug.hf.configs import ModelConfigs
 from quantplug.hf.corpus import HUB_CHARACTERS, check_text_source, read_text
 from quantplug.hf.corpus.tokens import first_tokens, leading_tokens
+from quantplug.hf.kv_cache import KVCache, simulate_kv_cache
 from quantplug.hf.text import check_length, check_token_ids, load_tokenizer, max_sequence_length, required_tokenizer
 from quantplug.tools.generate import size_of
 from quantplug.tools.loading import check_recipe, load_by_recipe
@@ -51,10 +52,11 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class _Candidate:
-    """A model to score: a checkpoint as it is stored, or under a recipe."""
+    """A model to score: a checkpoint as it is stored, or under a recipe, and perhaps with a quantized KV cache."""
 
     files: ModelFiles
     recipe: str | None = None
+    kv_cache: KVCache | None = None
 
 
 def evaluate_models(
@@ -63,6 +65,7 @@ def evaluate_models(
     device: torch.device,
     *,
     recipes: Sequence[str] = (),
+    kv_caches: Sequence[KVCache] = (),
     reference: ModelFiles | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
@@ -70,8 +73,8 @@ def evaluate_models(
 ) -> Evaluation:
     """Score each model, as it is stored and under each recipe, on the tokens that the first one's tokenizer gives.
 
-    They are compared with `reference`, or else with the first model if that is dense. The text and the configs are
-    checked before any weights are fetched.
+    Each of those is scored again with each KV cache. They are compared with `reference`, or else with the first model
+    if that is dense or there are caches. The text and the configs are checked before any weights are fetched.
     """
     for recipe in recipes:
         check_recipe(recipe)
@@ -93,13 +96,16 @@ def evaluate_models(
     _check_tokens_fit([*prefix, *ids.unique().tolist()], tokenizer, configs)
 
     candidates = _candidates(list(dict.fromkeys(models)), recipes, is_first_dense)
+    candidates = _with_caches(candidates, kv_caches)
     if reference:
         candidates = {_REFERENCE: _Candidate(reference)} | candidates
-    baseline = next(iter(candidates)) if reference or is_first_dense else None
+    baseline = next(iter(candidates)) if reference or is_first_dense or kv_caches else None
     sizes = {}
 
     def load(name: str) -> Any:
         model = load_by_recipe(candidates[name].files, dtype, device, candidates[name].recipe)
+        if cache := candidates[name].kv_cache:
+            simulate_kv_cache(model, cache)
         sizes[name] = size_of(model)
         return model
 
@@ -155,6 +161,15 @@ def _candidates(models: Sequence[ModelFiles], recipes: Sequence[str], is_first_d
         candidates[name] = _Candidate(files)
         candidates |= {f"{name} as {recipe}": _Candidate(files, recipe) for recipe in recipes}
     return candidates
+
+
+def _with_caches(candidates: Mapping[str, _Candidate], caches: Sequence[KVCache]) -> dict[str, _Candidate]:
+    """Return the candidates, each followed by itself with each of the KV caches."""
+    extended = {}
+    for name, candidate in candidates.items():
+        extended[name] = candidate
+        extended |= {f"{name}, {cache} cache": replace(candidate, kv_cache=cache) for cache in caches}
+    return extended
 
 
 def _disk_bytes(candidate: _Candidate) -> int | None:

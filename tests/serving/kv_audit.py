@@ -4,7 +4,9 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import version
 
+import pytest
 import torch
 
 from quantplug.kernels.attention import MAX_QUERIES, Cache, ReferenceKernels
@@ -12,6 +14,7 @@ from quantplug.kernels.attention.reference import is_recent
 from tests.engines import start_engine
 from tests.kernels.test_attention import EIGHT_BITS, FOUR_BITS, plain_attention, worst_error
 
+needs_vllm_0_36 = pytest.mark.skipif(version("vllm").startswith("0.35"), reason="the cache is refused on vLLM 0.35")
 CACHE = {"kv_cache_dtype": "quantplug_int4", "block_size": 16}  # On a CPU, vLLM would take blocks of 128.
 CROWDED = {"enable_prefix_caching": True, "max_num_batched_tokens": 32, "max_num_seqs": 6, "max_model_len": 128}
 
@@ -137,11 +140,18 @@ def crowded_load(seed, requests):
     return prompts, [draw.choice([1, 12, 26, 26]) for _ in prompts]
 
 
-def generate(engine, prompts, lengths, **options):
+def enqueue(engine, prompts, lengths, **options):
     from vllm import SamplingParams
 
-    sampling = [SamplingParams(max_tokens=n, temperature=0, ignore_eos=True, detokenize=False, **options) for n in lengths]
-    return engine.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+    sampling = [
+        SamplingParams(max_tokens=n, temperature=0, ignore_eos=True, detokenize=False, **options) for n in lengths
+    ]
+    engine.enqueue([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+
+
+def generate(engine, prompts, lengths, **options):
+    enqueue(engine, prompts, lengths, **options)
+    return engine.wait_for_completion(use_tqdm=False)
 
 
 def run_audited(model, seed, requests, options):
@@ -149,7 +159,11 @@ def run_audited(model, seed, requests, options):
     engine = start_engine(model, **CACHE | CROWDED | {"enforce_eager": True} | options)
     try:
         engine.collective_rpc(begin_audit)
-        generate(engine, *crowded_load(seed, requests))
+        enqueue(engine, *crowded_load(seed, requests))
+        for _ in range(4):
+            engine.llm_engine.step()
+        engine.reset_prefix_cache(reset_running_requests=True)  # This preempts, even if the blocks never run out.
+        engine.wait_for_completion(use_tqdm=False)
         return +engine.collective_rpc(audit_events)[0]
     finally:
         engine.llm_engine.engine_core.shutdown()

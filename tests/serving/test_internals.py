@@ -26,11 +26,12 @@ from quantplug.serving import internals
 from quantplug.serving.model import ModelLoading
 from quantplug.serving.state import ModelState
 
-# vLLM's documented ways to add a quantization method, a model loader and a compiler pass, and the layers they see.
+# vLLM's documented ways to add a quantization method, a model loader, a compiler pass and a KV cache.
 PUBLIC_MODULES = {
     "vllm",
     "vllm.compilation.passes.inductor_pass",
     "vllm.config",
+    "vllm.config.cache",
     "vllm.distributed",
     "vllm.model_executor.model_loader",
     "vllm.model_executor.models.utils",
@@ -40,6 +41,9 @@ PUBLIC_MODULES = {
     "vllm.plugins",
     "vllm.transformers_utils.config",
     "vllm.transformers_utils.repo_utils",
+    "vllm.v1.attention.backend",
+    "vllm.v1.attention.backends.registry",
+    "vllm.v1.kv_cache_interface",
     *(
         f"vllm.model_executor.layers.{name}"
         for name in (
@@ -52,8 +56,8 @@ PUBLIC_MODULES = {
 TORCH_PRIVATES = {"_schema", "_C", "_disabled_torch_function_impl", "_make_wrapper_subclass"}
 TORCH_PRIVATES |= {"_to_copy", "_pin_memory", "_unsafe_view"}
 PACKAGE = Path(quantplug.__file__).parent
-OTHER_FILES = [path for name in ("serving", "methods") for path in sorted((PACKAGE / name).glob("*.py"))]
-OTHER_FILES.remove(PACKAGE / "serving/internals.py")
+OTHER_FILES = [path for name in ("serving", "methods") for path in sorted((PACKAGE / name).rglob("*.py"))]
+OTHER_FILES = [path for path in OTHER_FILES if path.name != "internals.py"]
 
 
 @pytest.mark.parametrize("path", OTHER_FILES, ids=lambda path: f"{path.parent.name}/{path.name}")

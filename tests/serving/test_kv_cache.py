@@ -13,32 +13,16 @@ from quantplug import OptionError
 from quantplug.hf.kv_cache import KVCache, simulate_kv_cache
 from tests import children
 from tests.engines import several_ranks, start_engine
-from tests.serving.kv_audit import CACHE, generate, run_audited
+from tests.serving.kv_audit import CACHE, generate, needs_vllm_0_36, run_audited
 from tests.serving.test_drafters import engine_options, write_pair
+from tests.support import CACHED_SIZES, tiny_cached_model
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, needs_vllm_0_36]
 
-SIZES = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 208, "num_hidden_layers": 2, "head_dim": 64}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-SIZES |= {"initializer_range": 0.09, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
-MIXED_LAYERS = ["sliding_attention", "full_attention"]
-OWN_SIZES = {
-    "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
-    "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "gemma4_text": {"sliding_window": 20, "num_hidden_layers": 4, "layer_types": MIXED_LAYERS * 2}
-    | {"num_kv_shared_layers": 2, "global_head_dim": 128, "vocab_size_per_layer_input": 208},
-    "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 2, "mamba_head_dim": 16}
-    | {"ssm_state_size": 16, "n_groups": 1},
-}
 PROMPT = list(range(3, 60))
 SMALL_CACHE = {"kv_cache_memory_bytes": 1_000_000, "num_gpu_blocks_override": 10}
 CROWDING = {"prefix hit", "resumed", "later chunk", "block reused"}
 BFLOAT16_ON_GPU = {"dtype": "bfloat16"} if HAS_GPU else {}
-
-
-def tiny(kind, **overrides):
-    config = AutoConfig.for_model(kind, **SIZES | OWN_SIZES.get(kind, {}) | overrides)
-    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def saved(model, folder):
@@ -54,13 +38,12 @@ def saved(model, folder):
         ("gemma2", {"num_gpu_blocks_override": 18} | BFLOAT16_ON_GPU, set()),
         ("gpt_oss", {"num_gpu_blocks_override": 18, "quantization": "quantplug"} | BFLOAT16_ON_GPU, set()),
         ("gemma4_text", {"num_gpu_blocks_override": 18} | BFLOAT16_ON_GPU, {"shared read"}),
-        ("nemotron_h", {"num_gpu_blocks_override": 8}, set()),
+        ("nemotron_h", {}, set()),
     ],
     ids=["plain", "two ranks", "window and cap", "sinks", "shared caches", "hybrid"],
 )
 def test_in_a_crowded_engine_each_request_reads_its_own_keys(engines, tmp_path, kind, options, events):
-    seen = engines.call(run_audited, saved(tiny(kind), tmp_path), 1, 10, SMALL_CACHE | options)
-    print(seen)
+    seen = engines.call(run_audited, saved(tiny_cached_model(kind), tmp_path), 1, 10, SMALL_CACHE | options)
     assert seen.keys() >= CROWDING | events
 
 
@@ -88,7 +71,11 @@ def decode(model, lengths, options):
     return [
         (
             [*output.prompt_token_ids, *output.outputs[0].token_ids],
-            {(at, token): each.logprob for at, row in enumerate(output.outputs[0].logprobs) for token, each in row.items()},
+            {
+                (at, token): each.logprob
+                for at, row in enumerate(output.outputs[0].logprobs)
+                for token, each in row.items()
+            },
         )
         for output in outputs
     ]
@@ -112,10 +99,9 @@ def simulated(model):
 @pytest.mark.parametrize("speculation", [None, pytest.param("ngram", marks=pytest.mark.gpu)])
 def test_decoding_makes_the_errors_that_eval_simulates(engines, tmp_path, speculation):
     """On a GPU it runs in CUDA graphs, padded as the requests end."""
-    model = tiny("llama")
+    model = tiny_cached_model("llama")
     options = {"speculative_config": {"method": speculation, "num_speculative_tokens": 3}} if speculation else {}
     texts = engines.call(decode, saved(model, tmp_path), [90, 70, 50], options)
-    print(mean_gap(texts, simulated(model)), mean_gap(texts, model))
     # In 16 bits some codes round the other way.
     assert mean_gap(texts, simulated(model)) < (0.7 if HAS_GPU else 0.1) * mean_gap(texts, model)
 
@@ -138,7 +124,6 @@ def test_zero_constant_and_huge_keys_cost_no_more_than_usual_ones(engines, tmp_p
     with torch.no_grad():
         expected = simulated(usual)(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
     usual_texts = [(ids, {place: expected[place].item() for place in served})]
-    print(mean_gap(texts, usual), mean_gap(usual_texts, usual))
     assert mean_gap(texts, usual) < 1.5 * mean_gap(usual_texts, usual)
 
 
@@ -158,7 +143,7 @@ def statistics_after(model, new_weights, options):
 
 
 def test_the_statistics_are_those_of_the_weights_whatever_the_seed_and_the_way_in(engines, tmp_path):
-    model = saved(tiny("llama"), tmp_path)
+    model = saved(tiny_cached_model("llama"), tmp_path)
     first = engines.call(statistics_after, model, None, {})
     assert first[0]["means"].any()
     later = {"seed": 5, "load_format": "dummy"}
@@ -175,7 +160,7 @@ def reload_while_cached(model):
 
 
 def test_a_reload_leaves_cached_prefixes_and_their_statistics_alone(engines, tmp_path):
-    before, after = engines.call(reload_while_cached, saved(tiny("llama"), tmp_path))
+    before, after = engines.call(reload_while_cached, saved(tiny_cached_model("llama"), tmp_path))
     assert before[0] == 48 and after == pytest.approx(before, abs=0.01)
     assert engines.log.count("Measured the 4-bit KV cache") == 1 and "keeps the statistics of the old" in engines.log
 
@@ -195,7 +180,7 @@ def around_a_sleep(model):
 
 @pytest.mark.gpu
 def test_it_wakes_from_sleep(engines, tmp_path):
-    first, *others = engines.call(around_a_sleep, saved(tiny("llama"), tmp_path))
+    first, *others = engines.call(around_a_sleep, saved(tiny_cached_model("llama"), tmp_path))
     assert others == [first, first]
 
 
@@ -209,16 +194,15 @@ def capacity(model, options):
 
 
 def test_it_is_off_unless_asked_for_and_then_holds_3_6_times_the_tokens(engines, tmp_path):
-    model = saved(tiny("llama", head_dim=128), tmp_path)
+    model = saved(tiny_cached_model("llama", head_dim=128), tmp_path)
     dense, is_on = engines.call(capacity, model, {})
     assert not is_on
     ours, is_on = engines.call(capacity, model, CACHE)
-    print(ours / dense)
     assert is_on and ours >= 3.6 * dense
 
 
 def test_vllm_serve_needs_only_the_flag(tmp_path):
-    model = saved(tiny("llama"), tmp_path / "model")
+    model = saved(tiny_cached_model("llama"), tmp_path / "model")
     flags = "--kv-cache-dtype", "quantplug_int4", "--skip-tokenizer-init"
     with serve(model, *flags, log=tmp_path / "log", launch=children.launch_vllm) as server:
         body = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
@@ -244,7 +228,7 @@ def start(model, options):
     ],
 )
 def test_what_it_cannot_serve_is_refused_by_name(engines, tmp_path, kind, sizes, options, named):
-    config = AutoConfig.for_model(kind, **SIZES | sizes)
+    config = AutoConfig.for_model(kind, **CACHED_SIZES | sizes)
     with torch.device("meta"):
         config.architectures = [type(AutoModelForCausalLM.from_config(config)).__name__]
     with pytest.raises(OptionError, match=f"quantplug_int4 does not support .*{named}"):

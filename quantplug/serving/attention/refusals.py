@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+import vllm
+from packaging.version import Version
 from vllm.platforms import current_platform
 
 from quantplug.errors import OptionError
@@ -20,6 +22,8 @@ def refusal(what: str, advice: str = "") -> OptionError:
 
 def check_engine(vllm_config: Any) -> None:
     """Raise an OptionError if the model, the platform or another flag rules the cache out."""
+    if Version(vllm.__version__).release < (0, 36):
+        raise refusal(f"vLLM {vllm.__version__}", "It needs 0.36")
     model = vllm_config.model_config
     cache = vllm_config.cache_config
     parallel = vllm_config.parallel_config
