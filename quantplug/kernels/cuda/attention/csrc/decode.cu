@@ -110,10 +110,9 @@ class PageCopier {
   }
 
   void prefetch(const Cache& cache, int head) const {
-    FOR_EACH(i, STAGES) {
-      const u32 block = __shfl_sync(ALL_LANES, lanes_block, i);
-      if (i < count) prefetch_to_l2(&cache.page(block, head), sizeof(Page));
-    }
+#pragma unroll 1
+    for (int i = 0; i < min(count, STAGES); i++)
+      prefetch_to_l2(&cache.page(__shfl_sync(ALL_LANES, lanes_block, i), head), sizeof(Page));
   }
 
   // Commits a group of copies, which is empty after the last page.
