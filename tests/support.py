@@ -186,7 +186,8 @@ CACHED_SIZES |= {"initializer_range": 0.09, "pad_token_id": 0, "bos_token_id": 1
 _OWN_CACHED_SIZES = {
     "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
     "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "gemma4_text": {"sliding_window": 20, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 128}
+    "gemma4_text": {"sliding_window": 20, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 256}
+    | {"global_head_dim": 512, "attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 1}
     | {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 208},
     "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 2, "mamba_head_dim": 16}
     | {"ssm_state_size": 16, "n_groups": 1},

@@ -1,4 +1,4 @@
-"""The simulated KV caches of `quantplug eval`. tests/serving/test_kv_cache.py holds the 4-bit one against the engine."""
+"""The simulated KV caches of `quantplug eval`. tests/serving/test_kv_cache.py compares int4 with the engine."""
 
 import copy
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from quantplug.kernels.attention import MAX_QUERIES, Cache, ReferenceKernels
+from quantplug.kernels.attention import MAX_QUERIES, ReferenceKernels
 from quantplug.kernels.attention.reference import is_recent
 from tests.engines import start_engine
 from tests.kernels.test_attention import EIGHT_BITS, FOUR_BITS, plain_attention, worst_error
@@ -35,7 +35,7 @@ class Audit:
     def __init__(self, worker):
         self.events = Counter()
         self.written = defaultdict(list)  # by layer and by the text up to the token
-        self.stays, self.blocks, self.requests = {}, {}, []
+        self.stays, self.blocks, self.addresses, self.requests = {}, {}, {}, []
         runner = worker.model_runner
         self.states = runner.req_states
         self.states.add_request = partial(self.add_request, self.states.add_request)
@@ -69,8 +69,11 @@ class Audit:
 
     def forward(self, forward, layer, query, key, value, pages, step, output, **options):
         forward(layer, query, key, value, pages, step, output, **options)
+        if not step.prompts:  # A CUDA graph is replayed with the addresses that it was captured with.
+            addresses = [each.data_ptr() for each in (step.slots, *vars(step.decodes[0].batch).values())]
+            assert self.addresses.setdefault(layer, addresses) == addresses
         holder, scoring = layer.impl.holder, layer.impl.scoring
-        cache = Cache(pages.flatten(2), holder.recent, holder.statistics)
+        cache = layer.impl.cache_in(pages)
         batches = [step.batch.of_requests(slice(number, number + 1)) for number in range(len(self.requests))]
         new = torch.stack([key, value], -2).float() if holder is layer.impl else None
         if new is not None:  # A request may hit a prefix that another one writes in this very step.

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantplug import OptionError
 from quantplug.hf.kv_cache import KVCache, simulate_kv_cache
+from quantplug.kernels.attention import page_bytes
 from tests import children
 from tests.engines import several_ranks, start_engine
 from tests.serving.kv_audit import CACHE, generate, needs_vllm_0_36, run_audited
@@ -199,6 +200,18 @@ def test_it_is_off_unless_asked_for_and_then_holds_3_6_times_the_tokens(engines,
     assert not is_on
     ours, is_on = engines.call(capacity, model, CACHE)
     assert is_on and ours >= 3.6 * dense
+
+
+def page_sizes(model):
+    engine = start_engine(model, **CACHE, load_format="dummy")
+    (groups,) = engine.collective_rpc(lambda worker: worker.model_runner.kv_cache_config.kv_cache_groups)
+    engine.llm_engine.engine_core.shutdown()
+    return [(spec.unpadded_page_size_bytes, spec.page_size_bytes) for each in groups for spec in each.kv_cache_specs.values()]
+
+
+def test_heads_of_256_beside_heads_of_512_need_no_padding(engines, tmp_path):
+    sizes = engines.call(page_sizes, saved(tiny_cached_model("gemma4_text"), tmp_path))
+    assert set(sizes) == {(4 * page_bytes(256),) * 2}
 
 
 def test_vllm_serve_needs_only_the_flag(tmp_path):

@@ -67,7 +67,10 @@ class Int4Backend(AttentionBackend):
     def customize_spec(cls, spec: Any) -> Any:
         if spec.kv_quant_mode != KVQuantMode.CUSTOM:
             return spec
-        return replace(spec, state_content_bytes=page_bytes(spec.head_size) // PAGE_TOKENS)
+        # vLLM pads a layer's pages to the largest layer's, unless they divide those. So a head of 512 gets the room
+        # of two heads of 256, which is 1.5% more than it needs. Gemma 4 has both.
+        room = 2 * page_bytes(256) if spec.head_size == 512 else page_bytes(spec.head_size)
+        return replace(spec, state_content_bytes=room // PAGE_TOKENS)
 
 
 @dataclass
@@ -189,6 +192,11 @@ class Int4Attention(AttentionImpl):
         """Return the shape of one request's row of `Cache.recent`."""
         return torch.Size([self.num_kv_heads, RECENT_PAGES, recent_page_bytes(self.head_size)])
 
+    def cache_in(self, kv_cache: Tensor) -> Cache:
+        """Return the cache whose pages lie in vLLM's tensor of the shape `[blocks, KV heads, 16 tokens, bytes]`."""
+        pages = kv_cache.view(*kv_cache.shape[:2], -1)[..., : page_bytes(self.head_size)]
+        return Cache(pages, self.holder.recent, self.holder.statistics)
+
     def forward(
         self,
         layer: Any,
@@ -205,7 +213,7 @@ class Int4Attention(AttentionImpl):
         if step is None:  # vLLM is measuring the memory that the other layers need.
             return output.zero_()
         kernels = self.shared.kernels
-        cache = Cache(kv_cache.view(*kv_cache.shape[:2], -1), self.holder.recent, self.holder.statistics)
+        cache = self.cache_in(kv_cache)
         new = None
         if self.holder is self:
             if key is None or value is None:

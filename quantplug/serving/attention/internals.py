@@ -24,7 +24,7 @@ def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
 
 
 def watch_engines(cache_dtype: str, check: Callable[[Any], None], install: Callable[[Any], None]) -> bool:
-    """For each engine with this `--kv-cache-dtype`, call `check(vllm_config)` early, and `install(worker)` in each worker.
+    """For each engine with this type of cache, call `check(vllm_config)` early, and `install(worker)` in each worker.
 
     A worker then has its model runner, but no model yet. vLLM's own ways into it, `--worker-cls` and
     `--worker-extension-cls`, are further flags, and users may need them. Returns False if vLLM lacks these places.
