@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from quantplug.kernels.cuda.device import Gpu
+from quantplug.kernels.cuda.runtime.device import Gpu
 from quantplug.layers import PackedModule
 from quantplug.quantizers import quantize, random_weight
 from quantplug.scheme import Scheme, ZeroPoint
@@ -178,6 +178,28 @@ def tiny_model(model_type):
         if "norm" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
     return model
+
+
+CACHED_SIZES = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 208, "num_hidden_layers": 2, "head_dim": 64}
+CACHED_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+CACHED_SIZES |= {"initializer_range": 0.09, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+_OWN_CACHED_SIZES = {
+    "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
+    "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gemma4_text": {"sliding_window": 20, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 256}
+    | {"global_head_dim": 512, "attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 1}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 208},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 2, "mamba_head_dim": 16}
+    | {"ssm_state_size": 16, "n_groups": 1},
+}
+
+
+def tiny_cached_model(kind, **overrides):
+    """Its heads suit the 4-bit KV cache."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(kind, **CACHED_SIZES | _OWN_CACHED_SIZES.get(kind, {}) | overrides)
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def assert_same_weights(model, expected):
