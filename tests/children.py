@@ -11,6 +11,7 @@ from unittest import mock
 from local_server import COMMAND_MODULE, CPU_ENVIRONMENT, HAS_GPU, PRIVATE_ENVIRONMENT
 
 ENVIRONMENT = PRIVATE_ENVIRONMENT | ({} if HAS_GPU else CPU_ENVIRONMENT)
+_BEFORE_ANY_TEST = dict(os.environ)  # the test that first needs a child may have set variables of its own
 
 
 def context():
@@ -21,7 +22,8 @@ def context():
 @cache
 def _forkserver():
     forkserver.set_forkserver_preload(["tests.preload"])
-    with mock.patch.dict(os.environ, ENVIRONMENT, PYTHONPATH=os.pathsep.join(sys.path), PYTHONDONTWRITEBYTECODE=""):
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONDONTWRITEBYTECODE": ""}
+    with mock.patch.dict(os.environ, _BEFORE_ANY_TEST | ENVIRONMENT | paths, clear=True):
         forkserver.ensure_running()
     return get_context("forkserver")
 

@@ -50,7 +50,7 @@ OWN_FILES = {
     "awq": GPTQ_FAMILY,
     "autoround": GPTQ_FAMILY,
     "fbgemm": {"formats/fbgemm.py", "methods/fbgemm.py"},
-    "compressed": {"formats/compressed_tensors.py", "formats/compressed_tensors_config.py"},
+    "compressed": {f"formats/compressed_tensors{part}.py" for part in ("", "_config", "_readers")},
     **{name: {f"formats/{name}.py"} for name in ("modelopt", "bitnet", "bitsandbytes")},
 }
 TENSOR_NAMES = {

@@ -38,6 +38,7 @@ __all__ = [
     "describe",
     "encode",
     "format_of",
+    "formats_holding",
     "named",
     "recognized_format",
     "register_format",
@@ -165,19 +166,17 @@ def written_formats() -> list[str]:
     return [name for name, cls in FORMATS.items() if cls.is_writable()]
 
 
-def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False) -> str:
-    """Return the name of the first format that can hold all these schemes.
+def formats_holding(schemes: Collection[Scheme], embedding_by_token: bool = False) -> list[str]:
+    """Return the formats that can hold all these schemes. quantplug's holds everything, and so comes last.
 
-    With `embedding_by_token`, it must also hold an embedding that has scales for each token. Raise if none can.
+    With `embedding_by_token`, they must also hold an embedding that has scales for each token.
     """
     is_rotated = any(scheme.rotation for scheme in schemes)
-    # quantplug's format holds everything, so it comes after any that a user has registered.
-    for cls in sorted(FORMATS.values(), key=lambda cls: cls is NativeFormat):
-        if cls.has_expert_biases or (is_rotated and not cls.holds_rotation):
-            continue
-        if all(cls.holds(scheme, embedding_by_token) for scheme in schemes):
-            return cls.name
-    wanted = " beside ".join(sorted(set(map(str, schemes))))
-    if embedding_by_token:
-        wanted += " with a quantized embedding"
-    raise CheckpointError(f"no format can hold {wanted}; choose another recipe")
+    classes = sorted(FORMATS.values(), key=lambda cls: cls is NativeFormat)
+    candidates = [cls for cls in classes if cls.is_writable() and (cls.holds_rotation or not is_rotated)]
+    return [cls.name for cls in candidates if all(cls.holds(scheme, embedding_by_token) for scheme in schemes)]
+
+
+def usual_format(schemes: Collection[Scheme], embedding_by_token: bool = False) -> str:
+    """Return the first of `formats_holding` that is for any kind of layer."""
+    return next(name for name in formats_holding(schemes, embedding_by_token) if not FORMATS[name].has_expert_biases)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantplug.errors import CheckpointError
 from quantplug.formats.config import CheckpointConfig, Keys
+from quantplug.formats.readers import FileOutline, TransformersOutline
 from quantplug.module_names import HEAD
 from quantplug.packing import CHUNK_VALUES
 from quantplug.quantizers.recipes import DEFAULT_RECIPE
@@ -50,6 +51,7 @@ class Format(ABC):
     fuses_experts = False  # it defines `encode_experts`. Every format reads experts in any arrangement
     has_expert_biases = False  # the format is made for fused experts with biases, which no other format holds
     holds_rotation = False  # if not, `holds`, `describe` and `encode` are never shown a rotated weight
+    describes_static_scales = False  # it defines `with_static_scales`
     side_files: tuple[str, ...] = ()  # files beside config.json that may hold the config. The first is written
     widths: tuple[int, ...] = ()  # the widths of integer codes that the format's own tools read
     default_recipe = DEFAULT_RECIPE
@@ -154,11 +156,6 @@ class Format(ABC):
         """Return whether the format can be written. One that defines no `describe` and `encode` is only read."""
         return any("describe" in vars(base) for base in cls.__mro__ if base is not Format)
 
-    @classmethod
-    def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:
-        """Return a config of `describe`, changed so that transformers fails on it and no other reader does."""
-        return config | {"self": reason}  # It passes the keys to a constructor.
-
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         """Return one layer's tensors, as the inverse of `decode`. Raise CheckpointError rather than lose anything."""
         raise NotImplementedError
@@ -166,6 +163,41 @@ class Format(ABC):
     def encode_experts(self, gate_up: Iterable[QuantWeight], down: Iterable[QuantWeight]) -> dict[str, Tensor]:
         """Return the tensors that hold all experts of a layer, as the inverse of `quantplug.decode_experts`."""
         raise NotImplementedError
+
+    @classmethod
+    def with_static_scales(cls, config: dict[str, Any], schemes: Iterable[Scheme], cache: str | None) -> dict[str, Any]:
+        """Return a config of `describe` in which layers of these schemes round activations to their weights' code.
+
+        Unless `cache` is None, it also asks for an FP8 KV cache, with a scale for each "tensor" or "attn_head".
+        """
+        raise NotImplementedError
+
+    # Other readers of the files that quantplug writes.
+
+    @classmethod
+    def opens_in_stock_vllm(cls, file: FileOutline) -> bool:
+        """Return whether vLLM serves the file on Hopper, if it has the model. Raise if it would misread the file."""
+        return False
+
+    @classmethod
+    def stock_vllm_misorders(cls, scheme: Scheme) -> bool:
+        """Return whether stock vLLM, as it reorders a weight's rows for Llama 4, leaves out one of its tensors."""
+        return False
+
+    @classmethod
+    def transformers_reader(cls, model: TransformersOutline) -> str | None:
+        """Return the words that say how transformers opens the file, or None if it does not."""
+        return None
+
+    @classmethod
+    def might_mislead_transformers(cls, model: TransformersOutline) -> bool:
+        """Return whether transformers might load a file that it does not open, with no error and wrong weights."""
+        return bool(model.expert_schemes)  # It only warns of experts that it cannot place, and leaves its own random.
+
+    @classmethod
+    def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:
+        """Return a config of `describe`, changed so that transformers fails on it and no other reader does."""
+        return config | {"self": reason}  # It passes the keys to a constructor.
 
 
 def skip_list(quantized: Iterable[str], dense: Iterable[str]) -> list[str]:

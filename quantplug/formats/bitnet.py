@@ -10,6 +10,7 @@ from quantplug.errors import CheckpointError
 from quantplug.formats.base import Format, LayerInfo, StoredTensor, require
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
 from quantplug.formats.floats import scalar
+from quantplug.formats.readers import TransformersOutline
 from quantplug.packing import pack, row_chunks
 from quantplug.scheme import ActivationQuant, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight
@@ -77,6 +78,10 @@ class BitNetFormat(Format):
             "quantization_mode": "offline",
             "modules_to_not_convert": [*dense, "lm_head"],
         }
+
+    @classmethod
+    def transformers_reader(cls, model: TransformersOutline) -> str | None:
+        return None if model.expert_schemes else "transformers"
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         scales = weight.scales.float().unique()

@@ -12,6 +12,7 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import Format, LayerInfo, StoredTensor, require, require_shape, skip_list
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
+from quantplug.formats.readers import TransformersOutline
 from quantplug.packing import as_bytes, ceil_div, pack, unpack
 from quantplug.scheme import FLOAT_DTYPES, FLOAT_SCHEMES, Code, Scheme
 from quantplug.weight import QuantWeight
@@ -106,6 +107,10 @@ class BitsAndBytesFormat(Format):
             "bnb_4bit_compute_dtype": "bfloat16",
             "llm_int8_skip_modules": skip_list(weights, dense),
         }
+
+    @classmethod
+    def transformers_reader(cls, model: TransformersOutline) -> str | None:
+        return None if model.expert_schemes else "transformers with bitsandbytes"
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         weight = weight.with_scales_by_row()

@@ -18,9 +18,18 @@ from quantplug.formats.base import (
     require_shape,
     require_whole_groups,
 )
-from quantplug.formats.compressed_tensors_config import METHOD, CompressedTensorsConfig, describe_config, parse_config
+from quantplug.formats.compressed_tensors_config import (
+    METHOD,
+    CompressedTensorsConfig,
+    describe_config,
+    parse_config,
+    with_fp8_cache,
+    with_matched_activations,
+)
+from quantplug.formats.compressed_tensors_readers import opens_in_stock_vllm, transformers_reader
 from quantplug.formats.config import Keys, LayerSettings
 from quantplug.formats.floats import by_row, decode_fp4, decode_fp8, scalar
+from quantplug.formats.readers import FileOutline, TransformersOutline
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, unpack
 from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, MXFP4, NVFP4, Code, Scheme, ZeroPoint
 from quantplug.weight import QuantWeight, unless_consecutive
@@ -50,6 +59,7 @@ class CompressedTensorsFormat(Format):
     widths = tuple(range(2, 9))
     default_recipe = "int4-g64"
     needs_calibration = True
+    describes_static_scales = True
     stock_vllm_fault = None
 
     @classmethod
@@ -103,6 +113,23 @@ class CompressedTensorsFormat(Format):
             if not cls.holds(scheme, is_embedding=False):
                 raise CheckpointError(f"a compressed-tensors file cannot hold {scheme}")
         return describe_config(weights, dense)
+
+    @classmethod
+    def with_static_scales(cls, config: dict[str, Any], schemes: Iterable[Scheme], cache: str | None) -> dict[str, Any]:
+        config = with_matched_activations(config, schemes)
+        return with_fp8_cache(config, cache) if cache else config
+
+    @classmethod
+    def opens_in_stock_vllm(cls, file: FileOutline) -> bool:
+        return opens_in_stock_vllm(file)
+
+    @classmethod
+    def stock_vllm_misorders(cls, scheme: Scheme) -> bool:
+        return not scheme.symmetric or scheme.block_rows > 1
+
+    @classmethod
+    def transformers_reader(cls, model: TransformersOutline) -> str | None:
+        return transformers_reader(model)
 
     @classmethod
     def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:

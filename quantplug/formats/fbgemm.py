@@ -10,6 +10,7 @@ from quantplug.errors import CheckpointError
 from quantplug.formats.base import Format, StoredTensor, require, require_present, skip_list
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
 from quantplug.formats.floats import decode_fp8
+from quantplug.formats.readers import TransformersOutline, is_llama4
 from quantplug.module_names import FUSED_WEIGHTS
 from quantplug.scheme import DEFAULT_ACTIVATION_LIMIT, FLOAT_DTYPES, FP8, Scheme
 from quantplug.weight import QuantWeight
@@ -73,6 +74,15 @@ class FbgemmFp8Format(Format):
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
         return scheme == Scheme.of_fp8(scheme.activation_limit)
+
+    @classmethod
+    def transformers_reader(cls, model: TransformersOutline) -> str | None:
+        drops_scales = model.file.has_embedding or (model.expert_schemes and not is_llama4(model.file.model_type))
+        return None if drops_scales else "transformers with FBGEMM"
+
+    @classmethod
+    def might_mislead_transformers(cls, model: TransformersOutline) -> bool:
+        return True
 
     @classmethod
     def describe(cls, weights: Mapping[str, QuantWeight], dense: Iterable[str]) -> dict[str, Any]:

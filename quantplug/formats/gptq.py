@@ -20,9 +20,10 @@ from quantplug.formats.base import (
 )
 from quantplug.formats.config import Keys
 from quantplug.formats.gptq_config import GPTQFamily, GPTQSettings, method_and_layout, whole_zeros
+from quantplug.formats.readers import STOCK_GROUP_SIZES, FileOutline, TransformersOutline
 from quantplug.hadamard import base_order
 from quantplug.logs import warn_once
-from quantplug.module_names import EMBEDDING, HEAD
+from quantplug.module_names import EMBEDDING, EXPERT_MATRIX, HEAD
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks, transpose, unpack
 from quantplug.quantizers.rotating import plain_rotation
 from quantplug.scheme import FLOAT_DTYPES, Scheme, ZeroPoint
@@ -37,6 +38,11 @@ _PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}
 
 # What GPTQModel subtracts from each whole word of zero-points in v1. The values repeat along a row.
 _WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (0x11111111,), 8: (0x01010101,)}
+# For most of these model types, stock vLLM has other names for some layers than the files, and takes those for dense.
+_FAILING_IN_STOCK_VLLM = (
+    *("bloom", "falcon_h1", "glm4", "gpt_oss", "granitemoehybrid"),
+    *("longcat_flash", "mamba2", "minicpm3", "minimax_m2", "zaya"),
+)
 
 
 class GPTQFormat(GPTQFamily):
@@ -132,6 +138,23 @@ class GPTQFormat(GPTQFamily):
             return "gptq_p"
         # Readers agree on v1 only while no zero-point is 0.
         return "gptq" if all(scheme.symmetric for scheme in schemes) else "gptq_v2"
+
+    @classmethod
+    def opens_in_stock_vllm(cls, file: FileOutline) -> bool:
+        # Its rules for single layers go by vLLM's names for them, which may differ from the file's.
+        scheme, *others = {weight.scheme for weight in file.weights.values()}
+        if others or any(map(EXPERT_MATRIX.fullmatch, file.dense)) or file.has_embedding or file.has_static_scales:
+            return False
+        has_kernel = scheme.symmetric and scheme.bits in (4, 8) and scheme.group_size in (None, *STOCK_GROUP_SIZES)
+        return has_kernel and file.fits_stock_layers and file.model_type not in _FAILING_IN_STOCK_VLLM
+
+    @classmethod
+    def stock_vllm_misorders(cls, scheme: Scheme) -> bool:
+        return True
+
+    @classmethod
+    def might_mislead_transformers(cls, model: TransformersOutline) -> bool:
+        return not model.joins_experts  # It hands all other files to GPTQModel.
 
     @classmethod
     def as_stored(cls, weight: QuantWeight, module: str) -> QuantWeight:

@@ -22,6 +22,7 @@ from quantplug.formats.base import (
     require_present,
 )
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
+from quantplug.formats.readers import TransformersOutline
 from quantplug.logs import warn_once
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, row_chunks
 from quantplug.quantizers.recipes import DEFAULT_RECIPE_ON_LOAD
@@ -171,6 +172,10 @@ class HQQFormat(Format):
     @classmethod
     def holds(cls, scheme: Scheme, is_embedding: bool) -> bool:
         return is_plain_integer(scheme) and scheme.bits in cls.widths
+
+    @classmethod
+    def might_mislead_transformers(cls, model: TransformersOutline) -> bool:
+        return True  # It loads no HQQ layer, and only warns.
 
     @classmethod
     def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from quantplug.formats.base import Format, StoredTensor, require
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings, Rule
 from quantplug.formats.floats import decode_fp4
 from quantplug.formats.patterns import Pattern
+from quantplug.formats.readers import FileOutline, TransformersOutline
 from quantplug.module_names import FUSED_WEIGHTS
 from quantplug.scheme import E8M0, MXFP4, Scheme
 from quantplug.weight import QuantWeight
@@ -72,6 +73,14 @@ class Mxfp4Format(Format):
                 raise CheckpointError(f"an mxfp4 file cannot hold {module}, but only gpt-oss's experts")
         skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         return {"quant_method": cls.name, "modules_to_not_convert": skipped}
+
+    @classmethod
+    def opens_in_stock_vllm(cls, file: FileOutline) -> bool:
+        return file.model_type == "gpt_oss"
+
+    @classmethod
+    def transformers_reader(cls, model: TransformersOutline) -> str | None:
+        return "transformers"
 
     def encode(self, weight: QuantWeight) -> dict[str, Tensor]:
         is_regular = weight.in_features % 32 == 0 and weight.column_group is None and weight.row_scale is None

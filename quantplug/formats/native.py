@@ -15,6 +15,7 @@ from torch import Tensor
 from quantplug.errors import CheckpointError
 from quantplug.formats.base import Format, StoredTensor, require
 from quantplug.formats.config import CheckpointConfig, Keys, LayerSettings
+from quantplug.formats.readers import TransformersOutline
 from quantplug.module_names import HEAD
 from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, Scheme, ZeroPoint
 from quantplug.serialization import header_of, weight_from
@@ -91,6 +92,10 @@ class NativeFormat(Format):
             "modules_to_not_convert": list(dense),
             "lm_head": any(map(HEAD.search, weights)),
         }
+
+    @classmethod
+    def might_mislead_transformers(cls, model: TransformersOutline) -> bool:
+        return not (model.layer_schemes or model.joins_experts)  # Any weight that it can place has the wrong shape.
 
     @classmethod
     def refused_by_transformers(cls, config: dict[str, Any], reason: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Size, Tensor
 from quantplug import formats
 from quantplug.checkpoint.stored_layer import StoredLayer, dense_modules
 from quantplug.layers.parts import Weight
-from quantplug.module_names import DOWN, EXPERT_MATRIX, EXPERT_PROJECTIONS, PROJECTIONS, experts_module
+from quantplug.module_names import DOWN, EXPERT_PROJECTIONS, PROJECTIONS, experts_module
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
 
@@ -53,16 +53,6 @@ class Contents:
     source_format: formats.Format | None = None
     is_converted: bool = False  # The layers hold the source's codes, and were not quantized anew.
 
-    @property
-    def model_type(self) -> str:
-        """Return the type of the model, or "" if transformers does not have it."""
-        return self.config.model_type if self.config else ""
-
-    def has_fp8_inputs(self, weight: QuantWeight) -> bool:
-        """Return whether a weight is for FP8 activations, by its scheme or by the config of the source that had it."""
-        matched = self.source_format.config.matched_activations if self.source_format and self.is_converted else ()
-        return bool(weight.scheme.activations) or weight.scheme in matched
-
     def outlines(self, format: str) -> dict[str, QuantWeight]:
         """Return each quantized matrix as the format describes it, by name. Raise if it cannot hold a layer."""
         by_layer = (layer.stored.outlines(format, layer.outlines) for layer in self.layers)
@@ -76,10 +66,6 @@ class Contents:
             matrices = zip(layer.stored.matrix_names, layer.outlines, strict=True)
             names += [name for name, outline in matrices if isinstance(outline, Tensor)]
         return names
-
-    def dense_experts(self) -> list[str]:
-        """Return those of `dense_names` that are matrices of experts."""
-        return list(filter(EXPERT_MATRIX.fullmatch, self.dense_names()))
 
     def _dense_shapes(self) -> dict[str, Size]:
         return {key: tensor.shape for each in self.tensors for key, tensor in each.outlines.items()}

@@ -13,9 +13,7 @@ from quantplug import formats
 from quantplug.checkpoint.writer import ShardWriter, warn_unless_finite, write_configs
 from quantplug.errors import CheckpointError
 from quantplug.hf.contents import Contents, PlannedLayer
-from quantplug.hf.readers import formats_to_try
-from quantplug.hf.readers.stock_vllm import opens_in_stock_vllm
-from quantplug.hf.readers.transformers import TransformersReader
+from quantplug.hf.readers import Readers, formats_to_try
 from quantplug.hf.scales import keep_scales
 from quantplug.progress import track
 
@@ -46,21 +44,22 @@ class Encoder:
 
     def __init__(self, contents: Contents, format: str) -> None:
         """Describe the contents, and raise if their schemes and shapes show that the format cannot hold them."""
-        transformers = TransformersReader(contents, format)
+        cls = formats.named(format)
         with _blaming_format():
-            self.outlines = contents.outlines(format)
-            has_stock_vllm = opens_in_stock_vllm(contents, format)
-            dense = contents.dense_names()
-            aliases = {name: self.outlines[stored] for name, stored in transformers.other_names(self.outlines).items()}
-            dense = list(dict.fromkeys([*dense, *transformers.other_names(dense)]))
-            config = formats.describe(self.outlines | aliases, format, dense)
-        self.scales = keep_scales(contents, format, self.outlines)
-        self.config = self.scales.add_to(config)
-        if transformers.might_misread:
-            self.config = formats.named(format).refused_by_transformers(self.config, _REFUSAL)
+            readers = Readers(contents, format)
+            self.readers = readers.names()
+            self.outlines = dict(readers.file.weights)
+            aliases = {
+                name: self.outlines[stored] for name, stored in readers.transformers_names(self.outlines).items()
+            }
+            dense = dict.fromkeys([*readers.file.dense, *readers.transformers_names(readers.file.dense)])
+            self.config = formats.describe(self.outlines | aliases, format, dense)
+        self.scales = keep_scales(contents, self.outlines, cls.describes_static_scales)
+        if cls.describes_static_scales:
+            self.config = cls.with_static_scales(self.config, self.scales.schemes, self.scales.cache_strategy)
+        if readers.might_mislead_transformers():
+            self.config = cls.refused_by_transformers(self.config, _REFUSAL)
         self.format = formats.format_of(self.config)
-        readers = ["stock vLLM" if has_stock_vllm else None, transformers.promise]
-        self.readers = list(filter(None, readers))
 
     def layer_tensors(self, layer: PlannedLayer) -> dict[str, Tensor]:
         """Make a layer's weights, and return its tensors by key."""

@@ -4,11 +4,9 @@ import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
-from quantplug.formats.compressed_tensors_config import METHOD, with_fp8_cache, with_matched_activations
 from quantplug.hf.contents import Contents
 from quantplug.module_names import CACHE_SCALES
 from quantplug.scheme import MXFP4, NVFP4, Scheme
@@ -30,27 +28,21 @@ class KeptScales:
     cache_strategy: str | None = None  # If there is one, the result asks for a KV cache in FP8.
     losses: list[str] = field(default_factory=list)
 
-    def add_to(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Return the result's quantization config with the scales described."""
-        if self.schemes:
-            config = with_matched_activations(config, self.schemes)
-        return with_fp8_cache(config, self.cache_strategy) if self.cache_strategy else config
-
     def warn_of_losses(self) -> None:
         """Warn of all that the source had and that the result cannot hold."""
         for loss in self.losses:
             logger.warning("The result cannot hold %s", loss)
 
 
-def keep_scales(contents: Contents, format: str, outlines: dict[str, QuantWeight]) -> KeptScales:
-    """Return what a result in this format keeps. Only compressed-tensors can describe activations and the cache."""
+def keep_scales(contents: Contents, outlines: dict[str, QuantWeight], is_described: bool) -> KeptScales:
+    """Return what a result keeps. `is_described` tells whether its config can describe activations and the cache."""
     kept = KeptScales()
     if contents.source_format is None:
         return kept
     source = contents.source_format.config
     cache = {key: scale for key, scale in contents.scales.items() if key.endswith(CACHE_SCALES)}
     kept.tensors = _with_usual_names(cache)
-    if source.fp8_cache and format == METHOD:
+    if source.fp8_cache and is_described:
         kept.cache_strategy = "attn_head" if any(scale.numel() > 1 for scale in cache.values()) else "tensor"
     elif source.fp8_cache:
         kept.losses.append("the request for an FP8 KV cache. It has the scales, which --kv-cache-dtype fp8 uses")
@@ -60,7 +52,7 @@ def keep_scales(contents: Contents, format: str, outlines: dict[str, QuantWeight
         modules[outline.scheme].append(name)
     unused = {key for key in contents.scales if key not in cache and not key.endswith(_CACHE_ZEROS)}
     for scheme, names in modules.items():
-        tensors = _input_scales(contents, scheme, names) if format == METHOD else None
+        tensors = _input_scales(contents, scheme, names) if is_described else None
         if tensors is not None:
             kept.schemes.append(scheme)
             kept.tensors |= tensors
@@ -73,7 +65,7 @@ def keep_scales(contents: Contents, format: str, outlines: dict[str, QuantWeight
 
 
 def _with_usual_names(cache: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the scales of a KV cache under compressed-tensors' names, such as `self_attn.k_scale`."""
+    """Return the scales of a KV cache under their usual names, such as `self_attn.k_scale`."""
     renamed: dict[str, Tensor] = {}
     for key, scale in cache.items():
         match = _CACHE_KEY.fullmatch(key)

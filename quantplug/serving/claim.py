@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 
-from quantplug.checkpoint.rotary import ROTARY_FAULT, ROTARY_LAYERS, stock_misorders_rows
 from quantplug.errors import CheckpointError
 from quantplug.formats import Format, format_of
+from quantplug.formats.readers import ROTARY_FAULT, ROTARY_LAYERS, is_llama4
 from quantplug.serving.claim_fused import fused_layer_fault
 
 # What vLLM's config classes raise for a checkpoint that they do not take.
@@ -50,10 +50,11 @@ def stock_refusal(config: Mapping[str, Any], hf_config: Any) -> str | None:
 
 def rotary_fault(fmt: Format, hf_config: Any) -> str | None:
     """Return how stock vLLM would misread the model's queries and keys, if it would."""
-    model_type = getattr(hf_config, "model_type", "")
+    if not is_llama4(getattr(hf_config, "model_type", "")):
+        return None
     decoder = "language_model.model" if hasattr(hf_config, "text_config") else "model"
     schemes = (fmt.scheme_for(f"{decoder}.layers.0.self_attn{layer}") for layer in ROTARY_LAYERS)
-    return ROTARY_FAULT if any(stock_misorders_rows(model_type, fmt.name, each) for each in schemes) else None
+    return ROTARY_FAULT if any(map(fmt.stock_vllm_misorders, filter(None, schemes))) else None
 
 
 def describe_refusal(error: Exception) -> str:

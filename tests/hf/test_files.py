@@ -259,7 +259,9 @@ def test_cached_model_needs_no_hub(monkeypatch):
         load_model(SMOLLM, revision="absent")
 
 
-@pytest.mark.parametrize(("recipe", "format"), [("int4-g64-hqq", "hqq"), ("int3-g64", "gptq"), ("fp8", "fbgemm_fp8")])
+@pytest.mark.parametrize(
+    ("recipe", "format"), [("int4-g64-hqq", "hqq"), ("int3-g16", "gptq"), ("fp8", "compressed-tensors")]
+)
 def test_default_format_gives_way_to_one_that_holds_the_model(recipe, format, tmp_path):
     save_model(model := quantize_model(tiny_llama(), recipe), tmp_path)
     assert as_json("inspect", tmp_path)["format"] == format

@@ -138,7 +138,17 @@ def test_from_pretrained_takes_a_quantized_router_and_a_dense_expert(tmp_path):
 def test_skipped_experts_take_a_rule_a_projection(tmp_path):
     tiny_moe(num_experts=32).save_pretrained(tmp_path / "dense")
     command(
-        "quantize", tmp_path / "dense", tmp_path / "out", "--skip", "experts", "--recipe", "int8", "--device", "cpu"
+        "quantize",
+        tmp_path / "dense",
+        tmp_path / "out",
+        "--skip",
+        "experts",
+        "--recipe",
+        "int8",
+        "--format",
+        "gptq",
+        "--device",
+        "cpu",
     )
     assert len(json.loads((tmp_path / "out/quantize_config.json").read_text())["dynamic"]) == 2 * (3 + 1)
     dense = load_model(tmp_path / "dense", device="cpu")

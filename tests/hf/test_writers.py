@@ -75,8 +75,8 @@ def test_saved_again_with_no_loss(name, tmp_path):
 @each_fixture
 def test_conversion_is_lossless_or_refused(name, tmp_path):
     folder = writers_fixture(name)[0]
-    if name in ("bitnet_bitlinear", "bnb_nf4_double"):
-        with pytest.raises(CheckpointError, match="cannot hold"):
+    if name in ("bitnet_bitlinear", "bnb_nf4_double", "gptoss_mxfp4_moe"):
+        with pytest.raises(CheckpointError, match=r"cannot hold|stock vLLM would"):
             quantize_checkpoint(folder, tmp_path / "out", Job(format="compressed-tensors"))
         assert not (tmp_path / "out").exists()
         return

@@ -206,7 +206,11 @@ def page_sizes(model):
     engine = start_engine(model, **CACHE, load_format="dummy")
     (groups,) = engine.collective_rpc(lambda worker: worker.model_runner.kv_cache_config.kv_cache_groups)
     engine.llm_engine.engine_core.shutdown()
-    return [(spec.unpadded_page_size_bytes, spec.page_size_bytes) for each in groups for spec in each.kv_cache_specs.values()]
+    return [
+        (spec.unpadded_page_size_bytes, spec.page_size_bytes)
+        for each in groups
+        for spec in each.kv_cache_specs.values()
+    ]
 
 
 def test_heads_of_256_beside_heads_of_512_need_no_padding(engines, tmp_path):

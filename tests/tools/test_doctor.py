@@ -61,7 +61,7 @@ def test_engine_that_does_not_start(forked_probe):
 def test_engine_that_answers_wrongly(forked_probe, monkeypatch):
     def save_with_a_wrong_layer(model, folder):
         quantplug.save_model(model, folder)
-        change_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.down_proj.scales"].mul_(1.5))
+        change_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight_scale"].mul_(1.5))
 
     monkeypatch.setattr(engine_check, "save_model", save_with_a_wrong_layer)
     report = engine_check.check_engine()

@@ -28,16 +28,17 @@ def config_of(folder):
 
 def assert_accounted_for(source, result):
     """Each tensor is there bit for bit, or stands quantized under its own name, or as the modules of its experts."""
+    quantized = {key.rpartition(".")[0] for key in result if key.endswith((".qweight", ".weight_packed"))}
     for key, tensor in source.items():
         module = key.rpartition(".")[0]
         stack = STACK.fullmatch(key)
         if key in result:
             assert torch.equal(result[key], tensor), key
         elif stack and "shared_mlp" not in key:
-            leaf = "bias" if key.endswith("bias") else "qweight"
-            assert f"{stack['layer']}.experts.{len(tensor) - 1}.down_proj.{leaf}" in result, key
+            last = f"{stack['layer']}.experts.{len(tensor) - 1}.down_proj"
+            assert last in quantized and (f"{last}.bias" in result or not key.endswith("bias")), key
         else:
-            assert f"{module}.qweight" in result, key
+            assert module in quantized, key
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
