@@ -92,6 +92,8 @@ def combine_sampled_and_draft_tokens_cpu(ids, idx, last, starts, seq_lens, prefi
 
 
 def post_update_cpu(idx, done, last, counts, sampled, num_sampled, rejected, starts, tokens, total):
+    if starts is None:  # the first stages of a pipeline have counted their new tokens already
+        starts = torch.zeros(len(idx) + 1, dtype=torch.int32)
     for i, r, lo, hi in _rows(idx, starts):
         for token in sampled[i, : num_sampled[i]].tolist():
             last[r] = tokens[r, total[r]] = token
