@@ -15,24 +15,28 @@ QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads
 QWEN_TOWER |= {"num_position_embeddings": 16, "patch_size": 4}
 SIGLIP_TOWER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 GEMMA4_TOWER = SIGLIP_TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 16}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 INTERLEAVED_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4], "mrope_interleaved": True}
+HYBRID = {"rope_parameters": INTERLEAVED_ROPE | {"partial_rotary_factor": 1.0}}
+HYBRID |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 8}
+GEMMA4 = {"enable_moe_block": True, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 |= {"hidden_size_per_layer_input": 64}
 # Each family has what its text config needs besides the tiny sizes, and the config of its tower.
 FAMILIES = {
     "qwen3_5": (HYBRID, QWEN_TOWER),
     "qwen3_5_moe": (HYBRID, QWEN_TOWER),
     "qwen3_vl_moe": (
-        {"head_dim": 32, "rope_parameters": INTERLEAVED_ROPE},
+        {"head_dim": 32, "rope_parameters": INTERLEAVED_ROPE, "norm_topk_prob": True},
         QWEN_TOWER | {"deepstack_visual_indexes": []},
     ),
     "gemma3": ({}, SIGLIP_TOWER | {"image_size": 32, "patch_size": 16, "vision_use_head": False}),
-    "gemma4": ({"enable_moe_block": True, "layer_types": ["sliding_attention", "full_attention"]}, GEMMA4_TOWER),
+    "gemma4": (GEMMA4, GEMMA4_TOWER),
     "gpt_oss": ({}, None),
-    "deepseek_v3": (LATENT_ATTENTION, None),
-    "glm4_moe": ({}, None),
+    "deepseek_v3": (LATENT_ATTENTION | {"head_dim": 64, "topk_method": "noaux_tc"}, None),
+    "glm4_moe": ({"head_dim": 32}, None),
     "qwen3_moe": ({}, None),
     "nemotron_h": ({"layers_block_type": ["mamba", "attention", "moe", "mlp"]}, None),
     "granitemoe": ({}, None),
+    "granitemoehybrid": ({"layer_types": ["mamba", "attention"]}, None),
     "llama": ({}, None),
 }
 TOKENIZER = DATA / "models/bitblas_b4_g64_sym"
@@ -71,7 +75,7 @@ def write_family(kind, folder, **text_options):
     tensors = tensors_in(folder)
     config = json.loads((folder / "config.json").read_text())
     if kind in ("deepseek_v3", "glm4_moe"):
-        tensors |= _numbered_mtp(tensors)
+        tensors |= _numbered_mtp(tensors, config["num_hidden_layers"])
         config["num_nextn_predict_layers"] = 1
     if kind.startswith("qwen3_5"):
         tensors |= _named_mtp(tensors)
@@ -93,13 +97,13 @@ def _like_last_block(tensors, prefix):
     return {prefix + block[2]: tensors[block[0]].flip(-1).contiguous() for block in blocks if block}
 
 
-def _numbered_mtp(tensors):
+def _numbered_mtp(tensors, blocks):
     """As DeepSeek and GLM have it: one more block, with a copy of the embedding and of the head."""
     own = {f"{norm}.weight": torch.rand(128) + 0.5 for norm in ("enorm", "hnorm", "shared_head.norm")}
     own["eh_proj.weight"] = torch.randn(128, 256) * 0.07
     own["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
     own["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
-    prefix = "model.layers.2."
+    prefix = f"model.layers.{blocks}."
     return _like_last_block(tensors, prefix) | {prefix + key: tensor for key, tensor in own.items()}
 
 
