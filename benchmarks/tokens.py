@@ -168,7 +168,7 @@ def measure(side, model, load, engine_limits, folder, gate, log):
         requests = CROWDED_REQUESTS if load == "crowded" else CHAT_REQUESTS
         run = request(prompts(requests, CHAT_PROMPT_TOKENS), LONG_ANSWER_TOKENS)
         figures[f"{requests} long answers, tokens/s"] = f"{requests * LONG_ANSWER_TOKENS / seconds(run):.0f}"
-        figures["Tokens in the cache"] = re.search(r"KV cache size: ([\d,]+) tokens", log.read_text())[1]
+        figures["Tokens in the cache"] = re.findall(r"KV cache size: ([\d,]+) tokens", log.read_text())[-1]
     if load == "long":
         run = request(prompts(CHAT_REQUESTS, LONG_PROMPT_TOKENS - PROFILED_TOKENS // 2), PROFILED_TOKENS)
         microseconds = profile_step(llm, run, model.layers)

@@ -83,8 +83,10 @@ class Audit:
             count = rows.stop - rows.start
             seen = min(len(text), count + scoring.window - 1) if scoring.window else len(text)
             tokens = self.check_tokens(holder, cache, batch, stay, text, seen)
-            if new is not None and count > MAX_QUERIES:
-                tokens[-count:] = new[rows]
+            if count > MAX_QUERIES:  # A prompt reads its prefix in the model's type, and its own chunk exactly.
+                tokens = tokens.to(query.dtype)
+                if new is not None:
+                    tokens[-count:] = new[rows]
             assert worst_error(output[rows], plain_attention(query[rows], tokens, scoring)) < 0.02
             self.events["shared read"] += new is None
 

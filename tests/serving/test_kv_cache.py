@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.engine, needs_vllm_0_36]
 PROMPT = list(range(3, 60))
 SMALL_CACHE = {"kv_cache_memory_bytes": 1_000_000, "num_gpu_blocks_override": 10}
 CROWDING = {"prefix hit", "resumed", "later chunk", "block reused"}
+EIGHT_DRAFTS = {"method": "ngram", "num_speculative_tokens": 8}
 BFLOAT16_ON_GPU = {"dtype": "bfloat16"} if HAS_GPU else {}
 
 
@@ -40,8 +41,9 @@ def saved(model, folder):
         ("gpt_oss", {"num_gpu_blocks_override": 18, "quantization": "quantplug"} | BFLOAT16_ON_GPU, set()),
         ("gemma4_text", {"num_gpu_blocks_override": 18} | BFLOAT16_ON_GPU, {"shared read"}),
         ("nemotron_h", {}, set()),
+        pytest.param("llama", {"quantization": "fp8_per_channel"}, set(), marks=pytest.mark.gpu),
     ],
-    ids=["plain", "two ranks", "window and cap", "sinks", "shared caches", "hybrid"],
+    ids=["plain", "two ranks", "window and cap", "sinks", "shared caches", "hybrid", "stock weights"],
 )
 def test_in_a_crowded_engine_each_request_reads_its_own_keys(engines, tmp_path, kind, options, events):
     seen = engines.call(run_audited, saved(tiny_cached_model(kind), tmp_path), 1, 10, SMALL_CACHE | options)
@@ -187,7 +189,8 @@ def test_it_wakes_from_sleep(engines, tmp_path):
 
 def capacity(model, options):
     """Return the cache's tokens, and whether our back end was even imported."""
-    engine = start_engine(model, **options, dtype="bfloat16", max_num_seqs=2048, max_num_batched_tokens=2048)
+    limits = {"max_num_seqs": 2048, "max_num_batched_tokens": 2048}  # So that the corrections take all their share.
+    engine = start_engine(model, **options, dtype="bfloat16", enforce_eager=True, **limits)
     cache = engine.llm_engine.vllm_config.cache_config
     tokens = cache.num_gpu_blocks * cache.block_size
     engine.llm_engine.engine_core.shutdown()
@@ -206,7 +209,11 @@ def page_sizes(model):
     engine = start_engine(model, **CACHE, load_format="dummy")
     (groups,) = engine.collective_rpc(lambda worker: worker.model_runner.kv_cache_config.kv_cache_groups)
     engine.llm_engine.engine_core.shutdown()
-    return [(spec.unpadded_page_size_bytes, spec.page_size_bytes) for each in groups for spec in each.kv_cache_specs.values()]
+    return [
+        (spec.unpadded_page_size_bytes, spec.page_size_bytes)
+        for each in groups
+        for spec in each.kv_cache_specs.values()
+    ]
 
 
 def test_heads_of_256_beside_heads_of_512_need_no_padding(engines, tmp_path):
@@ -221,6 +228,23 @@ def test_vllm_serve_needs_only_the_flag(tmp_path):
         body = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
         assert server.request("/v1/completions", body)["usage"]["completion_tokens"] == 5
     assert "Measured the 4-bit KV cache's statistics" in server.log.read_text()
+
+
+def start_bypassing(model, how):
+    """Start as a model does whose own kernel writes the cache, or whose own kernel attends."""
+    from vllm.model_executor.layers.attention import Attention
+
+    forward = Attention.forward
+    Attention.forward = lambda self, query, *_: forward(self, query, None, None) if how == "writes" else query
+    start_engine(model, **CACHE, enforce_eager=True)
+
+
+@pytest.mark.parametrize(
+    ("how", "named"), [("writes", "writes its cache outside"), ("attends", "does not run through")]
+)
+def test_a_model_that_bypasses_the_back_end_is_refused(engines, tmp_path, how, named):
+    with pytest.raises(OptionError, match=named):
+        engines.call(start_bypassing, saved(tiny_cached_model("llama"), tmp_path), how)
 
 
 def start(model, options):
@@ -238,6 +262,7 @@ def start(model, options):
         ("llama", {}, {"block_size": 8}, "--block-size"),
         ("llama", {}, {"max_model_len": 9}, "no prompt of 9 tokens"),
         ("llama4_text", {"attention_chunk_size": 32, "interleave_moe_layer_step": 9}, {}, "ChunkedLocalAttention"),
+        pytest.param("llama", {}, {"speculative_config": EIGHT_DRAFTS}, "speculation with", marks=pytest.mark.gpu),
     ],
 )
 def test_what_it_cannot_serve_is_refused_by_name(engines, tmp_path, kind, sizes, options, named):

@@ -13,7 +13,7 @@ from quantplug.kernels.attention.rounding import encode
 KEY_LIMIT = 2.0**40
 """Transformed keys saturate here, so that their squares and their scores are finite in float32."""
 VALUE_LIMIT = 2.0**14
-"""Transformed values saturate here, so that a scale times a softmax weight of up to 8 is finite in float16."""
+"""Transformed values saturate here, at thousands of times their usual size, so that their sums are finite."""
 
 
 @dataclass(frozen=True)
