@@ -62,7 +62,7 @@ class Makers:
         quantize_checkpoint(self.options.model, out, Job(recipe, calibration="none"), self.device)
 
     def calibrated(self, recipe, out, size=None):
-        job = Job(recipe, calibration=self.options.calibration, size=size)
+        job = Job(recipe, "gptq" if size else None, calibration=self.options.calibration, size=size)
         with patch("quantplug.hf.calibration.write_samples", return_value=self.samples):
             quantize_checkpoint(self.options.model, out, job, self.device)
 

@@ -21,10 +21,12 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_FILES = ("model*", "consolidated*")  # These hold the model, or a second copy of it.
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.*")
 
+LICENCES = ("*licen[cs]e*", "notice*", "copying*")
+
 # What no tokenizer's `save_pretrained` writes: processors, the setup of an embedding model, the terms of use and more.
 BESIDE_TOKENIZER = [
-    *("*processor*.json", "modules.json", "*sentence*.json", "*_linear.pt", "LICENSE*", "NOTICE*", "*.md", "*.py"),
-    *(ADAPTER_FOLDER, "*_tokenizer"),
+    *("*processor*.json", "chat_template.json", "modules.json", "*sentence*.json", "*_linear.pt", "spk_dict.pt"),
+    *(*LICENCES, "*prompt*.txt", "*.md", "*.py", ADAPTER_FOLDER, "*_tokenizer"),
 ]
 TOKENIZER = [
     *(f"*.{suffix}" for suffix in ("json", "txt", "model", "spm", "vocab", "codes", "jinja", "tiktoken", "tokenizer")),
@@ -45,8 +47,8 @@ def copy_extra_files(files: ModelFiles, draft: Path, patterns: list[str]) -> Non
     top_names = {path.partition("/")[0] for path in files.paths(folder)}
     patterns = [*patterns, *(name for name in top_names if f'"{name}"' in modules)]
     left_out = ("config.json", *side_files(), "*.index.json", "*.safetensors", ".*")
-    copied = {name for name in top_names if _matches(name, patterns) and not _matches(name, left_out)}
-    copied |= {name for name in top_names if _matches(name, _ADAPTER_FILES)}
+    copied = {name for name in top_names if matches(name, patterns) and not matches(name, left_out)}
+    copied |= {name for name in top_names if matches(name, _ADAPTER_FILES)}
     if SOURCE_CARD in copied:  # The source is a result of ours.
         copied.discard(CARD)
     folder = files.fetch(wanted=copied)
@@ -58,18 +60,18 @@ def copy_extra_files(files: ModelFiles, draft: Path, patterns: list[str]) -> Non
         for file in filter(Path.is_file, (path, *path.rglob("*"))):
             copy = draft / _name_in_result(file.relative_to(folder))
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
-    _warn_of_other_weights(folder, top_names - copied)
-    if _ADAPTER_CONFIG in copied:
-        logger.warning(
-            "The PEFT adapter of %s is not merged, but copied into the folder %r", files.name, ADAPTER_FOLDER
-        )
+            if not copy.exists():  # What the caller has written outranks the source's.
+                shutil.copyfile(file, copy)
+    if ADAPTER_FOLDER in patterns:  # A caller that copies in two steps is warned once.
+        _warn_of_other_weights(folder, top_names - copied)
+        if _ADAPTER_CONFIG in copied:
+            logger.warning("The PEFT adapter of %s is copied, as it is, into the folder %r", files.name, ADAPTER_FOLDER)
 
 
 def _warn_of_other_weights(folder: Path, names: Iterable[str]) -> None:
     """Warn of safetensors files that are not the model's. Beside a result's weights, vLLM would load them."""
     present = [name for name in names if name.endswith(".safetensors")]
-    others = {name for name in present if not _matches(name, _MODEL_FILES)}
+    others = {name for name in present if not matches(name, _MODEL_FILES)}
     if others and (unread := others - {path.name for path in weight_files(folder, present)}):
         logger.warning(
             "The source's %s is no part of its model, and is not copied", printable(", ".join(sorted(unread)))
@@ -80,11 +82,12 @@ def _name_in_result(path: Path) -> Path:
     """Return where a result keeps a file of its source."""
     if path == Path(CARD):
         return Path(SOURCE_CARD)
-    return ADAPTER_FOLDER / path if _matches(str(path), _ADAPTER_FILES) else path
+    return ADAPTER_FOLDER / path if matches(str(path), _ADAPTER_FILES) else path
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Return whether a file's name matches any of the globs, in any case."""
+    return any(fnmatch(name.lower(), pattern.lower()) for pattern in patterns)
 
 
 def warn_of_adapter(folder: Path) -> None:

@@ -52,6 +52,7 @@ class Format(ABC):
     has_expert_biases = False  # the format is made for fused experts with biases, which no other format holds
     holds_rotation = False  # if not, `holds`, `describe` and `encode` are never shown a rotated weight
     describes_static_scales = False  # it defines `with_static_scales`
+    mixes_in_stock_vllm = False  # stock vLLM opens a file whose layers differ in width
     side_files: tuple[str, ...] = ()  # files beside config.json that may hold the config. The first is written
     widths: tuple[int, ...] = ()  # the widths of integer codes that the format's own tools read
     default_recipe = DEFAULT_RECIPE

@@ -60,6 +60,7 @@ class CompressedTensorsFormat(Format):
     default_recipe = "int4-g64"
     needs_calibration = True
     describes_static_scales = True
+    mixes_in_stock_vllm = True
     stock_vllm_fault = None
 
     @classmethod

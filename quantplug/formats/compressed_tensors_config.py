@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from quantplug.errors import CheckpointError
@@ -155,7 +156,7 @@ def _targets_by_settings(weights: Mapping[str, QuantWeight]) -> list[tuple[Layer
     # In vLLM the head and the embedding are not of the class `Linear`, so they are always named.
     vocabulary = [module for module in weights if HEAD.search(module) or EMBEDDING.search(module)]
     if len(set(settings.values())) == 1 and len(vocabulary) < len(weights):
-        return [(settings.popitem()[1], ["Linear", *vocabulary])]
+        return [(settings.popitem()[1], ["Linear", *chain.from_iterable(map(_targets_for, vocabulary))])]
 
     # As it unpacks, transformers applies the first group that has a regex for experts to all experts, and the first
     # other group to all other layers. With the widest first, it fails on a narrower layer instead of misreading it.
@@ -164,8 +165,13 @@ def _targets_by_settings(weights: Mapping[str, QuantWeight]) -> list[tuple[Layer
         is_expert = ".experts." in module
         if is_expert and (is_expert, settings[module]) not in targets:
             targets[is_expert, settings[module]].append(f"{_REGEX}{re.escape(module)}$")
-        targets[is_expert, settings[module]].append(module)
+        targets[is_expert, settings[module]] += _targets_for(module)
     return [(each, names) for (_, each), names in targets.items()]
+
+
+def _targets_for(module: str) -> list[str]:
+    """Return the targets that name a module. In a multimodal model, vLLM has a prefix before the head's name."""
+    return [module, f"{_REGEX}.*lm_head$"] if HEAD.search(module) else [module]
 
 
 def with_matched_activations(config: dict[str, Any], schemes: Iterable[Scheme]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from quantplug.weight import QuantWeight
 
 _FP8_BLOCK = (128, 128)
 _FAILING_IN_STOCK_VLLM = ("bloom", "zaya")
+_TAKING_EMBEDDINGS = ("llama", "qwen3_moe")  # Most of stock vLLM's classes build theirs dense.
 # In transformers, these classes read a layer's `weight` as they are built, which a packed layer lacks.
 _NEEDING_WEIGHTS = ("falcon", "gpt_bigcode", "mamba2", "modernbert-decoder")
 
@@ -25,6 +26,8 @@ def opens_in_stock_vllm(file: FileOutline) -> bool:
                 f"{name}: its {weight.out_features} zero-points fill no whole words, so stock vLLM would misplace them"
             )
     if file.model_type in _FAILING_IN_STOCK_VLLM or not file.fits_stock_layers:
+        return False
+    if file.has_embedding and (file.is_tied or file.model_type not in _TAKING_EMBEDDINGS):
         return False
     return all(_has_stock_kernel(name, weight, file) for name, weight in file.weights.items())
 
@@ -62,7 +65,9 @@ def transformers_reader(model: TransformersOutline) -> str | None:
     is_simple = all(scheme.symmetric and scheme.code is not Code.E2M1 for scheme in model.layer_schemes)
     if is_simple and not file.has_embedding and file.model_type not in _NEEDING_WEIGHTS:
         return "transformers with compressed-tensors"
-    # Unpacking takes all layers to be alike.
+    # Unpacking takes all layers to be alike, and fails on zero-points that fit in one word.
+    if any(each.zeros is not None and each.out_features * each.scheme.bits <= 32 for each in file.weights.values()):
+        return None
     is_uniform = len({*model.layer_schemes, *model.expert_schemes}) == 1
     return "transformers with CompressedTensorsConfig(dequantize=True)" if is_uniform else None
 

@@ -38,10 +38,12 @@ _PLANES = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}
 
 # What GPTQModel subtracts from each whole word of zero-points in v1. The values repeat along a row.
 _WORD_OFFSETS = {2: (0x55555555,), 3: (0x24924924, 0x92492492, 0x49249249), 4: (0x11111111,), 8: (0x01010101,)}
-# For most of these model types, stock vLLM has other names for some layers than the files, and takes those for dense.
-_FAILING_IN_STOCK_VLLM = (
-    *("bloom", "falcon_h1", "glm4", "gpt_oss", "granitemoehybrid"),
-    *("longcat_flash", "mamba2", "minicpm3", "minimax_m2", "zaya"),
+# Stock vLLM takes a layer for dense if it has another name for it than the file. For these model types it has none.
+_TYPES_IN_STOCK_VLLM = (
+    *("llama", "mistral", "mixtral", "phi3", "gpt_neox", "granite", "granitemoe", "nemotron_h"),
+    *("deepseek_v3", "glm4_moe", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
 )
 
 
@@ -145,8 +147,10 @@ class GPTQFormat(GPTQFamily):
         scheme, *others = {weight.scheme for weight in file.weights.values()}
         if others or any(map(EXPERT_MATRIX.fullmatch, file.dense)) or file.has_embedding or file.has_static_scales:
             return False
+        if file.has_quantized_drafter:  # Its loaders for MTP layers fail on `g_idx`.
+            return False
         has_kernel = scheme.symmetric and scheme.bits in (4, 8) and scheme.group_size in (None, *STOCK_GROUP_SIZES)
-        return has_kernel and file.fits_stock_layers and file.model_type not in _FAILING_IN_STOCK_VLLM
+        return has_kernel and file.fits_stock_layers and file.model_type in _TYPES_IN_STOCK_VLLM
 
     @classmethod
     def stock_vllm_misorders(cls, scheme: Scheme) -> bool:

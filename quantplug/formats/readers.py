@@ -3,6 +3,7 @@
 The formats' rules come from tests/serving/test_stock_loading.py, tests/hf/test_other_readers.py and dev/readers.py.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from quantplug.module_names import EMBEDDING, TOKEN_SELECTOR, fused_name
 from quantplug.scheme import Scheme
 from quantplug.weight import QuantWeight
 
+_POOLING_HEAD = re.compile(r"(^|\.)(pooler|score|classifier)(\.|$)")
 STOCK_GROUP_SIZES = (32, 64, 128)
 # Stock vLLM reorders the rows of these layers of Llama 4 as it loads them, but only in some of their tensors.
 ROTARY_LAYERS = (".q_proj", ".k_proj")
@@ -24,13 +26,15 @@ class FileOutline:
     model_type: str  # empty if transformers does not have the model
     weights: Mapping[str, QuantWeight]
     dense: Sequence[str]
+    is_tied: bool  # the head is the embedding's matrix
+    has_quantized_drafter: bool  # some weights are not the model's own, such as those of MTP layers
     has_static_scales: bool
     matched_activations: Collection[Scheme]  # see `CheckpointConfig`
 
     @property
     def has_embedding(self) -> bool:
         """Return whether the embedding is quantized."""
-        return any(map(EMBEDDING.search, self.weights))
+        return any(EMBEDDING.search(name) or name.endswith(".embeddings") for name in self.weights)
 
     @property
     def fits_stock_layers(self) -> bool:
@@ -41,7 +45,9 @@ class FileOutline:
         schemes: defaultdict[str, set[Scheme | None]] = defaultdict(set)
         for name in (*self.weights, *self.dense):
             schemes[fused_name(name)].add(self.weights[name].scheme if name in self.weights else None)
-        if any(len(found) > 1 for found in schemes.values()) or any(map(TOKEN_SELECTOR.search, self.weights)):
+        if any(len(found) > 1 for found in schemes.values()):
+            return False
+        if any(TOKEN_SELECTOR.search(name) or _POOLING_HEAD.search(name) for name in self.weights):
             return False
         return all(map(has_regular_groups, self.weights.values()))
 

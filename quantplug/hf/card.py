@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from quantplug.atomic import write_atomically
-from quantplug.checkpoint.extra_files import ADAPTER_FOLDER, CARD, SOURCE_CARD
+from quantplug.checkpoint.extra_files import ADAPTER_FOLDER, CARD, LICENCES, SOURCE_CARD, matches
 from quantplug.checkpoint.hub import ModelFiles
 from quantplug.errors import printable
 from quantplug.hf.request import SELF, Calibration, Request
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CARD_BYTES = 8192  # A size for the whole folder keeps this much free.
 
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_INHERITED = ("license", "license_name", "license_link", "language")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Card:
         front_matter = ModelCardData(**metadata, tags=["quantplug", self.written.format]).to_yaml()
         facts = [*self._origin(folder, metadata), *self._making(), *self._readers()]
         sections = [f"---\n{front_matter}\n---", f"# {_code(self.name)}", "\n".join(f"- {fact}" for fact in facts)]
-        write_atomically(folder / CARD, "\n\n".join([*sections, self._serving(folder)]).encode() + b"\n")
+        write_atomically(folder / CARD, "\n\n".join([*sections, self._serving()]).encode() + b"\n")
 
     def _origin(self, folder: Path, metadata: dict[str, Any]) -> list[str]:
         """Return the facts on the source and its licence."""
@@ -69,8 +69,10 @@ class Card:
                 source += f", at revision {_code(self.source.revision)}"
         if (folder / SOURCE_CARD).exists():
             source += f". The original card is [{SOURCE_CARD}]({SOURCE_CARD})"
+        if (folder / ADAPTER_FOLDER).exists():
+            source += f". Its PEFT adapter is, unchanged, in the folder `{ADAPTER_FOLDER}`"
         terms = [str(metadata[key]) for key in ("license", "license_name") if key in metadata]
-        terms += sorted(path.name for pattern in ("LICENSE*", "NOTICE*") for path in folder.glob(pattern))
+        terms += sorted(path.name for path in folder.iterdir() if matches(path.name, LICENCES))
         licence = f"that of the source: {', '.join(map(_code, terms))}" if terms else "the source states none"
         return [f"**Source:** {source}.", f"**Licence:** {licence}."]
 
@@ -96,7 +98,7 @@ class Card:
     def _readers(self) -> list[str]:
         return [f"**Opens in:** {'; '.join(['quantplug', *self.written.readers])}."]
 
-    def _serving(self, folder: Path) -> str:
+    def _serving(self) -> str:
         """Return the section with the command that serves the checkpoint."""
         path = f"./{_one_line(self.name)}"
         if self.is_drafter:
@@ -106,8 +108,6 @@ class Card:
             command = ["vllm", "serve", path, "--quantization", "quantplug"]
         if self.needs_own_code:
             command.append("--trust-remote-code")
-        if (folder / ADAPTER_FOLDER).exists():
-            command += ["--enable-lora", "--lora-modules", f"adapter={path}/{ADAPTER_FOLDER}"]
         # No name can end an indented block, as it could a fenced one.
         return f"With quantplug installed beside vLLM, this serves it:\n\n    {shlex.join(command)}"
 

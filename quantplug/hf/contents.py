@@ -51,7 +51,7 @@ class Contents:
     # These are the source's static scales for activations and the KV cache, and the format that gives them a meaning.
     scales: dict[str, Tensor] = field(default_factory=dict)
     source_format: formats.Format | None = None
-    is_converted: bool = False  # The layers hold the source's codes, and were not quantized anew.
+    is_converted: bool = False  # What the source had quantized still holds its codes.
 
     def outlines(self, format: str) -> dict[str, QuantWeight]:
         """Return each quantized matrix as the format describes it, by name. Raise if it cannot hold a layer."""

@@ -20,8 +20,9 @@ from quantplug.hf.left_out import source_with_more
 from quantplug.hf.modules import check_shapes, output_head, tied_pair, token_embedding
 from quantplug.hf.naming import Naming
 from quantplug.hf.plan import Planner
+from quantplug.hf.readers import formats_to_try
 from quantplug.hf.request import requests_of
-from quantplug.hf.result import Encoder, in_best_format
+from quantplug.hf.result import Encoder, in_first_fit
 from quantplug.hf.source import Source
 from quantplug.hf.spelling import Spelling
 from quantplug.hf.ties import stays_tied, untie_config
@@ -41,7 +42,7 @@ def plan_model(model: Any, source: Source | None) -> Contents:
 
 
 def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return the tensors and the quantization config for `save_pretrained`, in `format` or else in the best one.
+    """Return the tensors and the quantization config for `save_pretrained`, in `format` or else in the usual one.
 
     The tensors are named as in the model. `save_pretrained` then gives them the checkpoint's names, which the config
     already uses.
@@ -61,7 +62,8 @@ def encode_model(model: Any, format: str | None) -> tuple[dict[str, Tensor], dic
         encoder.scales.warn_of_losses()
         return tensors, encoder.config
 
-    return in_best_format(contents, format, encode)
+    # This file is not for stock vLLM but for `from_pretrained`, where `register` takes each recipe's usual format.
+    return in_first_fit(contents, [format] if format else formats_to_try(contents, prefers=lambda _: False), encode)
 
 
 def _plan_left_out_parts(model: Any, source: Source | None) -> Contents:

@@ -1,6 +1,7 @@
 """Find again the parts of a model's source that the model in memory lacks, such as a tower or MTP layers."""
 
 import logging
+import re
 from typing import Any
 
 from quantplug.checkpoint.hub import ModelFiles
@@ -10,7 +11,7 @@ from quantplug.hf.configs import build_empty_model
 from quantplug.hf.modules import is_transformers_model
 from quantplug.hf.origin import origin_of
 from quantplug.hf.source import Source
-from quantplug.hf.unneeded import promises_mtp
+from quantplug.hf.unneeded import mtp_settings, promises_mtp
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,32 @@ def note_left_out_parts(model: Any, source: Source) -> None:
 def source_with_more(model: Any) -> Source | None:
     """Return the model's source if it holds tensors that the model lacks, and otherwise None.
 
-    Raise if `load_model` saw such tensors, and they are gone or have changed.
+    Raise if `load_model` saw such tensors, and they are gone or have changed. If the model has changed so that they
+    no longer fit it, warn and return None.
     """
+    source = _find_source(model)
+    if source is None or _still_fits(model, source):
+        return source
+    first = printable(min([*source.left_out_keys, *source.scale_keys]))
+    logger.warning("The model's shape or MTP count is not its source's, so %s and its like are left out", first)
+    return None
+
+
+def _still_fits(model: Any, source: Source) -> bool:
+    """Return whether the model's config gives the source's tensors. Its vocabulary counts only if the rest has one."""
+    if mtp_settings(model.config).items() - mtp_settings(source.config).items():
+        return False
+    theirs = source.empty_model.state_dict()
+    ours = build_empty_model(model.config, type(source.empty_model)).state_dict()
+    changed = {theirs[key].shape for key in theirs.keys() & ours.keys() if theirs[key].shape != ours[key].shape}
+    vocabulary = getattr(source.config.get_text_config(), "vocab_size", None)
+    left_out = {source.checkpoint.entries[key].shape for key in source.left_out_keys if re.search("embed|head", key)}
+    is_only_resized = all(shape[0] == vocabulary and shape not in left_out for shape in changed)
+    return is_only_resized and ours.keys() == theirs.keys()
+
+
+def _find_source(model: Any) -> Source | None:
+    """Return what `source_with_more` does, whether or not it fits."""
     files = origin_of(model) if is_transformers_model(model) else None
     if files is None:
         return None

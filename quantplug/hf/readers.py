@@ -1,6 +1,6 @@
 """Ask the formats which other programs open some contents, and so choose the format that they get by default."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from quantplug import formats
@@ -13,17 +13,17 @@ from quantplug.module_names import EMBEDDING, EXPERT_MATRIX
 from quantplug.weight import QuantWeight
 
 
-def formats_to_try(contents: Contents) -> list[str]:
+def formats_to_try(contents: Contents, prefers: Callable[[type[formats.Format]], bool] = lambda _: True) -> list[str]:
     """Return the formats that may hold the contents, the best first.
 
-    The best keep the static scales, and the next best open in stock vLLM.
+    The best keep the static scales. The next best open in stock vLLM, and are among those that `prefers` accepts.
     """
     schemes = {each.scheme for layer in contents.layers for each in layer.outlines if isinstance(each, QuantWeight)}
     embeddings = [layer.outlines[0] for layer in contents.layers if EMBEDDING.search(layer.stored.name)]
     by_token = any(isinstance(each, QuantWeight) and each.row_group is None for each in embeddings)
     holding = formats.formats_holding(schemes, by_token)
     keeping_scales = [name for name in holding if contents.scales and formats.named(name).describes_static_scales]
-    for_stock_vllm = [name for name in holding if _suits_stock_vllm(contents, name)]
+    for_stock_vllm = [name for name in holding if prefers(formats.named(name)) and _suits_stock_vllm(contents, name)]
     return list(dict.fromkeys([*keeping_scales, *for_stock_vllm, formats.usual_format(schemes, by_token), holding[-1]]))
 
 
@@ -46,8 +46,10 @@ class Readers:
             contents.config.model_type if contents.config else "",
             contents.outlines(format),
             contents.dense_names(),
-            bool(contents.scales),
-            source.config.matched_activations if source else (),
+            is_tied=bool(contents.config and getattr(contents.config, "tie_word_embeddings", False)),
+            has_quantized_drafter=not all(layer.module_name for layer in contents.layers),
+            has_static_scales=bool(contents.scales),
+            matched_activations=source.config.matched_activations if source else (),
         )
 
     def names(self) -> list[str]:

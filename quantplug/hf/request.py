@@ -68,14 +68,17 @@ def record_request(model: Any, request: Request) -> None:
 
 
 def requests_of(model: Any) -> list[Request]:
-    """Return the requests that a model has taken, the earliest first."""
+    """Return the requests that a model, or a part of it, has taken."""
     requests = []
-    for note in getattr(model, "quantization_requests", ()):
-        calibration = note["calibration"] and Calibration(**note["calibration"])
-        requests.append(Request(Recipe(**note["recipe"]), note["skip"], calibration, note["layers"]))
+    for name, part in model.named_modules():
+        for note in vars(part).get("quantization_requests", ()):
+            calibration = note["calibration"] and Calibration(**note["calibration"])
+            layers = [f"{name}.{layer}".removeprefix(".") for layer in note["layers"]]
+            requests.append(Request(Recipe(**note["recipe"]), note["skip"], calibration, layers))
     return requests
 
 
 def forget_requests(model: Any) -> None:
     """Remove the notes of `record_request`, once the model is dense again."""
-    vars(model).pop("quantization_requests", None)
+    for part in model.modules():
+        vars(part).pop("quantization_requests", None)

@@ -1,7 +1,7 @@
 """Write planned contents as a checkpoint's tensors and configs, in a given format or in the best that holds them."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,12 +68,12 @@ class Encoder:
             return layer.stored.encode(self.format, weights, layer.biases)
 
 
-def in_best_format(contents: Contents, format: str | None, use: Callable[[Encoder], Result]) -> Result:
-    """Return what `use` gives for an encoder in `format`, or else in the first format that turns out to fit.
+def in_first_fit(contents: Contents, candidates: Sequence[str], use: Callable[[Encoder], Result]) -> Result:
+    """Return what `use` gives for an encoder in the first of these formats that turns out to fit.
 
     Only a weight's values may show that a format cannot hold it, so `use` may be cut short and called again.
     """
-    *preferred, last = [format] if format else formats_to_try(contents)
+    *preferred, last = candidates
     for candidate in preferred:
         try:
             return use(Encoder(contents, candidate))
@@ -100,7 +100,7 @@ def write_result(contents: Contents, format: str | None, folder: Path, shard_byt
         schemes = {name: outline.description for name, outline in encoder.outlines.items()}
         return Written(encoder.format.name, schemes, writer.total_bytes, encoder.readers)
 
-    return in_best_format(contents, format, write)
+    return in_first_fit(contents, [format] if format else formats_to_try(contents), write)
 
 
 @contextmanager

@@ -9,13 +9,13 @@ from typing import Any
 
 from quantplug import formats
 from quantplug.checkpoint.config import pop_quantization_config, read_json
-from quantplug.checkpoint.extra_files import BESIDE_TOKENIZER, copy_extra_files
+from quantplug.checkpoint.extra_files import BESIDE_TOKENIZER, TOKENIZER, copy_extra_files
 from quantplug.checkpoint.writer import new_folder
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.hf.modules import has_quantized_layers, unwrap_model
 from quantplug.hf.origin import has_own_code, origin_of
 from quantplug.hf.request import requests_of
-from quantplug.hf.text import load_tokenizer
+from quantplug.module_names import MTP
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def save_model(model: Any, folder: str | Path, format: str | None = None, tokeni
         source = source_with_more(model)
         contents = plan_model(model, source)
         own_config = _save_configs_and_code(model, draft)
-        contents.model_config = _whole_config(own_config, contents.model_config) if source else own_config
+        contents.model_config = _whole_config(own_config, contents.model_config) if source else _without_mtp(own_config)
         written = write_result(contents, format, draft)
         _save_tokenizer_and_extra_files(model, draft, tokenizer)
         Card(draft.name, origin_of(model), requests_of(model), written, needs_own_code=has_own_code(model)).write(draft)
@@ -66,6 +66,13 @@ def _save_configs_and_code(model: Any, folder: Path) -> dict[str, Any]:
     content = read_json(folder / "config.json")
     pop_quantization_config(content, read=lambda _: None)
     return content
+
+
+def _without_mtp(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a config.json with no layers for multi-token prediction."""
+    counts = {key: 0 for key, value in config.items() if MTP.search(key) and "layers" in key and type(value) is int}
+    text = {"text_config": _without_mtp(config["text_config"])} if config.get("text_config") else {}
+    return config | counts | text
 
 
 def _whole_config(own_config: dict[str, Any], source_config: dict[str, Any]) -> dict[str, Any]:
@@ -90,11 +97,11 @@ def _save_tokenizer_and_extra_files(model: Any, folder: Path, tokenizer: Any) ->
             copy_extra_files(source, folder, BESIDE_TOKENIZER)
     if source and tokenizer is None:
         with _warning_of_faults():
-            tokenizer = load_tokenizer(source, model.config)
-    if tokenizer is None:
-        logger.warning("The checkpoint is saved without a tokenizer; pass tokenizer= to include one.")
-    else:
+            copy_extra_files(source, folder, TOKENIZER)
+    if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+    elif not any(folder.glob("tokenizer*")):
+        logger.warning("The checkpoint is saved without a tokenizer; pass tokenizer= to include one.")
 
 
 @contextmanager

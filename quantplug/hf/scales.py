@@ -36,12 +36,11 @@ class KeptScales:
 
 def keep_scales(contents: Contents, outlines: dict[str, QuantWeight], is_described: bool) -> KeptScales:
     """Return what a result keeps. `is_described` tells whether its config can describe activations and the cache."""
-    kept = KeptScales()
+    cache = {key: scale for key, scale in contents.scales.items() if key.endswith(CACHE_SCALES)}
+    kept = KeptScales(_with_usual_names(cache))
     if contents.source_format is None:
         return kept
     source = contents.source_format.config
-    cache = {key: scale for key, scale in contents.scales.items() if key.endswith(CACHE_SCALES)}
-    kept.tensors = _with_usual_names(cache)
     if source.fp8_cache and is_described:
         kept.cache_strategy = "attn_head" if any(scale.numel() > 1 for scale in cache.values()) else "tensor"
     elif source.fp8_cache:

@@ -15,6 +15,7 @@ class Spelling:
     """The names under which a model's tensors are stored: those of `save_pretrained`, but with a source's prefixes.
 
     A source has other prefixes if the model is only its text part: `model.` may be `language_model.model.` there.
+    So each saved key is compared with the source's key for the same tensor, and their differing starts make a rule.
     """
 
     def __init__(self, model: Any, source_keys: Iterable[str] = ()) -> None:
@@ -36,6 +37,7 @@ class Spelling:
 
     def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
         """Map each module's name to the name that it is stored under. Raise if transformers would join such modules."""
+        # A made-up leaf shows how transformers renames a module, without setting off a converter for its weight.
         modules = list(modules)
         try:
             saved = self._saved_keys(f"{module}.mark" for module in modules)

@@ -18,6 +18,12 @@ def is_computed(key: str) -> bool:
     return bool(re.search(_COMPUTED, key))
 
 
+def mtp_settings(config: Any) -> dict[str, int]:
+    """Return the numbers in a model's config that concern multi-token prediction, such as its count of layers."""
+    settings = vars(config) | vars(config.get_text_config())
+    return {key: value for key, value in settings.items() if MTP.search(key) and isinstance(value, int)}
+
+
 def promises_mtp(config: Any) -> bool:
     """Return whether a model's config says that its checkpoint has layers for multi-token prediction."""
     settings = vars(config) | vars(config.get_text_config())

@@ -26,8 +26,9 @@ from quantplug.hf.contents import Contents
 from quantplug.hf.corpus import check_text_source
 from quantplug.hf.load import load_lazily
 from quantplug.hf.plan import Planner
-from quantplug.hf.request import Calibration, Request, calibration_for
-from quantplug.hf.result import MAX_SHARD_BYTES, in_best_format, write_result
+from quantplug.hf.readers import formats_to_try
+from quantplug.hf.request import NONE, Calibration, Request, calibration_for
+from quantplug.hf.result import MAX_SHARD_BYTES, in_first_fit, write_result
 from quantplug.hf.source import Source
 from quantplug.quantizers import Recipe
 from quantplug.scheme import Code
@@ -134,18 +135,20 @@ def _check_size_options(recipe: Recipe, calibration: Calibration | None) -> None
 
 
 def _is_conversion(source: Source, job: Job) -> bool:
-    """Return whether the job keeps the source's codes. It does if it names a format, and asks for nothing else.
+    """Return whether the job keeps the source's codes. It does if it names a format, and nothing about quantizing.
 
-    A job that asks for nothing at all quantizes an 8-bit source. For a narrower one, it is refused.
+    Rounding a source of fewer than 8 bits again does great harm, so that is refused unless the job names a recipe.
     """
-    if source.format is None or replace(job, format=None, seed=0, eval_text=None) != Job():
+    if source.format is None or job.recipe is not None:
         return False
-    settings = source.format.config.default
-    if job.format is None and not (settings and settings.scheme.bits == 8):
+    asks_to_quantize = bool(job.skip) or job.size is not None or job.calibration not in (None, NONE)
+    if job.format is not None and not asks_to_quantize:
+        return True
+    if source.format.config.default.scheme.bits < 8:
         raise OptionError(
-            f"{source.files.name} is already quantized; name a format to convert it to, or a recipe to apply anew"
+            f"{source.files.name} is already quantized; name a format alone to convert it, or a recipe to apply anew"
         )
-    return job.format is not None
+    return False
 
 
 def _widths(recipe: Recipe, format: str | None) -> tuple[int, ...]:
@@ -160,7 +163,8 @@ def _calibrate(
     if source.is_drafter:
         raise OptionError("a drafter runs only beside its target, so it cannot be calibrated")
     # Sizing encodes each layer, so it also shows before the long work that a format can hold them all.
-    format = in_best_format(contents, job.format, lambda encoder: encoder.format.name)
+    candidates = formats_to_try(contents, prefers=lambda cls: job.size is None or cls.mixes_in_stock_vllm)
+    format = in_first_fit(contents, [job.format] if job.format else candidates, lambda encoder: encoder.format.name)
     for layer in contents.layers:
         layer_bytes(layer, format)
 

@@ -83,7 +83,7 @@ def test_adapter_is_warned_of_and_copied_apart(source, tmp_path, caplog):
     peft.get_peft_model(load_model(source, device="cpu"), peft.LoraConfig()).save_pretrained(source)
     load_model(source, device="cpu")
     command("quantize", source, tmp_path / "out")
-    assert "holds a PEFT adapter" in caplog.text and "is not merged, but copied" in caplog.text
+    assert "holds a PEFT adapter" in caplog.text and "is copied, as it is," in caplog.text
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         assert (tmp_path / "out/adapter" / name).read_bytes() == (source / name).read_bytes()
     adapted = peft.PeftModel.from_pretrained(load_model(tmp_path / "out", device="cpu"), tmp_path / "out/adapter")
@@ -120,6 +120,7 @@ def test_other_files_are_copied(source, tmp_path):
         "2_Dense/model.safetensors": "weights",
         "preprocessor_config.json": "{}",
         "chat_template.jinja": "plain",
+        **dict.fromkeys(("chat_template.json", "tekken.json", "license.txt", "MODEL_LICENCE", "Notice"), "{}"),
         "additional_chat_templates/tool_use.jinja": "tools",
     }
     for name, content in (files | {"checkpoint-9/config.json": "{}"}).items():

@@ -92,6 +92,7 @@ def assert_right_or_refused(folder, kind, promise):
         ("qwen3_moe", "nf4", None, "experts", BNB),
         ("qwen3_moe", "fp8", "fbgemm_fp8", "", None),
         ("qwen3_5", "int4-g32-sym", CT, "", PLAIN),
+        ("qwen3_5", "int4-g32+head", None, "", None),
         ("qwen3_5_moe", "int4-g32-sym", CT, "", PLAIN),
         ("qwen3_vl_moe", "int4-g32-sym", CT, "", None),
         ("gemma3", "int4-g32-sym", CT, "", PLAIN),

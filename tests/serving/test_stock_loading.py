@@ -15,6 +15,7 @@ from tests.support import tiny_moe
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="its GPU is only described")
 
 CT = "compressed-tensors"
+WITH_NO_MTP = ("qwen3_vl_moe", "gemma3", "gemma4", "gpt_oss", "qwen3_moe", "nemotron_h", "granitemoe", "llama")
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 128}
 
 
@@ -53,13 +54,15 @@ def assert_opens(kind, job, format, in_stock, tmp_path, sizes=()):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_family_with_no_option(kind, tmp_path):
-    assert_opens(kind, Job(), CT if kind == "granitemoehybrid" else "gptq", kind != "gpt_oss", tmp_path)
+    assert_opens(kind, Job(), "gptq" if kind in WITH_NO_MTP else CT, kind != "gpt_oss", tmp_path)
 
 
 @pytest.mark.parametrize(
     ("kind", "recipe", "skip", "format", "in_stock"),
     [
         ("qwen3_5_moe", "int4-g32", "", CT, True),
+        ("qwen3_5", "int4-g32+head", "", CT, True),
+        ("glm4_moe", "int4-g32-sym+embeddings", "", "hqq", False),
         ("gemma4", "int4-g32-sym", "experts", CT, True),
         ("granitemoe", "int4-g32-sym", "experts", CT, True),
         ("nemotron_h", "nvfp4", "", CT, True),
@@ -105,3 +108,7 @@ def test_no_file_is_written_that_a_class_of_stocks_would_misread(kind, recipe, r
     with pytest.raises(CheckpointError, match="stock vLLM would"):
         quantize_checkpoint(source, tmp_path / "out", Job(recipe, refused))
     assert quantize_checkpoint(source, tmp_path / "out", Job(recipe)).card.written.format == default
+
+
+def test_a_tied_embedding_is_not_promised(tmp_path):
+    assert_opens("llama", Job("int4-g32-sym+embeddings"), "hqq", False, tmp_path, {"tie_word_embeddings": True})

@@ -51,7 +51,9 @@ def test_a_size_is_filled_and_its_bits_go_where_they_matter(tmp_path):
     tensors = load_file(source / "model.safetensors")
     tensors["model.layers.1.mlp.down_proj.weight"] *= 0.01  # so that this MLP hardly matters
     save_file(tensors, source / "model.safetensors")
-    schemes = as_json("quantize", source, tmp_path / "out", "--size", "0.41MB", *ON_CPU)["schemes"]
+    report = as_json("quantize", source, tmp_path / "out", "--size", "0.41MB", *ON_CPU)
+    schemes = report["schemes"]
+    assert "stock vLLM" in report["readers"]
     assert 370_000 < sum(map(len, contents(tmp_path / "out").values())) <= 410_000
     bits = {name.removeprefix("model.layers."): int(scheme[3]) for name, scheme in schemes.items()}
     assert bits["1.mlp.up_proj"] == bits["1.mlp.gate_proj"] == bits["1.mlp.down_proj"] == 2 < bits["0.mlp.up_proj"]

@@ -9,8 +9,9 @@ from quantplug import load_model, save_model
 from quantplug.formats import format_of
 from quantplug.scheme import NVFP4
 from quantplug.tools.quantize import Job, quantize_checkpoint
+from tests.checkpoints import change_tensors
 from tests.families import tensors_in
-from tests.support import assert_same_weights, changed_fixture, writers_fixture
+from tests.support import assert_same_weights, changed_fixture, save_tiny_llama, writers_fixture
 
 CT = "compressed-tensors"
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
@@ -100,3 +101,11 @@ def test_a_new_recipe_keeps_the_caches_scales_and_names_the_others(tmp_path, cap
     quantize_checkpoint(source, tmp_path / "out", Job("int4-g32-sym"))
     assert scale.items() <= tensors_in(tmp_path / "out").items() and not input_scales(tmp_path / "out")
     assert "static scales of activations" in caplog.text
+
+
+def test_a_dense_source_keeps_its_caches_scales(tmp_path):
+    scale = {"model.layers.0.self_attn.k_scale": torch.tensor([0.5])}
+    source = change_tensors(save_tiny_llama(tmp_path / "source"), lambda tensors: tensors.update(scale))
+    quantize_checkpoint(source, tmp_path / "out", Job())
+    save_model(load_model(source, device="cpu", recipe="int4-g64"), tmp_path / "saved")
+    assert all(scale.items() <= tensors_in(tmp_path / result).items() for result in ("out", "saved"))

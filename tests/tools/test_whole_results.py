@@ -64,9 +64,8 @@ def test_each_family_is_whole_and_the_same_both_ways(kind, tmp_path):
 def test_mtp_layers_take_the_recipe_unless_skipped(kind, mtp, tmp_path):
     source = write_family(kind, tmp_path / "source")
     command("quantize", source, tmp_path / "plain", "--recipe", RECIPE)
-    assert {f"{mtp}.self_attn.q_proj.qweight", f"{mtp}.mlp.experts.3.up_proj.qweight"} <= tensors_in(
-        tmp_path / "plain"
-    ).keys()
+    packed = {f"{mtp}.{layer}.weight_packed" for layer in ("self_attn.q_proj", "mlp.experts.3.up_proj")}
+    assert packed <= tensors_in(tmp_path / "plain").keys()
 
     command("quantize", source, tmp_path / "out", "--recipe", RECIPE, "--skip", mtp)
     save_model(quantize_model(load_model(source, device="cpu"), RECIPE, skip=[mtp]), tmp_path / "saved")
@@ -100,6 +99,40 @@ def test_mtp_layers_in_a_file_of_their_own_and_a_file_that_is_not_the_models(tmp
     command("quantize", source, tmp_path / "out")
     assert_accounted_for(whole, tensors_in(tmp_path / "out"))
     assert "The source's value_head.safetensors is no part of its model" in caplog.text
+
+
+def drop_a_block(model):
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        drop_a_block,
+        lambda model: model.resize_token_embeddings(320),
+        lambda model: setattr(model.config, "num_nextn_predict_layers", 0),
+    ],
+)
+def test_mtp_layers_that_no_longer_fit_are_left_out_with_a_warning(edit, tmp_path, caplog):
+    model = load_model(write_family("glm4_moe", tmp_path / "source"), device="cpu")
+    edit(model)
+    save_model(quantize_model(model, RECIPE), tmp_path / "out")
+    assert "and its like are left out" in caplog.text and not config_of(tmp_path / "out")["num_nextn_predict_layers"]
+    assert not [key for key in tensors_in(tmp_path / "out") if "layers.2" in key]
+    assert_same_weights(load_model(tmp_path / "out", device="cpu"), model)
+
+
+def test_a_tower_stays_when_tokens_are_added_or_only_the_decoder_is_quantized(tmp_path):
+    source = write_family("qwen3_5", tmp_path / "source")
+    model = load_model(source, device="cpu")
+    model.resize_token_embeddings(320)
+    quantize_model(model.model, RECIPE)
+    save_model(model, tmp_path / "out")
+    rest = {key: tensor for key, tensor in tensors_in(source).items() if key.startswith(("mtp.", "model.visual."))}
+    assert_accounted_for(rest, result := tensors_in(tmp_path / "out"))
+    assert "mtp.layers.0.mlp.up_proj.weight_packed" in result and RECIPE in (tmp_path / "out/README.md").read_text()
+    assert_same_weights(load_model(tmp_path / "out", device="cpu"), model)
 
 
 def test_a_source_that_has_changed_is_not_mixed_in(tmp_path):
