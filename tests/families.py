@@ -25,7 +25,7 @@ FAMILIES = {
     "qwen3_5": (HYBRID, QWEN_TOWER),
     "qwen3_5_moe": (HYBRID, QWEN_TOWER),
     "qwen3_vl_moe": (
-        {"head_dim": 32, "rope_parameters": INTERLEAVED_ROPE, "norm_topk_prob": True},
+        {"head_dim": 32, "rope_parameters": INTERLEAVED_ROPE, "norm_topk_prob": True, "moe_intermediate_size": 192},
         QWEN_TOWER | {"deepstack_visual_indexes": []},
     ),
     "gemma3": ({}, SIGLIP_TOWER | {"image_size": 32, "patch_size": 16, "vision_use_head": False}),
@@ -67,9 +67,16 @@ def build_family(kind, **text_options):
     return model.eval()
 
 
+def save_as_published(model, folder):
+    model.save_pretrained(folder)
+    if model.config.model_type == "qwen3_vl_moe":
+        stacks = {key: each.mT.contiguous() for key, each in tensors_in(folder).items() if each.dim() == 3}
+        save_file(tensors_in(folder) | stacks, folder / "model.safetensors")
+
+
 def write_family(kind, folder, **text_options):
     """Write a checkpoint with a tokenizer, and with the MTP layers that transformers leaves out."""
-    build_family(kind, **text_options).save_pretrained(folder)
+    save_as_published(build_family(kind, **text_options), folder)
     for path in TOKENIZER.glob("tokenizer*"):
         shutil.copy(path, folder)
     tensors = tensors_in(folder)

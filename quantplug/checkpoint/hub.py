@@ -68,8 +68,9 @@ class ModelFiles:
         if self.is_local:
             return Path(self.name)
         from huggingface_hub.errors import LocalEntryNotFoundError
+        from huggingface_hub.utils import disable_progress_bars
 
-        with explaining_failures(self, "config.json"):
+        with explaining_failures(self, "config.json"), disable_progress_bars():
             folder = self._download(["config.json"])  # This also caches the list of the repository's files.
         patterns = ["config.json", *needed, *wanted]
         if not self.missing(folder, patterns):

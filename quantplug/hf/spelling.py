@@ -9,6 +9,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from quantplug.errors import CheckpointError
 from quantplug.hf.naming import Naming
+from quantplug.module_names import FUSED_WEIGHTS
 
 
 class Spelling:
@@ -33,6 +34,8 @@ class Spelling:
     def stored_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return dense tensors, given by the model's names, as a checkpoint holds them."""
         reverted = revert_weight_conversion(self._model, dict(tensors))
+        if self._model.config.model_type == "qwen3_vl_moe":
+            reverted = {key: _as_published(key, tensor) for key, tensor in reverted.items()}
         return {self._with_source_prefix(key): tensor for key, tensor in reverted.items()}
 
     def stored_names(self, modules: Iterable[str]) -> dict[str, str]:
@@ -61,6 +64,14 @@ class Spelling:
             if parts[:length] in self._prefixes:
                 return ".".join(self._prefixes[parts[:length]] + parts[length:])
         return key
+
+
+def _as_published(key: str, tensor: Tensor) -> Tensor:
+    """Return a stack of Qwen3-VL's experts as `[experts, in, out]`, the only order that vLLM reads.
+
+    transformers reads either, telling them apart by their shapes, and so does not restore this one as it saves.
+    """
+    return tensor.mT if key.endswith(FUSED_WEIGHTS) and tensor.shape[-1] != tensor.shape[-2] else tensor
 
 
 def _differing_prefixes(first: str, second: str) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -9,7 +9,7 @@ from local_server import HAS_GPU
 from quantplug import CheckpointError, dequantize_model, load_model
 from quantplug.tools.quantize import Job, quantize_checkpoint
 from tests import children
-from tests.families import FAMILIES, build_family, write_family
+from tests.families import FAMILIES, build_family, save_as_published, write_family
 from tests.support import tiny_moe
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="its GPU is only described")
@@ -27,7 +27,7 @@ def write_twin(kind, folder, twin, sizes):
     if type(whole) is not type(loaded):
         state = {key.replace("model.", "model.language_model.", 1): tensor for key, tensor in state.items()}
     assert not whole.load_state_dict(state, strict=False).unexpected_keys
-    whole.save_pretrained(twin)
+    save_as_published(whole, twin)
 
 
 def differences(kind, job, sizes, folder):
@@ -111,4 +111,6 @@ def test_no_file_is_written_that_a_class_of_stocks_would_misread(kind, recipe, r
 
 
 def test_a_tied_embedding_is_not_promised(tmp_path):
-    assert_opens("llama", Job("int4-g32-sym+embeddings"), "hqq", False, tmp_path, {"tie_word_embeddings": True})
+    source = write_family("llama", tmp_path / "source", tie_word_embeddings=True)
+    written = quantize_checkpoint(source, tmp_path / "out", Job("int4-g32-sym+embeddings", CT)).card.written
+    assert "stock vLLM" not in written.readers

@@ -101,6 +101,19 @@ def test_mtp_layers_in_a_file_of_their_own_and_a_file_that_is_not_the_models(tmp
     assert "The source's value_head.safetensors is no part of its model" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "gpt_oss", "granitemoe", "nemotron_h"])
+def test_skipped_experts_stay_as_they_were_published(kind, tmp_path):
+    source = write_family(kind, tmp_path / "source")
+    save_model(quantize_model(load_model(source, device="cpu"), RECIPE, skip=["experts"]), tmp_path / "out")
+    of_experts = re.compile(r"\.experts\.|put_linear")
+    ours, theirs = (
+        {key: each for key, each in tensors_in(folder).items() if of_experts.search(key)}
+        for folder in (tmp_path / "out", source)
+    )
+    assert theirs
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
 def drop_a_block(model):
     del model.model.layers[1]
     model.config.num_hidden_layers = 1
