@@ -203,7 +203,7 @@ class QuantplugConfig(QuantizationConfig):
 
     def _set_dense(self, model_name: str) -> None:
         """Describe a dense model, which `recipe` quantizes as it loads."""
-        logger.info("%s is dense: quantizing its linear layers while they load", model_name)
+        log_once(logger, logging.INFO, f"{model_name} is dense: quantizing its linear layers while they load")
         self.stored_config = None
         self.format = None
         self.targets = Targets(head=self.targets.head)
@@ -222,7 +222,7 @@ class QuantplugConfig(QuantizationConfig):
         name = state.layer_name(layer, prefix)
         if isinstance(layer, LinearBase):
             modules = state.unfused_names(name, self.packed_modules_mapping)
-            is_quantized = any(_may_be_quantized(state, module) for module in modules)
+            is_quantized = any(_may_be_quantized(state, module) or _is_draft_layer(state, module) for module in modules)
             must_be_dense = state.in_engine and _class_reads_weight(layer, name)
             return self.linear_method() if is_quantized and not must_be_dense else UnquantizedLinearMethod()
         if isinstance(layer, ParallelLMHead):
@@ -243,6 +243,11 @@ def _may_be_quantized(state: ModelState, module: str) -> bool:
     if state.format is None or state.index.is_empty():
         return state.targets.includes(module) and not _OTHER_HEAD.search(module)
     return state.index.is_quantized(module) is not False  # the tensors outrank the config
+
+
+def _is_draft_layer(state: ModelState, module: str) -> bool:
+    """Return whether a module is quantized for being a drafter's, even if the checkpoint has it dense."""
+    return state.draft_scheme is not None and not _OTHER_HEAD.search(module)
 
 
 def _class_reads_weight(layer: LinearBase, name: str) -> bool:
@@ -281,10 +286,12 @@ def _experts_are_quantized(state: ModelState, layer: Any, name: str) -> bool:
     is_quantized = state.index.has_quantized_experts(name) if state.format else None
     if is_quantized is None:
         is_quantized = _may_be_quantized(state, f"{name}.0.{layer.ckpt_down_proj_name}")
-    feature = unsupported_feature(layer) if is_quantized else None
+    if not is_quantized and state.draft_scheme is None:
+        return False
+    feature = unsupported_feature(layer)
     if feature is None:
-        return is_quantized
-    if state.recipe is None:
+        return True
+    if is_quantized and state.recipe is None:
         raise OptionError(f"{name}: quantplug cannot serve quantized experts with {feature}")
     logger.warning("%s: the experts stay dense, since they have %s", name, feature)
     return False

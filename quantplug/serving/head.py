@@ -1,6 +1,7 @@
-"""The option `head`, for a head whose dense weight has to stay."""
+"""Quantized copies of a head whose own weight has to stay: for the option `head`, and for a drafter."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,37 @@ from quantplug.serving.state import ModelState
 logger = logging.getLogger(__name__)
 
 
+class QuantizedCopy:
+    """A quantized copy of a weight that may change. It is no part of a model, so vLLM neither loads nor discards it."""
+
+    def __init__(self, read_weight: Callable[[], Tensor], scheme: Scheme) -> None:
+        self._read_weight = read_weight
+        self._scheme = scheme
+        self._host = nn.Module()
+        self._parts: tuple[Part, ...] = ()
+
+    @property
+    def mebibytes(self) -> float:
+        """The memory that the copy takes."""
+        return sum(tensor.nbytes for tensor in self._host.parameters()) / 2**20
+
+    def apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Return `x @ weight.T + bias`."""
+        return apply_parts(self._host, self._parts, x, bias)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Quantize the weight anew. A later copy overwrites the first, which a drafter's graph may hold."""
+        dense = self._read_weight()
+        staged = nn.Module()
+        parts = prepare_parts(staged, [quantize(dense, self._scheme)], dense.dtype)
+        if parts == self._parts:
+            overwrite_parameters(self._host, staged)
+        else:
+            self._host = staged
+            self._parts = parts
+
+
 class HeadCopyMethod(UnquantizedEmbeddingMethod):
     """Computes the logits from a quantized copy of a head that vLLM loads dense.
 
@@ -33,32 +65,20 @@ class HeadCopyMethod(UnquantizedEmbeddingMethod):
     quantizes again for a drafter.
     """
 
-    def __init__(self, head: nn.Module, scheme: Scheme) -> None:
+    def __init__(self, head: Any, scheme: Scheme) -> None:
         super().__init__()
         self.is_stale = True
-        self._head = head
-        self._scheme = scheme
-        self._copy = nn.Module()
-        self._parts: tuple[Part, ...] = ()
+        self._copy = QuantizedCopy(lambda: head.weight.data, scheme)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return the logits."""
         if self.is_stale:  # the model's `load_weights` was called outside a reload
             self.refresh()
-        return apply_parts(self._copy, self._parts, x, bias)
+        return self._copy.apply(x, bias)
 
-    @torch.no_grad()
     def refresh(self) -> None:
-        """Quantize the dense weight anew. A later copy overwrites the first, which a drafter's graph may hold."""
-        dense: Any = self._head.weight
-        staged = nn.Module()
-        parts = prepare_parts(staged, [quantize(dense.data, self._scheme)], dense.dtype)
-        if parts == self._parts:
-            overwrite_parameters(self._copy, staged)
-        else:
-            logger.info("The head's dense weight stays, and logits come from a copy in %s", self._scheme)
-            self._copy = staged
-            self._parts = parts
+        """Quantize the dense weight anew."""
+        self._copy.refresh()
         self.is_stale = False
 
 
@@ -82,6 +102,7 @@ def set_up_head(model: nn.Module, state: ModelState, model_config: Any) -> HeadC
     head = _find_dense_head(model) if is_generative else None
     if head is None:
         raise OptionError(f"the option 'head' cannot apply: {type(model).__name__} has no head over a vocabulary")
+    logger.info("The head's dense weight stays, and logits come from a copy in %s", state.options.head)
     method = HeadCopyMethod(head, state.options.head)
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and layer.weight is head.weight:

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,49 @@ def call_after_every_load(layer: nn.Module, hook: Callable[[], None]) -> None:
     skipped by the layerwise reload.
     """
     layer.process_weights_after_loading = hook  # type: ignore[assignment]
+
+
+def call_after_drafter_loads(hook: Callable[[Any, nn.Module, nn.Module], None]) -> None:
+    """Have vLLM call `hook(vllm_config, target, drafter)` once a drafter has the layers that it shares with the target.
+
+    vLLM hands those over after the model loader has returned. It measures the weights' memory only after this hook.
+    """
+    from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+    load = DraftModelSpeculator.load_model
+    if hasattr(load, "__wrapped__"):
+        return
+
+    @wraps(load)
+    def load_and_call(self: Any, target_model: nn.Module) -> None:
+        load(self, target_model)
+        hook(self.vllm_config, target_model, self.model)
+
+    DraftModelSpeculator.load_model = load_and_call
+
+
+def call_after_target_reloads(drafter: nn.Module, hook: Callable[[], None]) -> None:
+    """Have vLLM call `hook` after each reload of the target and each weight transfer into it.
+
+    It calls a method of this name on the drafter. A shared layer's own hook would also run when only the drafter has
+    been reloaded, and after a level-2 sleep the layer then holds no weights yet.
+    """
+    earlier = getattr(drafter, "refresh_derived_weights", lambda: None)
+
+    def call_both() -> None:
+        earlier()
+        hook()
+
+    drafter.refresh_derived_weights = call_both  # type: ignore[assignment]
+
+
+def wrap_head_projection(logits_processor: Any, project: Callable[..., torch.Tensor]) -> None:
+    """Make one `LogitsProcessor` get its logits from `project(stock_projection, head, hidden_states, bias)`.
+
+    The head's own method will not do, since the target may call the same head. Logits, local argmax and top-k all
+    go through this name.
+    """
+    logits_processor._apply_head = partial(project, logits_processor._apply_head)
 
 
 def is_offloaded(parameter: torch.Tensor) -> bool:

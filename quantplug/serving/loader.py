@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from vllm.config import LoadConfig, VllmConfig
-from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
     DefaultModelLoader,
@@ -26,6 +25,7 @@ from quantplug.checkpoint.targets import Targets
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.serving import internals
 from quantplug.serving.config import QuantplugConfig
+from quantplug.serving.drafter import is_our_method, quantize_draft_heads, scheme_for_draft_layers
 from quantplug.serving.files import config_reader
 from quantplug.serving.fusion import set_up_fusion
 from quantplug.serving.handover import checking_scales
@@ -43,6 +43,7 @@ class QuantplugLoader(BaseModelLoader):
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         """Build the model under a `ModelState` of its own, and put `ModelLoading` in front of its `load_weights`."""
         build = partial(super().create_model, vllm_config, model_config, prefix)
+        _claim_dense_drafter(vllm_config, model_config)
         config = _config_of(vllm_config, model_config)
         if config is None:
             # The class of a drafter that is not ours may still build layers with the target's config. They stay dense.
@@ -54,6 +55,8 @@ class QuantplugLoader(BaseModelLoader):
             model = build()
         checks_dense_tensors = self.load_config.model_loader_extra_config.get("enable_weights_track") is not False
         ModelLoading(model, state, model_config, checks_dense_tensors).attach()
+        if vllm_config.speculative_config is not None:
+            internals.call_after_drafter_loads(quantize_draft_heads)
         return model
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
@@ -96,7 +99,8 @@ class QuantplugLoader(BaseModelLoader):
         state.prefix = prefix
         state.is_drafter = model_config.runner_type == "draft"
         state.options = Options.parse(vllm_config.additional_config)
-        if state.is_drafter:  # it shares the target's head, or keeps its own as that is stored
+        if state.is_drafter:  # its head loads as it is stored, since vLLM may replace it by the target's
+            state.draft_scheme = scheme_for_draft_layers(vllm_config)
             state.options = replace(state.options, head=None)
             state.targets = replace(state.targets, head=False)
         state.index.read(self._tensor_dtypes(model_config), state.format)
@@ -141,6 +145,15 @@ def register_loaders() -> None:
                 register_model_loader(load_format)(type(stock.__name__, (QuantplugLoader, stock), {}))
 
 
+def _claim_dense_drafter(vllm_config: Any, model_config: Any) -> None:
+    """Make quantplug the method of a drafter that has none, if its layers are to be quantized."""
+    if model_config.runner_type != "draft" or model_config.quantization or not scheme_for_draft_layers(vllm_config):
+        return
+    model_config.quantization = QuantplugConfig.get_name()  # EAGLE's classes make their config from this
+    if vllm_config.model_config is model_config:  # a separate draft model has a `vllm_config` of its own
+        vllm_config.quant_config = VllmConfig.get_quantization_config(model_config, vllm_config.load_config)
+
+
 def _config_of(vllm_config: Any, model_config: Any) -> QuantplugConfig | None:
     """Return our config for a model's checkpoint, or None if another method serves it.
 
@@ -149,7 +162,7 @@ def _config_of(vllm_config: Any, model_config: Any) -> QuantplugConfig | None:
     if model_config.model == vllm_config.model_config.model:
         config = vllm_config.quant_config
         return config if isinstance(config, QuantplugConfig) else None
-    if model_config.quantization and issubclass(get_quantization_config(model_config.quantization), QuantplugConfig):
+    if is_our_method(model_config.quantization):
         return VllmConfig.get_quantization_config(model_config, vllm_config.load_config)
     return None
 

@@ -104,7 +104,8 @@ class ModelLoading:
         descriptions = [loader.describe() for loader in layer_loaders(self._model)]
         if not descriptions:
             return
-        logger.info("Layers, as quantplug serves them:\n%s", layer_table(self._model))
+        whose = "The drafter's layers" if self.state.is_drafter else "Layers"
+        logger.info("%s, as quantplug serves them:\n%s", whose, layer_table(self._model))
         digest = hashlib.sha256(repr((source_digest(), descriptions)).encode()).hexdigest()
         key = "quantplug_drafter_digest" if self.state.is_drafter else "quantplug_digest"
         for vllm_config in (self.state.vllm_config, *self.state.layer_configs):

@@ -11,7 +11,12 @@ from quantplug.quantizers.recipes import parse_recipe
 from quantplug.scheme import Scheme, ZeroPoint
 
 _HEADS = {"int8": Scheme(8, 128, ZeroPoint.SYMMETRIC)}
-_VALUES: dict[str, tuple[Any, ...]] = {"activations": ("fp8",), "head": tuple(_HEADS), "fuse": (True, False)}
+_VALUES: dict[str, tuple[Any, ...]] = {
+    "activations": ("fp8",),
+    "head": tuple(_HEADS),
+    "fuse": (True, False),
+    "quantize_drafter": (True, False),
+}
 _KEYS = (*_VALUES, "recipe")
 _WHERE = "'quantplug' in --additional-config"
 
@@ -24,6 +29,7 @@ class Options:
     head: Scheme | None = None
     recipe: Scheme | None = None
     fuse: bool | None = None
+    quantize_drafter: bool | None = None
 
     @classmethod
     def parse(cls, additional_config: Any) -> Self:
@@ -43,6 +49,7 @@ class Options:
             head=_HEADS[given["head"]] if "head" in given else None,
             recipe=parse_recipe(given["recipe"]) if "recipe" in given else None,
             fuse=bool(given["fuse"]) if "fuse" in given else None,
+            quantize_drafter=bool(given["quantize_drafter"]) if "quantize_drafter" in given else None,
         )
 
 

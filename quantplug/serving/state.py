@@ -12,7 +12,7 @@ from torch import nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from quantplug.checkpoint.index import CheckpointIndex
-from quantplug.checkpoint.targets import Role, Targets
+from quantplug.checkpoint.targets import Role, Targets, is_in_router
 from quantplug.errors import OptionError
 from quantplug.formats import Format
 from quantplug.layers.parts import Weight
@@ -43,6 +43,7 @@ class ModelState:
     vllm_config: Any = None
     prefix: str = ""  # that vLLM puts before the names of this model's layers
     is_drafter: bool = False
+    draft_scheme: Scheme | None = None  # for a drafter's dense layers. It outranks `recipe` and `targets`
     layer_configs: list[Any] = field(default_factory=list)  # a multimodal model builds its parts under copies
 
     @classmethod
@@ -100,6 +101,8 @@ class ModelState:
         """Return the scheme that a dense weight is quantized to, or None if it stays dense."""
         if role is Role.HEAD and self.options.head:
             return self.options.head
+        if role is Role.LINEAR and self.draft_scheme:
+            return None if is_in_router(module) else self.draft_scheme
         if self.recipe is None or not self.targets.includes(module, role):
             return None
         scheme = self.options.recipe or self.recipe

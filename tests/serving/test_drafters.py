@@ -1,8 +1,10 @@
-"""Speculation with a drafter, by MTP and by EAGLE. With no GPU, vLLM can load a drafter but cannot run it."""
+"""Speculation by MTP, EAGLE, EAGLE-3 and a draft model. With no GPU, vLLM can load a drafter but cannot run it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import architectures
 import pytest
@@ -29,16 +31,19 @@ OWN_SIZES = {
     "qwen3_5_text": {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
 }
 
+DRAFT_RECIPE = "int4-g128-sym"
+
+without_gpu = pytest.mark.skipif(HAS_GPU, reason="an engine with a GPU does more")
 each_case = pytest.mark.parametrize(
     ("kind", "is_quantized", "head"),
     [
-        *(
-            (kind, quantized, head)
-            for kind in ("llama", "glm4_moe")
-            for quantized in (True, False)
-            for head in (None, "int8")
-        ),
-        ("qwen3_5_text", True, "int8"),
+        ("llama", True, None),
+        ("llama", False, "int8"),
+        ("glm4_moe", True, "int8"),
+        ("glm4_moe", False, None),
+        ("qwen3_5_text", False, "int8"),
+        ("eagle3", False, None),
+        ("draft_model", False, "int8"),
     ],
 )
 
@@ -48,8 +53,9 @@ class Pair:
     target: Path
     dense_target: Path  # what the target's files mean
     speculation: dict
-    drafter_layer: str  # one of the drafter's own, by vLLM's name
-    drafter_weight: torch.Tensor  # what the files mean for that layer
+    is_quantized: bool  # whether the drafter's layers are stored so
+    drafter_weight: torch.Tensor  # what the files mean for the drafter's `o_proj`
+    own_head: torch.Tensor | None = None  # the drafter's, if it does not share the target's
 
 
 def random_model(kind, layers):
@@ -82,6 +88,8 @@ def change_config(folder, **changes):
 
 def write_pair(folder, kind, is_quantized):
     """Write a GPTQ target, with an EAGLE drafter for Llama and with an MTP layer for the others."""
+    if kind in ("eagle3", "draft_model"):
+        return write_pair_with_own_head(folder, kind)
     dense = folder / "dense"
     random_model(kind, LAYERS + 1).save_pretrained(dense)
     tensors = {key: tensor.clone() for key, tensor in load_file(dense / "model.safetensors").items()}
@@ -120,43 +128,147 @@ def write_pair(folder, kind, is_quantized):
     key = next(key for key in drafter if key.endswith("o_proj.weight"))
     weight = load_file(dense_drafter / "model.safetensors")[key].clone()
     change_tensors(dense, lambda tensors: [tensors.pop(key, None) for key in drafter])
-    return Pair(target, dense, speculation, "self_attn.o_proj", weight)
+    return Pair(target, dense, speculation, is_quantized, weight)
 
 
-def engine_options(pair, head):
+def write_pair_with_own_head(folder, method):
+    """Write a GPTQ Llama, and a dense drafter whose head is a little off the target's: EAGLE-3, or a model of a layer."""
+    random_model("llama", 4).save_pretrained(dense := folder / "dense")  # EAGLE-3 reads three of its layers
+    target = write_quantized(dense, folder / "target", lambda _: True)
+    tensors = {key: tensor.clone() for key, tensor in load_file(dense / "model.safetensors").items()}
+    tensors = {key: tensor for key, tensor in tensors.items() if ".layers." not in key or ".layers.0." in key}
+    head = tensors["lm_head.weight"] = tensors["lm_head.weight"] * 0.9
+    weight = tensors["model.layers.0.self_attn.o_proj.weight"]
+    (drafter := folder / "drafter").mkdir()
+    (drafter / "config.json").write_text((dense / "config.json").read_text())
+    change_config(drafter, num_hidden_layers=1)
+    if method == "eagle3":
+        tensors = {key.removeprefix("model.").replace("layers.0", "midlayer"): each for key, each in tensors.items()}
+        del tensors["embed_tokens.weight"]
+        tensors |= {key: each.repeat(1, 2) for key, each in tensors.items() if re.search("[qkv]_proj", key)}
+        tensors["midlayer.hidden_norm.weight"] = tensors["norm.weight"].clone()
+        tensors["fc.weight"] = torch.eye(WIDTH, 3 * WIDTH).half()
+        tensors["d2t"] = torch.zeros(VOCABULARY, dtype=torch.int64)
+        tensors["t2d"] = torch.ones(VOCABULARY, dtype=torch.bool)
+        change_config(drafter, draft_vocab_size=VOCABULARY)
+    save_file(tensors, drafter / "model.safetensors")
+    speculation = {"method": method, "model": str(drafter), "num_speculative_tokens": 3}
+    return Pair(target, dense, speculation, False, weight, head)
+
+
+def engine_options(pair, head, **others):
     options = {"quantization": "quantplug", "speculative_config": pair.speculation}
-    return options | {"additional_config": {"quantplug": {"head": head}, "gdn_prefill_backend": "triton"}}
+    return options | {"additional_config": {"quantplug": {"head": head} | others, "gdn_prefill_backend": "triton"}}
 
 
-def load_drafter(pair, head):
-    """Load both as the GPU's model runner does. Return the drafter's layer, and whether it uses the target's head."""
+def load_both(pair, options, rank=0, ranks=1):
+    """Load the target, and then the drafter by the speculator of the GPU's model runner. Return both, and the config."""
     from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+    from vllm.utils.import_utils import resolve_obj_by_qualname
 
     VllmConfig._validate_model_runner = lambda self: None  # it refuses speculation on a CPU
-    target = architectures.load(pair.target, 0, 1, **engine_options(pair, head))
+    target = architectures.load(pair.target, rank, ranks, **options)
     config = target.quantplug_loading.state.vllm_config
-    architectures.use_cuda_class(config.speculative_config.draft_model_config.architectures[0])
+    speculation = config.speculative_config
+    architectures.use_cuda_class(speculation.draft_model_config.architectures[0])
     with set_current_vllm_config(config), architectures.without_dense_kernels():
-        drafter = load_eagle_model(target, config)
-    (layer,) = (module for name, module in drafter.named_modules() if name.endswith(pair.drafter_layer))
-    held = layer.quant_method.apply(layer, torch.eye(layer.input_size)).T.tolist()
-    heads = {module for name, module in drafter.named_modules() if name.endswith("head") and hasattr(module, "weight")}
-    return (
-        held,
-        architectures.is_quantized(layer),
-        heads == {target.lm_head},
-        architectures.is_quantized(target.lm_head),
-    )
+        speculator = resolve_obj_by_qualname(speculation.speculator_config.speculator_class)(config, torch.device("cpu"))
+        speculator.load_model(target)
+    return target, speculator.model, config
 
 
-@pytest.mark.skipif(HAS_GPU, reason="the test below does more")
+def head_of(model):
+    """Return the weight that a model's logits come from."""
+    with torch.no_grad():
+        states = torch.eye(WIDTH)
+        layers = [layer for layer in model.modules() if hasattr(layer, "shared_head")]
+        if layers:  # its `compute_logits` has a norm first
+            return model.model.logits_processor(layers[0].shared_head.head, states).T
+        return model.compute_logits(states).T
+
+
+def layer_of(drafter):
+    (layer,) = (module for name, module in drafter.named_modules() if name.endswith("self_attn.o_proj"))
+    return layer.quant_method.apply(layer, torch.eye(layer.input_size)).T
+
+
+def rounded(weight, recipe=DRAFT_RECIPE):
+    return quantize(weight.float(), recipe).dequantize(torch.float32) if recipe else weight.float()
+
+
+def stored_head(folder):
+    return load_file(folder / "model.safetensors")["lm_head.weight"]
+
+
+def check_drafter(pair, head):
+    target, drafter, _ = load_both(pair, engine_options(pair, head))
+    target_head = rounded(stored_head(pair.dense_target), head and "int8-g128-sym")
+    torch.testing.assert_close(head_of(target), target_head, atol=0, rtol=0)
+    torch.testing.assert_close(head_of(drafter), rounded(target_head if pair.own_head is None else pair.own_head))
+    expected = rounded(pair.drafter_weight, None if pair.is_quantized else DRAFT_RECIPE)
+    torch.testing.assert_close(layer_of(drafter), expected, atol=1e-4, rtol=1e-3)
+    layers = {name: layer for name, layer in drafter.named_modules() if name.endswith(("_proj", "fc", "routed_experts"))}
+    return [name.rpartition(".")[2] for name, layer in layers.items() if not architectures.is_quantized(layer)]
+
+
+@without_gpu
 @each_case
-def test_a_drafter_loads_and_takes_the_targets_head(engines, kind, is_quantized, head, tmp_path):
-    pair = write_pair(tmp_path, kind, is_quantized)
-    held, is_packed, shares_head, has_int8_head = engines.call(load_drafter, pair, head)
-    torch.testing.assert_close(torch.tensor(held).half(), pair.drafter_weight)
-    assert (is_packed, shares_head, has_int8_head) == (is_quantized, True, head is not None)
+def test_a_drafter_has_4_bits_and_the_target_keeps_its_head(engines, kind, is_quantized, head, tmp_path):
+    dense_layers = engines.call(check_drafter, write_pair(tmp_path, kind, is_quantized), head)
+    assert dense_layers == (["eh_proj"] if kind == "glm4_moe" else [])  # which its class builds as torch's own layer
+    assert "The drafter's layers, as quantplug serves them" in engines.log
+    assert re.search(f"The drafter's logits come from a copy of .* in {DRAFT_RECIPE}: ", engines.log)
+
+
+def check_kept(pair, options, layer_recipe, head_recipe):
+    _, drafter, _ = load_both(pair, engine_options(pair, None, **options))
+    layer = layer_of(drafter)
+    assert torch.allclose(layer, rounded(pair.drafter_weight, layer_recipe), atol=1e-6)
+    assert torch.allclose(head_of(drafter), rounded(stored_head(pair.dense_target), head_recipe), atol=1e-6)
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    ("options", "speculation", "layer_recipe", "head_recipe", "line"),
+    [
+        ({"quantize_drafter": False}, {}, None, None, "since the option 'quantize_drafter' is false"),
+        ({}, {"rejection_sample_method": "fly"}, None, None, "lets a drafter change the output"),
+        ({}, {"quantization": "hqq"}, "int4-g64-hqq", DRAFT_RECIPE, "int4-g64"),
+    ],
+)
+def test_a_users_choice_for_the_drafter_stands(engines, options, speculation, layer_recipe, head_recipe, line, tmp_path):
+    pair = write_pair(tmp_path, "llama", is_quantized=False)
+    pair.speculation |= speculation
+    engines.call(check_kept, pair, options, layer_recipe, head_recipe)
+    assert line in engines.log
+
+
+def check_reload(pair, other, head):
+    """Spoil what a level-2 sleep discards, and reload from `other` by the code of the GPU's model runner."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    target, drafter, config = load_both(pair, engine_options(pair, head))
+    record_metadata_for_reloading(target)
+    for parameter in (*target.parameters(), *drafter.parameters()):
+        parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)
+    runner = mock.MagicMock(vllm_config=config, get_model=lambda: target, get_draft_model=lambda: drafter)
+    runner.on_target_weights_replaced = lambda: GPUModelRunner.on_target_weights_replaced(runner)
+    with set_current_vllm_config(config):
+        GPUModelRunner.reload_weights(runner, weights_path=str(other.target))
+    target_head = rounded(stored_head(other.dense_target), head and "int8-g128-sym")
+    torch.testing.assert_close(head_of(target), target_head, atol=0, rtol=0)
+    torch.testing.assert_close(head_of(drafter), rounded(target_head))
+    torch.testing.assert_close(layer_of(drafter), rounded(other.drafter_weight))
+
+
+@without_gpu
+@pytest.mark.parametrize(("kind", "head"), [("qwen3_5_text", None), ("glm4_moe", "int8")])
+def test_the_drafter_follows_a_reload(engines, kind, head, tmp_path):
+    pair, other = (write_pair(tmp_path / name, kind, is_quantized=False) for name in ("first", "other"))
+    assert not torch.equal(stored_head(pair.dense_target), stored_head(other.dense_target))
+    engines.call(check_reload, pair, other, head)
 
 
 def speculate(pair, options):

@@ -47,7 +47,7 @@ PUBLIC_MODULES = {
     *(
         f"vllm.model_executor.layers.{name}"
         for name in (
-            *("attention_layer_base", "linear", "vocab_parallel_embedding"),
+            *("attention_layer_base", "linear", "logits_processor", "vocab_parallel_embedding"),
             *("fused_moe", "fused_moe.fused_moe_method_base"),
             *("quantization", "quantization.base_config", "quantization.kv_cache"),
         )

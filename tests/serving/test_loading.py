@@ -253,7 +253,7 @@ def test_the_int8_head_reaches_a_class_that_builds_its_head_dense(engines):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"activation": "fp8"}, "the keys activations, head, fuse, recipe"),
+        ({"activation": "fp8"}, "the keys activations, head, fuse, quantize_drafter, recipe"),
         ("fp8", "takes an object"),
         ({"activations": "int8"}, "'activations' .* must be fp8"),
         ({"head": ["int8"]}, "'head' .* must be int8"),
