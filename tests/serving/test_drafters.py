@@ -31,6 +31,7 @@ OWN_SIZES = {
     "qwen3_5_text": {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
 }
 
+DRAFT_VOCABULARY = 192  # of EAGLE-3
 DRAFT_RECIPE = "int4-g128-sym"
 
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="an engine with a GPU does more")
@@ -148,9 +149,10 @@ def write_pair_with_own_head(folder, method):
         tensors |= {key: each.repeat(1, 2) for key, each in tensors.items() if re.search("[qkv]_proj", key)}
         tensors["midlayer.hidden_norm.weight"] = tensors["norm.weight"].clone()
         tensors["fc.weight"] = torch.eye(WIDTH, 3 * WIDTH).half()
-        tensors["d2t"] = torch.zeros(VOCABULARY, dtype=torch.int64)
-        tensors["t2d"] = torch.ones(VOCABULARY, dtype=torch.bool)
-        change_config(drafter, draft_vocab_size=VOCABULARY)
+        tensors["d2t"] = torch.zeros(DRAFT_VOCABULARY, dtype=torch.int64)
+        tensors["t2d"] = torch.arange(VOCABULARY) < DRAFT_VOCABULARY
+        head = tensors["lm_head.weight"] = head[:DRAFT_VOCABULARY].clone()
+        change_config(drafter, draft_vocab_size=DRAFT_VOCABULARY)
     save_file(tensors, drafter / "model.safetensors")
     speculation = {"method": method, "model": str(drafter), "num_speculative_tokens": 3}
     return Pair(target, dense, speculation, False, weight, head)
@@ -164,6 +166,7 @@ def engine_options(pair, head, **others):
 def load_both(pair, options, rank=0, ranks=1):
     """Load the target, and then the drafter by the speculator of the GPU's model runner. Return both, and the config."""
     from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.model_loader.utils import process_weights_after_loading
     from vllm.utils.import_utils import resolve_obj_by_qualname
 
     VllmConfig._validate_model_runner = lambda self: None  # it refuses speculation on a CPU
@@ -172,6 +175,7 @@ def load_both(pair, options, rank=0, ranks=1):
     speculation = config.speculative_config
     architectures.use_cuda_class(speculation.draft_model_config.architectures[0])
     with set_current_vllm_config(config), architectures.without_dense_kernels():
+        process_weights_after_loading(target, config.model_config, torch.device("cpu"))
         speculator = resolve_obj_by_qualname(speculation.speculator_config.speculator_class)(config, torch.device("cpu"))
         speculator.load_model(target)
     return target, speculator.model, config
@@ -204,7 +208,8 @@ def check_drafter(pair, head):
     target, drafter, _ = load_both(pair, engine_options(pair, head))
     target_head = rounded(stored_head(pair.dense_target), head and "int8-g128-sym")
     torch.testing.assert_close(head_of(target), target_head, atol=0, rtol=0)
-    torch.testing.assert_close(head_of(drafter), rounded(target_head if pair.own_head is None else pair.own_head))
+    draft_head = rounded(target_head if pair.own_head is None else pair.own_head)
+    torch.testing.assert_close(head_of(drafter)[: len(draft_head)], draft_head)
     expected = rounded(pair.drafter_weight, None if pair.is_quantized else DRAFT_RECIPE)
     torch.testing.assert_close(layer_of(drafter), expected, atol=1e-4, rtol=1e-3)
     layers = {name: layer for name, layer in drafter.named_modules() if name.endswith(("_proj", "fc", "routed_experts"))}
@@ -246,11 +251,9 @@ def test_a_users_choice_for_the_drafter_stands(engines, options, speculation, la
 def check_reload(pair, other, head):
     """Spoil what a level-2 sleep discards, and reload from `other` by the code of the GPU's model runner."""
     from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     target, drafter, config = load_both(pair, engine_options(pair, head))
-    record_metadata_for_reloading(target)
     for parameter in (*target.parameters(), *drafter.parameters()):
         parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)
     runner = mock.MagicMock(vllm_config=config, get_model=lambda: target, get_draft_model=lambda: drafter)
