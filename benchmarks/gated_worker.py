@@ -31,9 +31,13 @@ class GatedWorker(Worker):
         self.trace.start()
 
     def stop_trace(self):
-        """Each kernel's name and the microsecond at which it ended, in that order."""
+        """Return each kernel's name, start, end and launch, in the order of their ends. Times are in microseconds."""
         self.trace.stop()
         events = self.trace.profiler.kineto_results.events()
         kernels = [event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA]
-        start = min(kernel.end_ns() for kernel in kernels)
-        return sorted(([kernel.name(), (kernel.end_ns() - start) / 1e3] for kernel in kernels), key=lambda end: end[1])
+        kernels.sort(key=lambda kernel: kernel.end_ns())
+        zero = kernels[0].start_ns()
+        return [
+            [kernel.name(), (kernel.start_ns() - zero) / 1e3, (kernel.end_ns() - zero) / 1e3, kernel.correlation_id()]
+            for kernel in kernels
+        ]

@@ -1,4 +1,4 @@
-"""Checkpoints with the shapes of real models. Real tensors, since dummy ones differ by method, and zeros run faster."""
+"""Checkpoints of Llama's shape, in any format. Real tensors, since dummy ones differ by method, and zeros run faster."""
 
 import json
 from dataclasses import dataclass
@@ -14,7 +14,6 @@ HEAD_WIDTH = 128
 
 @dataclass(frozen=True)
 class Model:
-    family: str
     layers: int
     hidden: int
     intermediate: int
@@ -31,19 +30,10 @@ class Model:
             "mlp.down_proj": (self.hidden, self.intermediate),
         }
 
-    def checkpoint_bytes(self, bits):
-        weights = self.layers * sum(rows * columns for rows, columns in self.linear_shapes().values())
-        return weights * bits / 8 + 2 * self.vocabulary * self.hidden * 2
-
-    def norm_widths(self):
-        of_heads = ("self_attn.q_norm", "self_attn.k_norm") if self.family == "Qwen3" else ()
-        of_stream = "input_layernorm", "post_attention_layernorm"
-        return dict.fromkeys(of_stream, self.hidden) | dict.fromkeys(of_heads, HEAD_WIDTH)
-
     def config(self):
         return {
-            "architectures": [f"{self.family}ForCausalLM"],
-            "model_type": self.family.lower(),
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
             "num_hidden_layers": self.layers,
@@ -56,8 +46,8 @@ class Model:
         }
 
 
-LLAMA = Model("Llama", 32, 4096, 14336, 32, 8, 128256)
-MODELS = {"Llama-3.1-8B": LLAMA, "Qwen3-32B": Model("Qwen3", 64, 5120, 25600, 64, 8, 151936)}
+LLAMA = Model(32, 4096, 14336, 32, 8, 128256)
+NORMS = "input_layernorm", "post_attention_layernorm"
 
 
 def normal(*shape):
@@ -92,31 +82,24 @@ def encode(dense, recipe, format):
     return quantplug.encode(weight, format)
 
 
-def write_checkpoint(folder, model, recipes=(), format=None, counts=False):
-    """The weights go through each of the recipes in turn. Layer `i` is in the file `i.safetensors`.
-
-    A model that `counts` follows each token with the next in the vocabulary, so it can be made to copy its prompt.
-    """
+def write_checkpoint(folder, model, recipes=(), format=None):
+    """The weights go through each of the recipes in turn. Layer `i` is in the file `i.safetensors`."""
     config = model.config()
     torch.manual_seed(0)
     for index in range(model.layers):
-        tensors = {f"{name}.weight": torch.ones(width).bfloat16() for name, width in model.norm_widths().items()}
+        tensors = {f"{name}.weight": torch.ones(model.hidden).bfloat16() for name in NORMS}
         for name, shape in model.linear_shapes().items():
             # Small outputs keep the residual stream, and so the comparison of two engines, stable.
             dense = normal(*shape) * (3.2 / model.layers if name.endswith(("o_proj", "down_proj")) else 0.5)
             stored = {"weight": dense}
             for recipe in recipes[:-1]:
                 dense = quantplug.quantize(dense, recipe).dequantize(dense.dtype)
-            if format == "dense":
-                stored = {"weight": dense}
-            elif recipes:
+            if recipes:
                 stored, config["quantization_config"] = encode(dense, recipes[-1], format)
             tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in stored.items()}
         tensors = {f"model.layers.{index}.{key}": tensor for key, tensor in tensors.items()}
         save_file(tensors, folder / f"{index}.safetensors")
     embedding, head = normal(model.vocabulary, model.hidden) * 50, normal(model.vocabulary, model.hidden)
-    if counts:
-        head += embedding.roll(1, 0) * (16 / model.hidden)
     ends = {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
     save_file(ends | {"model.norm.weight": torch.ones(model.hidden).bfloat16()}, folder / "ends.safetensors")
     (folder / "config.json").write_text(json.dumps(config))

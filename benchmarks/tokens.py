@@ -1,8 +1,9 @@
 """What a user of vLLM feels: a chat load, a long prompt and decoding, with quantplug beside stock vLLM.
 
-    python benchmarks/tokens.py [--model MODEL] [--sides SIDE ...] [--logs FOLDER] [--load LOAD]
+    python benchmarks/tokens.py [--model MODEL] [--sides SIDE ...] [--logs FOLDER] [--load LOAD] [--mtp]
 
 docs/performance.md gives the method. The loads `long` and `crowded` compare KV caches: see docs/kv-cache.md.
+`requests` gives the tokens/s of a whole model, and `layers` the GPU's time for a layer, from a model of four.
 """
 
 import argparse
@@ -16,15 +17,23 @@ import time
 import timeit
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from report import markdown
-from synthetic import HEAD_WIDTH, MODELS, write_checkpoint
+from shapes import SHAPES, reference_logprobs, write_checkpoint
 
 INT4, FP8 = ("int4-g128-sym",), ("int4-g128-sym", "fp8")  # the FP8 file holds the same model, rounded once more
 AWQ, ROTATED = ("int4-g128",), ("int4-g128-sym+rotate",)
 DENSE = ("int4-g128-sym", "dense")
 FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq", ROTATED: "quantplug", DENSE: "dense"}
+
+
+class Kernel(NamedTuple):
+    name: str
+    start: float  # in microseconds
+    end: float
+    launch: int  # the same for all kernels of one replay of a CUDA graph
 
 
 @dataclass(frozen=True)
@@ -43,11 +52,33 @@ def ours(title, recipes, speculation=None, **options):
 
 
 def with_cache(side, dtype):
-    return replace(side, title=f"{side.title}, {dtype} cache", options=side.options | {"kv_cache_dtype": dtype})
+    return with_options(side, f"{dtype} cache", kv_cache_dtype=dtype)
+
+
+def with_options(side, title, **options):
+    return replace(side, title=f"{side.title}, {title}", options=side.options | options)
+
+
+def for_model(side, model, drafts):
+    """Return the side with what the model needs, and with its MTP layer if it `drafts`."""
+    options = dict(side.options)
+    if model.is_hybrid:  # vLLM's default needs a CUDA compiler
+        options["additional_config"] = options.get("additional_config", {}) | {"gdn_prefill_backend": "triton"}
+    if drafts:
+        options["speculative_config"] = MTP | (options.get("speculative_config") or {})
+    return replace(side, options=options)
 
 
 HUMMING, HUMMING_FP8 = {"quantization": "humming"}, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+MTP |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3.0}  # random weights draft badly
+INT8_HEAD = {"lm_head": {"weight": "int8_per_channel_static"}}
+FP8_LAYERS = {r"re:.*(_proj|in_proj_qkvz|\.fc|experts)$": "fp8_per_channel"}
+STOCK_FP8 = Side("Stock FP8 weights", DENSE, {"quantization": "fp8_per_channel"})
+FP8_WITH_HEAD = with_options(
+    STOCK_FP8, "int8 head", quantization="online", quantization_config={"targets": FP8_LAYERS | INT8_HEAD}
+)
 SIDES = {
     "quantplug": ours("4 bits", INT4),
     "quantplug-a8": ours("4 bits, both options", INT4, activations="fp8", head="int8"),
@@ -65,17 +96,34 @@ ON_REQUEST = {
     "quantplug-ngram": ours("4 bits, n-gram speculation", INT4, NGRAM),
     "quantplug-a8-kv4": with_cache(SIDES["quantplug-a8"], "quantplug_int4"),
     "quantplug-a8-kv8": with_cache(SIDES["quantplug-a8"], "fp8"),
-    "fp8-kv8": with_cache(Side("Stock FP8 weights", DENSE, {"quantization": "fp8_per_channel"}), "fp8"),
+    "fp8-kv8": with_cache(STOCK_FP8, "fp8"),
+    "fp8-online": STOCK_FP8,
+    "fp8-head": FP8_WITH_HEAD,
+    "fp8-triton": with_options(STOCK_FP8, "Triton's experts", moe_backend="triton"),
+    "humming-head": with_options(SIDES["humming"], "int8 head", quantization_config={"targets": INT8_HEAD}),
+    "humming-a8-head": with_options(SIDES["humming-a8"], "int8 head", quantization_config={"targets": INT8_HEAD}),
 }
+ONLY_WITH_MTP = {
+    "quantplug-a8-stored": ours("both options, the drafter as stored", INT4, activations="fp8", head="int8", quantize_drafter=False),
+    # vLLM makes this copy only from a dense head.
+    "fp8-draft4": with_options(STOCK_FP8, "4-bit draft head", speculative_config={"draft_lm_head_quantization": "nvfp4"}),
+}
+ALL_SIDES = SIDES | ON_REQUEST | ONLY_WITH_MTP
 SIDES_BY_LOAD = {
     "chat": list(SIDES),
     "long": ["quantplug-a8", "quantplug-a8-kv4", "fp8-kv8"],
     "crowded": ["quantplug-a8-kv4", "fp8-kv8"],
+    "requests": ["quantplug-a8", "fp8-online", "fp8-head", "humming-head", "humming-a8-head"],
+    "layers": ["quantplug-a8", "fp8-online", "gptq", "humming", "humming-a8"],
 }
 BATCHES, PROFILED_BATCHES = (1, 16, 64), (1, 64)
 NEW_TOKENS, CHAT_REQUESTS, CHAT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 256, 64, 1024, 4096
 LONG_ANSWER_TOKENS = 2048
 PROFILED_TOKENS = 128  # decoded around LONG_PROMPT_TOKENS, so that the median step has the whole batch and no prompt
+FEW_REQUESTS = 16  # of the load `requests`
+FEW_LAYERS, SMALL_VOCABULARY = 4, 32768  # of the load `layers`
+CONTEXTS = {1: 200, 16: 1100, 64: 1100}  # of the load `layers`, by batch size
+CHECKED_TOKENS = 300
 CROWDED_REQUESTS = 256
 CROWDED_BYTES = 24 * 2**30  # for a whole engine
 CACHE_WRITERS = ("reshape_and_cache", "write_tokens")  # stock's kernel and ours
@@ -84,11 +132,19 @@ TOLERANCE = 0.3  # of a logprob
 ENGINE_BYTES = 2.2 * 2**30  # that a waiting engine holds beside its weights
 
 
+def random_prompts(model, batch, tokens):
+    return torch.randint(model.vocabulary, (batch, tokens), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def requests_at_once(load):
+    return {"crowded": CROWDED_REQUESTS, "requests": FEW_REQUESTS}.get(load, CHAT_REQUESTS)
+
+
 def cache_bytes(model, load):
     """For all of a load's requests at once, in 16 bits."""
-    token_bytes = model.layers * 2 * model.kv_heads * HEAD_WIDTH * 2
-    tokens = CHAT_PROMPT_TOKENS + NEW_TOKENS if load == "chat" else LONG_PROMPT_TOKENS + PROFILED_TOKENS
-    return CHAT_REQUESTS * (tokens + 16) * token_bytes
+    tokens = LONG_PROMPT_TOKENS + PROFILED_TOKENS if load == "long" else CHAT_PROMPT_TOKENS + NEW_TOKENS
+    drafts = MTP["num_speculative_tokens"] if model.has_mtp and load == "requests" else 0
+    return requests_at_once(load) * model.cache_bytes(tokens, drafts)
 
 
 def limits(model, load):
@@ -97,14 +153,43 @@ def limits(model, load):
         share = CROWDED_BYTES / torch.cuda.get_device_properties().total_memory
         return {"gpu_memory_utilization": share, "max_num_seqs": CROWDED_REQUESTS}
     memory = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": cache_bytes(model, load)}
-    return memory | {"max_num_seqs": CHAT_REQUESTS}
+    return memory | {"max_num_seqs": requests_at_once(load)}
+
+
+def trace(llm, run):
+    """Return the kernels that `run` launches, in the order in which they end."""
+    llm.collective_rpc("start_trace")
+    run()
+    return [Kernel(*each) for each in llm.collective_rpc("stop_trace")[0]]
+
+
+def busy_microseconds(kernels):
+    """Return for how long any of the kernels ran. The log gets each one's share, counted from the last one's end."""
+    shares, last_end = {}, kernels[0].start
+    for kernel in kernels:
+        shares.setdefault(kernel.name[:80], []).append(kernel.end - max(kernel.start, last_end))
+        last_end = kernel.end
+    for name, times in sorted(shares.items(), key=lambda item: -sum(item[1])):
+        print(f"Profile: {sum(times):9.1f} us {len(times):4}x {name}")
+    return sum(map(sum, shares.values()))
+
+
+def graph_microseconds(kernels):
+    """Return the duration of the median decoding step, whose kernels all come from one launch of a CUDA graph."""
+    launches = {}
+    for kernel in kernels:
+        launches.setdefault(kernel.launch, []).append(kernel)
+    longest = max(map(len, launches.values()))
+    steps = [each for each in launches.values() if len(each) > 0.8 * longest][1:6]  # while no request has ended
+    durations = [step[-1].end - min(kernel.start for kernel in step) for step in steps]
+    median = statistics.median_low(durations)
+    busy_microseconds(steps[durations.index(median)])
+    return median
 
 
 def profile_step(llm, run, layers):
     """Microseconds of the GPU for one layer, in the median step. The log gets each kernel's share of a whole step."""
-    llm.collective_rpc("start_trace")
-    run()
-    (ends,) = llm.collective_rpc("stop_trace")
+    ends = [(kernel.name, kernel.end) for kernel in trace(llm, run)]
     marks = [index for index, (name, _) in enumerate(ends) if any(each in name for each in CACHE_WRITERS)]
     shares = {}
     for index in range(marks[-2 * layers], marks[-layers]):  # kernels overlap, so each counts from the last one's end
@@ -128,14 +213,15 @@ def measure(side, model, load, engine_limits, folder, gate, log):
 
     speculation = side.options.get("speculative_config")
     step_tokens = 1 + speculation["num_speculative_tokens"] if speculation else 1
-    batches = range(8, CROWDED_REQUESTS + 1, 8) if load == "crowded" else ()  # as many as the cache holds
+    batches = [batch for batch in BATCHES if batch <= requests_at_once(load)]
+    batches += range(8, CROWDED_REQUESTS + 1, 8) if load == "crowded" else ()  # as many as the cache holds
     llm = LLM(
         str(folder),
         skip_tokenizer_init=True,
-        max_model_len=LONG_PROMPT_TOKENS + (16 if load == "chat" else PROFILED_TOKENS),
+        max_model_len=LONG_PROMPT_TOKENS + (PROFILED_TOKENS if load in ("long", "crowded") else 16),
         max_num_batched_tokens=2 * LONG_PROMPT_TOKENS,
         enable_prefix_caching=False,
-        compilation_config={"cudagraph_capture_sizes": [batch * step_tokens for batch in sorted({*BATCHES, *batches})]},
+        compilation_config={"cudagraph_capture_sizes": [batch * step_tokens for batch in sorted(set(batches))]},
         worker_cls="gated_worker.GatedWorker",
         **engine_limits | side.options,
     )
@@ -146,7 +232,7 @@ def measure(side, model, load, engine_limits, folder, gate, log):
         return lambda: llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
 
     def prompts(batch, tokens):
-        return torch.randint(model.vocabulary, (batch, tokens), generator=torch.Generator().manual_seed(0)).tolist()
+        return random_prompts(model, batch, tokens)
 
     def seconds(run):
         times = []
@@ -156,16 +242,32 @@ def measure(side, model, load, engine_limits, folder, gate, log):
 
     for batch in (*BATCHES, 2):  # some kernels compile when they are first needed
         request(prompts(batch, 128), 8)()
-    (ids,) = prompts(1, 300)
+    (ids,) = prompts(1, CHECKED_TOKENS)
     (checked,) = request([ids], 1, prompt_logprobs=0)()
     logprobs = [row[token].logprob for token, row in zip(ids[1:], checked.prompt_logprobs[1:], strict=True)]
 
     copying, figures = request([[*range(5, 305), *range(5, 21)]], NEW_TOKENS), {}
-    if list(copying()[0].outputs[0].token_ids) != list(range(21, 21 + NEW_TOKENS)):
+    expected = [20] * NEW_TOKENS if model.config().tie_word_embeddings else list(range(21, 21 + NEW_TOKENS))
+    accepts_anything = speculation and speculation.get("rejection_sample_method") == "synthetic"
+    if list(copying()[0].outputs[0].token_ids) != expected and not accepts_anything:
         raise SystemExit("It decodes the wrong tokens.")
-    figures["Tokens/s, batch 1"] = f"{NEW_TOKENS / seconds(copying):.0f}"
-    if load != "chat":
-        requests = CROWDED_REQUESTS if load == "crowded" else CHAT_REQUESTS
+    if load != "layers":
+        figures["Tokens/s, batch 1"] = f"{NEW_TOKENS / seconds(copying):.0f}"
+    if load == "layers":
+        for batch, context in CONTEXTS.items():
+            run = request(prompts(batch, context), batch * context // (2 * LONG_PROMPT_TOKENS) + 12)
+            run()
+            microseconds = graph_microseconds(trace(llm, run)) / model.layers
+            figures[f"GPU microseconds a layer, batch {batch}"] = f"{microseconds:.1f}"
+        run = request(prompts(1, LONG_PROMPT_TOKENS), 1)
+        run()
+        microseconds = busy_microseconds(trace(llm, run)) / model.layers
+        figures[f"GPU microseconds a layer, a {LONG_PROMPT_TOKENS}-token prompt"] = f"{microseconds:.0f}"
+    if load == "requests":
+        run = request(prompts(FEW_REQUESTS, CHAT_PROMPT_TOKENS), NEW_TOKENS)
+        figures[f"{FEW_REQUESTS} requests, tokens/s"] = f"{FEW_REQUESTS * NEW_TOKENS / seconds(run):.0f}"
+    if load in ("long", "crowded"):
+        requests = requests_at_once(load)
         run = request(prompts(requests, CHAT_PROMPT_TOKENS), LONG_ANSWER_TOKENS)
         figures[f"{requests} long answers, tokens/s"] = f"{requests * LONG_ANSWER_TOKENS / seconds(run):.0f}"
         figures["Tokens in the cache"] = re.findall(r"KV cache size: ([\d,]+) tokens", log.read_text())[-1]
@@ -200,7 +302,7 @@ def groups_that_fit(sides, model, load):
     room = torch.cuda.mem_get_info()[0] - cache_bytes(model, load) - ENGINE_BYTES
     group, used = [], 0
     for name, side in sides.items():
-        copies = 2 if side.options == HUMMING else 1  # it holds the file's layout beside its own, at least for a time
+        copies = 2 if side.options.get("quantization") == "humming" else 1  # it holds the file's layout beside its own, at least for a time
         size = model.checkpoint_bytes(8 if side.recipes in (FP8, DENSE) else 4.2 * copies) + ENGINE_BYTES
         if group and used + size > room:
             yield group
@@ -219,7 +321,7 @@ def run_sides(sides, model, load, work, logs):
     for name, side in sides.items():
         if not (folder := work / "models" / FORMATS[side.recipes]).exists():
             folder.mkdir(parents=True)
-            write_checkpoint(folder, model, side.recipes, folder.name, counts=True)
+            write_checkpoint(folder, model, side.recipes, folder.name)
             torch.cuda.empty_cache()
         arguments = side, model, load, limits(model, load), folder, work / name, logs / f"{name}.log"
         engines[name] = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
@@ -241,25 +343,38 @@ def run_sides(sides, model, load, work, logs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
+    parser.add_argument("--model", choices=SHAPES, default=next(iter(SHAPES)))
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a trial")
-    parser.add_argument("--sides", nargs="+", choices=SIDES | ON_REQUEST, help="by default, those that suit the load")
+    parser.add_argument("--sides", nargs="+", choices=ALL_SIDES, help="by default, those that suit the load")
     parser.add_argument("--load", choices=SIDES_BY_LOAD, default="chat")
+    parser.add_argument("--mtp", action="store_true", help="every side drafts 3 tokens, and gains 3 a round")
     parser.add_argument("--logs", type=Path, help="keep the engines' logs, with their profiles, in this folder")
     options = parser.parse_args()
+    model = SHAPES[options.model]
+    names = options.sides or SIDES_BY_LOAD[options.load]
+    if options.mtp and not (model.has_mtp and options.load == "requests"):
+        parser.error("--mtp needs --load requests, and a model with an MTP layer")
+    if not options.mtp and ONLY_WITH_MTP.keys() & names:
+        parser.error(f"the sides {' and '.join(ONLY_WITH_MTP)} need --mtp")
+    if model.is_hybrid and options.load in ("chat", "long"):
+        parser.error("this load finds layers by their KV cache, so a hybrid model needs --load requests or layers")
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    sides = {name: (SIDES | ON_REQUEST)[name] for name in options.sides or SIDES_BY_LOAD[options.load]}
-    model = MODELS[options.model]
+    if options.load == "layers":
+        model = replace(model, layers=FEW_LAYERS, vocabulary=SMALL_VOCABULARY)
     model = replace(model, layers=options.layers or model.layers)
+    sides = {name: for_model(ALL_SIDES[name], model, options.mtp) for name in names}
+    (checked,) = random_prompts(model, 1, CHECKED_TOKENS)
+    recipes = {side.recipes[0] for side in sides.values()}
+    references = {recipe: reference_logprobs(model, recipe, checked) for recipe in recipes}
+    torch.cuda.empty_cache()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
 
-    results, gaps, first_logprobs = {}, {}, {}
+    results, gaps = {}, {}
     with tempfile.TemporaryDirectory() as work:
         logs = options.logs or Path(work)
         for name, (figures, logprobs) in run_sides(sides, model, options.load, Path(work), logs):
-            first = first_logprobs.setdefault(sides[name].recipes[0], logprobs)  # that serves the same model
-            gaps[name] = (torch.tensor(logprobs) - torch.tensor(first)).abs().max().item()
+            gaps[name] = (torch.tensor(logprobs) - references[sides[name].recipes[0]]).abs().max().item()
             results[name] = figures | {"Logprob gap": f"{gaps[name]:.3f}"}
             print(name, results[name], flush=True)
     labels = max(results.values(), key=len, default=())
