@@ -51,6 +51,7 @@ class Shape:
         """Return the model in float32, with its parameters on the meta device."""
         with init_empty_weights(include_buffers=False):
             model = AutoModelForCausalLM.from_config(self.config(), dtype=torch.float32, experts_implementation="eager")
+        model.tie_weights()
         return model.eval().requires_grad_(False)
 
     def checkpoint_bytes(self, bits):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import architectures
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from shapes import SHAPES, reference_logprobs, write_checkpoint
 from tokens import DENSE, INT4
 from transformers import AutoModelForCausalLM
@@ -45,6 +46,8 @@ def test_a_shape_has_the_size_of_its_model(name, billions):
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_reference_is_the_model_of_the_dense_files(name, tmp_path):
     write_checkpoint(tmp_path, toy(name), DENSE, "dense")
+    tensors = {key: tensor for file in tmp_path.glob("*.safetensors") for key, tensor in load_file(file).items()}
+    save_file(tensors, tmp_path / "model.safetensors")  # transformers reads several files only by an index
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     expected = logits_of(model, IDS)[:-1].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
     torch.testing.assert_close(reference_logprobs(toy(name), INT4[0], IDS), expected, atol=1e-4, rtol=0)
@@ -54,7 +57,7 @@ def compare_in_vllm(folder):
     """Return, by shape, the tensors in which our model of the 4-bit files differs from stock's of the dense ones."""
     options = {"additional_config": {"gdn_prefill_backend": "triton"}}
     faults = {}
-    for name in SHAPES:
+    for name in reversed(SHAPES):  # a mixture comes first, so that vLLM makes the group of ranks for experts
         ours = architectures.load(folder / name / "gptq", 0, 1, quantization="quantplug", **options)
         stock = architectures.load(folder / name / "dense", 0, 1, **options)
         held = architectures.held_weights(ours)

@@ -26,7 +26,7 @@ from quantplug.serving.options import Options
 
 logger = logging.getLogger(__name__)
 
-DRAFT_SCHEME = parse_recipe("int4-g128-sym")  # docs/performance.md compares it with others
+DRAFT_SCHEME = parse_recipe("int4-g128")  # docs/performance.md compares it with others
 _METHODS = ("mtp", "eagle", "eagle3", "draft_model")  # the classes of others multiply by their layers' dense weights
 _DENSE_METHODS = (UnquantizedEmbeddingMethod, UnquantizedLinearMethod)
 _HEAD_NAMES = ("lm_head", "shared_head.head")

@@ -32,7 +32,7 @@ OWN_SIZES = {
 }
 
 DRAFT_VOCABULARY = 192  # of EAGLE-3
-DRAFT_RECIPE = "int4-g128-sym"
+DRAFT_RECIPE = "int4-g128"
 
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="an engine with a GPU does more")
 each_case = pytest.mark.parametrize(
