@@ -100,7 +100,9 @@ def main():
         cases = {"head": dense_states, "head and layers": final_states(drafter, ids, mask, target_logits)}
         for part, states in cases.items():
             counts = accepted(states, head, target_logits)
-            rows.append([f"`{recipe}` {part}", *percentages(counts, lengths), *percentages(counts - dense, lengths, "+")])
+            rows.append(
+                [f"`{recipe}` {part}", *percentages(counts, lengths), *percentages(counts - dense, lengths, "+")]
+            )
     print(f"\n{options.drafter} drafts for {options.target}: {len(lengths)} answers, {lengths.sum()} tokens\n")
     print(markdown(["Drafter", "Greedy, %", "Sampled, %", "Greedy, change", "Sampled, change"], rows))
 

@@ -63,10 +63,14 @@ class Shape:
         """Return about how much one request of so many tokens needs, with a KV cache of 16 bits."""
         sizes = self.sizes
         linear_layers = self.config().layer_types.count(LINEAR) if self.is_hybrid else 0
-        token_bytes = (self.layers - linear_layers + bool(drafts)) * 2 * sizes["num_key_value_heads"] * sizes["head_dim"] * 2
+        token_bytes = (
+            (self.layers - linear_layers + bool(drafts)) * 2 * sizes["num_key_value_heads"] * sizes["head_dim"] * 2
+        )
         if not linear_layers:
             return (tokens + 16) * token_bytes
-        state_bytes = sizes["linear_num_value_heads"] * sizes["linear_key_head_dim"] * sizes["linear_value_head_dim"] * 4
+        state_bytes = (
+            sizes["linear_num_value_heads"] * sizes["linear_key_head_dim"] * sizes["linear_value_head_dim"] * 4
+        )
         # vLLM makes a block of keys as large as a state, and pads its groups of layers to one size.
         return int(1.2 * ((tokens + 1024) * token_bytes + linear_layers * state_bytes * (1 + drafts)))
 
@@ -80,7 +84,12 @@ class Shape:
 
 
 def attention(hidden, heads, kv_heads, head_width):
-    return {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_width}
+    return {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_width,
+    }
 
 
 def delta_net(value_heads):
@@ -100,7 +109,9 @@ GEMMA_FACTORS |= {"self_attn.q_norm.weight": 1 / 16}
 SHAPES = {
     "Llama-3.1-8B": Shape("llama", 32, 128256, attention(4096, 32, 8, 128) | {"intermediate_size": 14336}),
     "Qwen3-32B": Shape("qwen3", 64, 151936, attention(5120, 64, 8, 128) | {"intermediate_size": 25600}),
-    "Qwen3-30B-A3B": Shape("qwen3_moe", 48, 151936, attention(2048, 32, 4, 128) | experts(128, 768) | {"norm_topk_prob": True}),
+    "Qwen3-30B-A3B": Shape(
+        "qwen3_moe", 48, 151936, attention(2048, 32, 4, 128) | experts(128, 768) | {"norm_topk_prob": True}
+    ),
     "Qwen3.5-27B": Shape(
         "qwen3_5_text",
         64,
@@ -222,7 +233,9 @@ def write_checkpoint(folder, shape, recipes, format):
     """Write the shape's model, whose weights go through each of the recipes in turn."""
     model = shape.empty_model()
     for index, layer in enumerate(model.model.layers):
-        tensors = {f"model.layers.{index}.{name}": each for name, each in draw_layer(shape, model, layer, index).items()}
+        tensors = {
+            f"model.layers.{index}.{name}": each for name, each in draw_layer(shape, model, layer, index).items()
+        }
         stored, stated = encode_layer(shape, tensors, recipes, format)
         save_file(stored, folder / f"{index}.safetensors")
     if shape.has_mtp:

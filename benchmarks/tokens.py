@@ -104,9 +104,13 @@ ON_REQUEST = {
     "humming-a8-head": with_options(SIDES["humming-a8"], "int8 head", quantization_config={"targets": INT8_HEAD}),
 }
 ONLY_WITH_MTP = {
-    "quantplug-a8-stored": ours("both options, the drafter as stored", INT4, activations="fp8", head="int8", quantize_drafter=False),
+    "quantplug-a8-stored": ours(
+        "both options, the drafter as stored", INT4, activations="fp8", head="int8", quantize_drafter=False
+    ),
     # vLLM makes this copy only from a dense head.
-    "fp8-draft4": with_options(STOCK_FP8, "4-bit draft head", speculative_config={"draft_lm_head_quantization": "nvfp4"}),
+    "fp8-draft4": with_options(
+        STOCK_FP8, "4-bit draft head", speculative_config={"draft_lm_head_quantization": "nvfp4"}
+    ),
 }
 ALL_SIDES = SIDES | ON_REQUEST | ONLY_WITH_MTP
 SIDES_BY_LOAD = {
@@ -302,7 +306,9 @@ def groups_that_fit(sides, model, load):
     room = torch.cuda.mem_get_info()[0] - cache_bytes(model, load) - ENGINE_BYTES
     group, used = [], 0
     for name, side in sides.items():
-        copies = 2 if side.options.get("quantization") == "humming" else 1  # it holds the file's layout beside its own, at least for a time
+        copies = (
+            2 if side.options.get("quantization") == "humming" else 1
+        )  # it holds the file's layout beside its own, at least for a time
         size = model.checkpoint_bytes(8 if side.recipes in (FP8, DENSE) else 4.2 * copies) + ENGINE_BYTES
         if group and used + size > room:
             yield group

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from shapes import SHAPES, reference_logprobs, write_checkpoint
-from tokens import DENSE, INT4
+from tokens import DENSE, INT4, Kernel, busy_microseconds, graph_microseconds
 from transformers import AutoModelForCausalLM
 
 from tests.engines import logits_of
@@ -53,6 +53,16 @@ def test_the_reference_is_the_model_of_the_dense_files(name, tmp_path):
     torch.testing.assert_close(reference_logprobs(toy(name), INT4[0], IDS), expected, atol=1e-4, rtol=0)
 
 
+def test_a_steps_time_is_that_of_the_median_graph():
+    """Each replay has three kernels that overlap. The first replay, and a kernel outside them, do not count."""
+    kernels = [Kernel("sample", 0, 1, launch=0)]
+    for launch, step in enumerate((50, 3, 2, 4), 1):
+        starts = [1000 * launch + index * step for index in range(3)]
+        kernels += [Kernel("gemm", start, start + 2 * step, launch) for start in starts]
+    assert graph_microseconds(kernels) == 12
+    assert busy_microseconds(kernels) == 1 + 4 * (50 + 3 + 2 + 4)
+
+
 def compare_in_vllm(folder):
     """Return, by shape, the tensors in which our model of the 4-bit files differs from stock's of the dense ones."""
     options = {"additional_config": {"gdn_prefill_backend": "triton"}}
@@ -62,7 +72,9 @@ def compare_in_vllm(folder):
         stock = architectures.load(folder / name / "dense", 0, 1, **options)
         held = architectures.held_weights(ours)
         faults[name] = [
-            key for key, dense in stock.named_parameters() if not torch.allclose(held[key].float(), dense.float(), rtol=0.01)
+            key
+            for key, dense in stock.named_parameters()
+            if not torch.allclose(held[key].float(), dense.float(), rtol=0.01)
         ]
     return faults
 

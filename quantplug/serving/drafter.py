@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from quantplug.kernels import Spec
 from quantplug.quantizers.recipes import parse_recipe
@@ -122,7 +122,11 @@ def _reason_to_keep_weight(head: Any, is_shared: bool) -> str | None:
     """Return why a copy of this head is of no use, or None. Of quantized heads, only the target's wide one gets one."""
     loader = loader_of(head)
     if loader is None:
-        return None if isinstance(getattr(head, "quant_method", None), _DENSE_METHODS) else "it is no dense layer of vLLM's"
+        return (
+            None
+            if isinstance(getattr(head, "quant_method", None), _DENSE_METHODS)
+            else "it is no dense layer of vLLM's"
+        )
     if not loader.parts:
         return "it has no weights"
     if not is_shared:

@@ -14,6 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.ir import ops  # noqa: F401 (registers them)
 from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization import DEPRECATED_QUANTIZATION_METHODS, QUANTIZATION_METHODS
 from vllm.model_executor.layers.quantization.dequant_linear import bf16_linear
 from vllm.model_executor.model_loader import DefaultModelLoader, reload
@@ -121,6 +122,15 @@ def test_exempt_from_layerwise_reload_and_call_after_every_load():
     assert [layer.weight.is_meta for layer in model] == [False, True]
     reload.finalize_layerwise_reload(model, None)
     assert calls == [1]
+
+
+def test_wrap_head_projection():
+    """tests/serving/test_drafters.py has the tests of `call_after_drafter_loads` and `call_after_target_reloads`."""
+    with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
+        processor = LogitsProcessor(2)
+    head = SimpleNamespace(tp_size=1, quant_method=SimpleNamespace(apply=lambda _head, x, bias: x + 1))
+    internals.wrap_head_projection(processor, lambda stock, *arguments: -stock(*arguments))
+    assert processor(head, torch.ones(1, 2)).tolist() == [[-2, -2]]
 
 
 def test_refuse_load_plans(monkeypatch):

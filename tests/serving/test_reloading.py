@@ -234,7 +234,9 @@ def sleep_and_wake(engine, level):
 
     def addresses(model):
         copies = [
-            layer.quant_method._copy for layer in model.modules() if hasattr(getattr(layer, "quant_method", 0), "_copy")
+            layer.quant_method._copy._host
+            for layer in model.modules()
+            if hasattr(getattr(layer, "quant_method", 0), "_copy")
         ]
         return [p.data_ptr() for module in (model, *copies) for p in module.parameters() if p.numel()]
 
