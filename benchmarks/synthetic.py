@@ -1,4 +1,4 @@
-"""Checkpoints of Llama's shape, in any format. Real tensors, since dummy ones differ by method, and zeros run faster."""
+"""Checkpoints of Llama's shape. Real tensors, since dummy ones differ by method, and zeros run faster."""
 
 import json
 from dataclasses import dataclass

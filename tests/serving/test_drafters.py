@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -32,6 +33,7 @@ OWN_SIZES = {
 }
 
 DRAFT_VOCABULARY = 192  # of EAGLE-3
+RELOADS_MTP = not version("vllm").startswith("0.35")  # vLLM reloads no other drafter
 DRAFT_RECIPE = "int4-g128"
 
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="an engine with a GPU does more")
@@ -133,7 +135,7 @@ def write_pair(folder, kind, is_quantized):
 
 
 def write_pair_with_own_head(folder, method):
-    """Write a GPTQ Llama, and a dense drafter whose head is a little off the target's: EAGLE-3, or a model of a layer."""
+    """Write a GPTQ Llama, and a dense drafter with a head of its own: EAGLE-3, or a model of one layer."""
     random_model("llama", 4).save_pretrained(dense := folder / "dense")  # EAGLE-3 reads three of its layers
     target = write_quantized(dense, folder / "target", lambda _: True)
     tensors = {key: tensor.clone() for key, tensor in load_file(dense / "model.safetensors").items()}
@@ -164,7 +166,7 @@ def engine_options(pair, head, **others):
 
 
 def load_both(pair, options, rank=0, ranks=1):
-    """Load the target, and then the drafter by the speculator of the GPU's model runner. Return both, and the config."""
+    """Load the target, and the drafter by the GPU's own speculator. Return both, and the config."""
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.model_loader.utils import process_weights_after_loading
     from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -263,7 +265,7 @@ def check_reload(pair, other, head):
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     target, drafter, config = load_both(pair, engine_options(pair, head))
-    for parameter in (*target.parameters(), *drafter.parameters()):
+    for parameter in (*target.parameters(), *(drafter.parameters() if RELOADS_MTP else ())):
         parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)
     runner = mock.MagicMock(vllm_config=config, get_model=lambda: target, get_draft_model=lambda: drafter)
     runner.on_target_weights_replaced = lambda: GPUModelRunner.on_target_weights_replaced(runner)
@@ -272,7 +274,7 @@ def check_reload(pair, other, head):
     target_head = rounded(stored_head(other.dense_target), head and "int8-g128-sym")
     torch.testing.assert_close(head_of(target), target_head, atol=0, rtol=0)
     torch.testing.assert_close(head_of(drafter), rounded(target_head))
-    torch.testing.assert_close(layer_of(drafter), rounded(other.drafter_weight))
+    torch.testing.assert_close(layer_of(drafter), rounded((other if RELOADS_MTP else pair).drafter_weight))
 
 
 @without_gpu
@@ -287,8 +289,8 @@ def speculate(pair, options):
     """Return the greedy tokens and the share of accepted drafts: at first, after a reload, and after each sleep."""
     from vllm import SamplingParams
 
-    # vLLM reloads a drafter only from the target's files.
-    kept = {} if pair.speculation["method"] == "mtp" else {"sleep_preserve_parameter_names": ["draft.*"]}
+    is_reloaded = RELOADS_MTP and pair.speculation["method"] == "mtp"
+    kept = {} if is_reloaded else {"sleep_preserve_parameter_names": ["draft.*"]}
     engine = start_engine(pair.target, disable_log_stats=False, enable_sleep_mode=True, **kept, **options)
     sampling = SamplingParams(max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True, detokenize=False)
 
