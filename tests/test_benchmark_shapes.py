@@ -23,7 +23,7 @@ IDS = list(range(3, 250, 11))
 def toy(name):
     shape = SHAPES[name]
     sizes = {key: TOY_SIZES.get(key, size) for key, size in shape.sizes.items()}
-    return replace(shape, layers=4, vocabulary=256, sizes=sizes)
+    return replace(shape, layers=4, vocabulary=512, sizes=sizes)
 
 
 def write_both(name, folder):
