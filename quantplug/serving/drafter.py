@@ -40,6 +40,8 @@ def is_our_method(quantization: str | None) -> bool:
 def scheme_for_draft_layers(vllm_config: Any) -> Scheme | None:
     """Return the scheme for the dense layers of an engine's drafter, or None if they get no special one."""
     speculation = vllm_config.speculative_config
+    if speculation is None:  # as under `--runner draft`
+        return None
     target_method = speculation.target_model_config.quantization
     if not is_our_method(target_method) or _reason_to_keep_drafter(vllm_config):
         return None
