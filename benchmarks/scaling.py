@@ -1,6 +1,6 @@
-"""The CPU time and peak memory of calibration and `eval`, at one and ten times a size. For Linux.
+"""The CPU time and peak memory of the commands, at one and ten times a size. For Linux.
 
-python benchmarks/text_sizes.py TEXT [--suite files vocabulary eval]
+python benchmarks/scaling.py TEXT [--suite models files vocabulary eval]
 """
 
 import argparse
@@ -11,8 +11,9 @@ import tempfile
 from pathlib import Path
 
 import pandas
+import torch
 from report import markdown
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECORD_CHARACTERS = 1000
@@ -32,9 +33,9 @@ WRITERS = {
 }
 
 
-def measure(*arguments):
+def measure(*arguments, device=("--device", "cpu")):
     """Run a command on the CPU, and return its report and the cells for its seconds and megabytes."""
-    command = [sys.executable, "-c", MEASURED_COMMAND, *map(str, arguments), "--device", "cpu", "--json"]
+    command = [sys.executable, "-c", MEASURED_COMMAND, *map(str, arguments), *device, "--json"]
     report, _, usage = subprocess.check_output(command, text=True).strip().rpartition("\n")
     seconds, kibibytes = map(float, usage.split())
     print(*arguments, usage, file=sys.stderr)
@@ -93,7 +94,40 @@ def evaluation(text, folder):
     yield ["`eval` of 1 and 10 checkpoints on 512 tokens", *score(1, 512), *score(10, 512)]
 
 
-SUITES = {"files": files, "vocabulary": vocabulary, "eval": evaluation}
+def save_model_of(folder, model_type, **sizes):
+    config = AutoConfig.for_model(model_type, vocab_size=8192, num_attention_heads=4, num_key_value_heads=4, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="250MB")
+    return folder
+
+
+def models(_, folder):
+    def row(title, sources, *options):
+        """Also return the results, which a later row may take for its sources."""
+        results = [Path(tempfile.mkdtemp(dir=folder)) for _ in sources]
+        runs = (measure("quantize", *pair, *options) for pair in zip(sources, results, strict=True))
+        return [title, *(cell for _, cells in runs for cell in cells)], results
+
+    wide = {"hidden_size": 1024, "intermediate_size": 4096}
+    dense = [save_model_of(folder / f"dense-{n}", "llama", num_hidden_layers=n, **wide) for n in (4, 40)]
+    cells, fp8 = row("Quantizing 0.17 and 1.4 GB to `fp8-block`", dense, "--recipe", "fp8-block")
+    yield cells
+    cells, int4 = row("Quantizing those FP8 files to 4 bits", fp8)
+    yield cells
+    yield row("Converting those to `hqq`", int4, "--format", "hqq")[0]
+    yield ["`inspect` of those", *(cell for model in int4 for cell in measure("inspect", model, device=())[1])]
+    generating = (measure("generate", model, "--prompt-length", 4, "--max-new-tokens", 2) for model in int4)
+    yield ["`generate` of two tokens from those", *(cell for _, cells in generating for cell in cells)]
+
+    narrow = {"hidden_size": 128, "moe_intermediate_size": 64, "num_hidden_layers": 4}
+    mixtures = [save_model_of(folder / f"moe-{n}", "qwen3_moe", num_experts=n, **narrow) for n in (64, 640)]
+    yield row("Quantizing four blocks of 64 and 640 experts", mixtures)[0]
+    small = {"hidden_size": 256, "intermediate_size": 512}
+    deep = [save_model_of(folder / f"deep-{n}", "llama", num_hidden_layers=n, **small) for n in (2, 20)]
+    few_samples = "--calibration", "self", "--samples", 16, "--sample-length", 64
+    yield row("Calibrating 2 and 20 blocks", deep, *few_samples)[0]
+
+
+SUITES = {"models": models, "files": files, "vocabulary": vocabulary, "eval": evaluation}
 
 
 def main():
