@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ class Card:
     source: ModelFiles | None
     requests: Sequence[Request]  # A converted checkpoint has none.
     written: Written
-    is_drafter: bool = False
+    speculation: Mapping[str, str] | None = None  # A drafter has these keys for vLLM's speculative config.
     needs_own_code: bool = False
     divergence: Divergence | None = None
 
@@ -101,8 +101,9 @@ class Card:
     def _serving(self) -> str:
         """Return the section with the command that serves the checkpoint."""
         path = f"./{_one_line(self.name)}"
-        if self.is_drafter:
-            speculation = json.dumps({"model": path, "num_speculative_tokens": 3, "quantization": "quantplug"})
+        if self.speculation is not None:
+            usual = {"model": path, "num_speculative_tokens": 3, "quantization": "quantplug"}
+            speculation = json.dumps({**self.speculation, **usual})
             command = ["vllm", "serve", "TARGET", "--speculative-config", speculation]
         else:
             command = ["vllm", "serve", path, "--quantization", "quantplug"]

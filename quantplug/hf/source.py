@@ -20,6 +20,7 @@ from quantplug.hf.validate import dense_keys, find_faults, raise_first_fault
 from quantplug.module_names import CACHE_SCALES
 
 _DRAFTER_CLASS = re.compile("eagle|speculator|draft", re.IGNORECASE)
+_EAGLE3_NORMS = ("midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight")
 
 
 class Source(ModelConfigs):
@@ -50,6 +51,18 @@ class Source(ModelConfigs):
         # EAGLE's first release names its target's class. Its layer `fc` joins a token with the target's hidden state.
         is_named_as_target = self.has_class and any(name.endswith("ForCausalLM") for name in self.architectures)
         return is_named_as_target and not self.checkpoint.entries.keys().isdisjoint(("fc.weight", "model.fc.weight"))
+
+    @property
+    def speculation(self) -> dict[str, str] | None:
+        """Return what vLLM's speculative config must say of this drafter, or None if it is no drafter."""
+        if not self.is_drafter:
+            return None
+        keys = self.checkpoint.entries
+        if any(key.endswith(_EAGLE3_NORMS) for key in keys):
+            return {"method": "eagle3"}
+        names = " ".join(self.architectures).lower()
+        is_another_kind = _DRAFTER_CLASS.search(names) and "eagle" not in names  # vLLM tells those by their class.
+        return {} if is_another_kind else {"method": "eagle"}
 
     @property
     def has_model(self) -> bool:

@@ -107,7 +107,7 @@ def quantize_checkpoint(
         largest_shard = max(shard.stat().st_size for shard in source.checkpoint.shards)
         written = write_result(contents, format, draft, min(largest_shard, MAX_SHARD_BYTES))
         requests = [] if is_conversion else [Request(recipe, job.skip, calibration)]
-        card = Card(draft.name, source.pinned_files, requests, written, source.is_drafter, source.needs_own_code)
+        card = Card(draft.name, source.pinned_files, requests, written, source.speculation, source.needs_own_code)
         card.write(draft)
         _check_result(draft, source, job.size)
     shutil.rmtree(resume, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantplug import quantize
 from tests.checkpoints import change_tensors, write_quantized_twin
+from tests.commands import command
 from tests.engines import LOGPROB_TOLERANCE, logits_of, rounding_gap, start_engine
 
 pytestmark = pytest.mark.engine
@@ -257,6 +259,29 @@ def test_a_users_choice_for_the_drafter_stands(
     pair.speculation |= speculation
     engines.call(check_kept, pair, options, layer_recipe, head_recipe)
     assert line in engines.log
+
+
+def drafter_layer(pair):
+    _, drafter, _ = load_both(pair, engine_options(pair, None))
+    return layer_of(drafter).tolist()
+
+
+@without_gpu
+@pytest.mark.parametrize("method", ["eagle3", "eagle", "mtp"])
+def test_a_drafter_that_the_command_wrote_is_served_as_its_card_says(engines, method, tmp_path):
+    if method == "eagle3":
+        pair = write_pair_with_own_head(tmp_path, method)
+    else:
+        pair = write_pair(tmp_path, "llama" if method == "eagle" else "glm4_moe", is_quantized=False)
+    out = tmp_path / "out"
+    command("quantize", pair.speculation.get("model", pair.target), out, "--recipe", "int8-g32")
+    if method == "mtp":
+        pair.target = out
+    else:
+        pair.speculation = json.loads(shlex.split((out / "README.md").read_text().splitlines()[-1])[-1])
+        pair.speculation["model"] = str(tmp_path / pair.speculation["model"])
+    expected = quantize(pair.drafter_weight, "int8-g32").dequantize(torch.float32)
+    torch.testing.assert_close(torch.tensor(engines.call(drafter_layer, pair)), expected, atol=1e-5, rtol=0)
 
 
 def check_reload(pair, other, head):
