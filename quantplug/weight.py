@@ -130,6 +130,8 @@ class QuantWeight:
 
     def with_rotation(self, rotation: Rotation | None) -> "QuantWeight":
         """Return the same codes behind another rotation. With None, they are a plain matrix for the rotated input."""
+        if rotation is None and not self.scheme.rotation:
+            return self
         if rotation is None:
             return replace(self, scheme=self.scheme.unrotated(), input_scales=None, margins=(0, 0))
         scheme = replace(self.scheme, rotation=rotation.order)
@@ -288,6 +290,7 @@ class QuantWeight:
         def structure(weight: QuantWeight) -> tuple[object, ...]:
             return (
                 weight.scheme,
+                weight.in_features,
                 weight.scales.dtype,
                 weight.scales.shape[1],
                 None if weight.zeros is None else weight.zeros.dtype,
@@ -299,7 +302,10 @@ class QuantWeight:
 
         if self.codes.is_meta:  # the order of its columns is unknown
             return False
-        if structure(self) != structure(other) or not torch.equal(self.column_groups(), other.column_groups()):
+        if structure(self) != structure(other):
+            return False
+        is_same_index = self.column_group is other.column_group  # Comparing values would wait for the device.
+        if not (is_same_index or torch.equal(self.column_groups(), other.column_groups())):
             return False
         if self.rotation and other.rotation:
             return torch.equal(self.rotation.scales, other.rotation.scales)
@@ -325,6 +331,11 @@ def concat_rows(weights: Sequence[QuantWeight]) -> QuantWeight:
         row_group=torch.cat(row_groups) if row_groups else None,
         row_scale=torch.cat(row_scales) if row_scales else None,
     )
+
+
+def joined_if_alike(weights: Sequence[QuantWeight]) -> Sequence[QuantWeight]:
+    """Return the weights joined into one if they are alike, and else as they are. One large op beats many small."""
+    return [concat_rows(weights)] if all(map(weights[0].is_like, weights[1:])) else weights
 
 
 def split_gate_up(gate_up: QuantWeight) -> tuple[QuantWeight, QuantWeight]:

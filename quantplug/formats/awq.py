@@ -1,6 +1,6 @@
 """AWQ files in the `gemm` packing: 4-bit codes and zero-points, both packed along the outputs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Self
 
@@ -65,6 +65,10 @@ class AWQFormat(Format):
 
     def decode(self, tensors: Mapping[str, Tensor], module: str | None = None) -> QuantWeight:
         return decode_awq(tensors, self.config.default.scheme)
+
+    def joining_key(self, module: str) -> Hashable | None:
+        scheme = self.config.default.scheme
+        return None if scheme.symmetric else scheme  # or each layer's zeros tell whether it is symmetric
 
 
 def awq_layer_info(tensors: Mapping[str, Tensor], scheme: Scheme) -> LayerInfo:

@@ -1,7 +1,7 @@
 """What a format is, and the checks that formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -122,6 +122,14 @@ class Format(ABC):
         """
         weight = self.decode(tensors, module)
         return LayerInfo(weight.scheme, weight.shape)
+
+    def joining_key(self, module: str) -> Hashable | None:
+        """Return all that `decode` takes from a layer's name, or None if the layer must be decoded alone.
+
+        Layers with equal keys and shapes may be decoded as one, with each tensor joined along its `output_axis`. That
+        must give the same rows as decoding each, whenever a layer has a multiple of 32 rows.
+        """
+        return None
 
     def transpose(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the tensors that `decode` takes, from those of an expert that is stored as `[in, out]`."""

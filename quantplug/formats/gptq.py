@@ -1,7 +1,7 @@
 """GPTQ files: layouts `gptq` (v1), `gptq_v2` and `gptq_p`."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -89,6 +89,11 @@ class GPTQFormat(GPTQFamily):
             return _transposed(weight, replace(scheme, group_size=1), row_group=weight.column_groups())
         order = self._rotation_order(module, columns)
         return weight.with_rotation(plain_rotation(order, columns, weight.device)) if order else weight
+
+    def joining_key(self, module: str) -> Hashable | None:
+        candidates = tuple(self.config.candidates_for(module))
+        states_symmetry = all(settings.symmetric is not None for settings in candidates)  # or each layer's zeros tell
+        return candidates if states_symmetry and not (self.config.rotated or EMBEDDING.search(module)) else None
 
     def check_keys(self, keys: Collection[str]) -> None:
         if not self.config.rotated:

@@ -76,10 +76,11 @@ class LayerLoader(ABC, Generic[Shard]):
         with with_layer_name(self.module_name(shard)):
             if isinstance(weight, TrackedWeight):
                 self.stored_modules.update(module.name for module in weight.modules)
-                weight = weight.resolve(self.device)
+                self._keep_stored(weight, shard)
             elif isinstance(weight, Tensor) and is_code_dtype(weight.dtype):
                 raise CheckpointError(f"the weight is {weight.dtype}, but the model's config says that it is dense")
-            self._keep_slice(weight, shard)
+            else:
+                self._keep_slice(weight, shard)
         if self.state.in_engine and self._missing() is None:
             self.prepare()
 
@@ -134,6 +135,10 @@ class LayerLoader(ABC, Generic[Shard]):
     @abstractmethod
     def _prepare_parts(self, staged: nn.Module) -> tuple[Part, ...]:
         """Prepare `_slices` for their kernels, and register the resulting tensors on `staged`."""
+
+    def _keep_stored(self, weight: TrackedWeight, shard: Shard) -> None:
+        """Decode a quantized module, and keep this rank's slice of it."""
+        self._keep_slice(weight.resolve(self.device), shard)
 
     def _dummy(self, module: str, rows: int, columns: int) -> Weight:
         """Return a random weight in the form that a real one would arrive in, so that one can be loaded over it."""

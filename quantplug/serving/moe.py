@@ -1,6 +1,7 @@
 """The mixture-of-experts method of every format. layer.py tells the steps."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -15,19 +16,23 @@ from quantplug.checkpoint.targets import Role
 from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats.base import require, require_shape
 from quantplug.formats.experts import half_rows
+from quantplug.formats.joining import decode_together
 from quantplug.kernels.activations import CLAMPED_GATE
 from quantplug.layers.parts import Part, Weight, register_tensors
 from quantplug.layers.stacks import Addition, apply_stacks, prepare_stacks
+from quantplug.packing import row_chunks
 from quantplug.scheme import FLOAT_DTYPES
 from quantplug.serving.layer import LayerLoader
 from quantplug.serving.moe_activations import activation_of
 from quantplug.serving.state import ModelState
+from quantplug.serving.tracking import TrackedWeight
 from quantplug.weight import QuantWeight
 
 GATE, UP, DOWN = ("w1", "w3", "w2")  # vLLM's names for an expert's projections
 Projection = tuple[int, str]  # an expert's number among all ranks' experts, and one of those names
 
 _PLAIN_DISPATCH = ("allgather_reducescatter", "naive")
+_BATCH_VALUES = 1 << 27  # Experts are decoded whole, also for a rank's slice, so this bounds the memory that it takes.
 
 
 class QuantplugMoEMethod(FusedMoEMethodBase):
@@ -113,7 +118,10 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
 
 
 class ExpertLoader(LayerLoader[Projection]):
-    """Turns the experts of a layer into this rank's slices of them. `_slices` is keyed by `Projection`."""
+    """Turns the experts of a layer into this rank's slices of them. `_slices` is keyed by `Projection`.
+
+    Modules that can be decoded together wait there as `TrackedWeight`s, until the layer is complete.
+    """
 
     def __init__(self, layer: Any, state: ModelState, dtype: torch.dtype) -> None:
         super().__init__(layer, state, state.layer_name(layer, layer.layer_name), dtype)
@@ -198,6 +206,43 @@ class ExpertLoader(LayerLoader[Projection]):
         for shard in product(self.own_experts, self._projections):
             self.receive(self._dummy(self.module_name(shard), *self._whole_shape(shard[1])), shard)
 
+    def _keep_stored(self, weight: TrackedWeight, shard: Projection) -> None:
+        """Let a module wait for others of its kind. A recipe must see each alone, since it may scale a whole matrix."""
+        module = weight.modules[0]
+        fits = weight.is_as_stored and module.shape == self._whole_shape(shard[1])
+        if fits and module.kind is not None and not self.state.options.recipe:
+            self._slices[shard] = weight
+        else:
+            super()._keep_stored(weight, shard)
+
+    def _decode_waiting(self) -> None:
+        """Replace the modules that wait in `_slices` by this rank's slices, in batches of one projection and kind."""
+        waiting: defaultdict[tuple[str, Hashable], list[tuple[Projection, TrackedWeight]]] = defaultdict(list)
+        for shard, weight in self._slices.items():
+            if isinstance(weight, TrackedWeight):
+                waiting[shard[1], weight.modules[0].kind].append((shard, weight))
+        for (projection, _), alike in waiting.items():
+            rows, columns = self._whole_shape(projection)
+            for batch in row_chunks(len(alike), rows * columns, values=_BATCH_VALUES):
+                self._decode_batch(dict(alike[batch]))
+
+    def _decode_batch(self, weights: dict[Projection, TrackedWeight]) -> None:
+        """Keep this rank's slices of like modules. They are decoded and cut as one matrix, if they can be."""
+        assert self.state.format
+        modules = [weight.modules[0] for weight in weights.values()]
+        tensors = [module.tensors for module in modules]
+        joined = decode_together(self.state.format, tensors, modules[0].name, modules[0].shape[0], self.device)
+        if joined is None:
+            for shard, weight in weights.items():
+                with with_layer_name(self.module_name(shard)):
+                    super()._keep_stored(weight, shard)
+            return
+        own = self._own_slice(joined, next(iter(weights)))
+        assert isinstance(own, QuantWeight)
+        rows = own.out_features // len(weights)
+        for place, shard in enumerate(weights):
+            self._slices[shard] = own.slice_rows(place * rows, (place + 1) * rows)
+
     def _keep_slice(self, weight: Weight, shard: Projection) -> None:
         projection = shard[1]
         if tuple(weight.shape) != self._whole_shape(projection):
@@ -205,6 +250,11 @@ class ExpertLoader(LayerLoader[Projection]):
                 f"the weight is {list(weight.shape)}, but the expert is {list(self._whole_shape(projection))}; "
                 "check that the config belongs to these weights"
             )
+        self._slices[shard] = self._own_slice(weight, shard)
+
+    def _own_slice(self, weight: Weight, shard: Projection) -> Weight:
+        """Apply the options to a projection of one expert, or of several joined by rows. Return this rank's slice."""
+        projection = shard[1]
         weight = self.state.apply_options(weight, self.module_name(shard), Role.LINEAR, self.dtype, self.device)
         width = self._moe.intermediate_size_per_partition
         start = self._moe.tp_rank * width
@@ -213,8 +263,9 @@ class ExpertLoader(LayerLoader[Projection]):
         elif projection == DOWN:
             own = weight.slice_columns(start, start + width)
         else:
-            own = weight.slice_rows(start, start + width).without_unused_scales()
-        self._slices[shard] = own.to(self.device, copy=True)  # a view would keep all ranks' rows
+            rows = torch.arange(weight.out_features, device=weight.device).view(-1, self._moe.tp_size, width)
+            own = weight.take_rows(rows[:, self._moe.tp_rank].flatten()).without_unused_scales()
+        return own.to(self.device, copy=True)  # a view would keep all ranks' rows
 
     def _missing(self) -> str | None:
         count = len(self.own_experts) * len(self._projections)
@@ -227,6 +278,7 @@ class ExpertLoader(LayerLoader[Projection]):
         return f"{self.module_name(next(absent))}: the checkpoint has no weights for it"
 
     def _prepare_parts(self, staged: nn.Module) -> tuple[Part, ...]:
+        self._decode_waiting()
         weights = {each: [self._slices[expert, each] for expert in self.own_experts] for each in self._projections}
         with with_layer_name(self.name):
             if UP in weights:

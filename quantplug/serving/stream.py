@@ -4,7 +4,7 @@ The tensors of each quantized module become one `weight`, a `TrackedWeight`. The
 and places that as it does a dense weight.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from quantplug.errors import CheckpointError, with_layer_name
 from quantplug.formats import Format
 from quantplug.formats.base import as_headers
 from quantplug.formats.experts import is_stack, split_key
+from quantplug.formats.joining import layer_kind
 from quantplug.module_names import CACHE_SCALES, EMBEDDING, HEAD, canonical_key
 from quantplug.serving.chunked_qkv import is_chunked_qkv, separately_scaled_parts, sort_chunks
 from quantplug.serving.expert_tensors import ExpertTensors
@@ -47,6 +48,7 @@ class TensorJoiner:
         self._waiting: dict[str, dict[str, Tensor]] = {}  # by module, then by name
         self._keys: dict[tuple[str, str], str] = {}  # of those tensors
         self._joined: set[str] = set()
+        self._shapes: dict[Hashable, tuple[int, int]] = {}  # by `layer_kind`, so that like experts are checked once
         self._experts = ExpertTensors(model, state, self._dtype, self.delivered)
 
     @property
@@ -135,11 +137,20 @@ class TensorJoiner:
 
     def _as_weight(self, fmt: Format, module: str, tensors: dict[str, Tensor]) -> Tensor:
         """Return a quantized module as a `TrackedWeight`. It is decoded only if a layer of this rank takes it."""
-        with with_layer_name(module):
-            shape = fmt.layer_info(as_headers(fmt, tensors), module).shape
-        weight = TrackedWeight.of(StoredModule(module, shape, partial(_decode, fmt, module, tensors)), self._dtype)
+        kind = layer_kind(fmt, tensors, module)
+        shape = self._shapes.get(kind) or _checked_shape(fmt, module, tensors)
+        if kind is not None:
+            self._shapes[kind] = shape
+        stored = StoredModule(module, shape, partial(_decode, fmt, module, tensors), kind, tensors)
+        weight = TrackedWeight.of(stored, self._dtype)
         is_transposed = self._is_conv1d_model and not (HEAD.search(module) or EMBEDDING.search(module))
         return weight.t() if is_transposed else weight
+
+
+def _checked_shape(fmt: Format, module: str, tensors: dict[str, Tensor]) -> tuple[int, int]:
+    """Return a module's rows and columns, after the checks that need none of its values."""
+    with with_layer_name(module):
+        return fmt.layer_info(as_headers(fmt, tensors), module).shape
 
 
 def _decode(fmt: Format, module: str, tensors: dict[str, Tensor], device: torch.device) -> QuantWeight:

@@ -7,8 +7,9 @@ copy into a dense parameter.
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,9 +27,10 @@ logger = logging.getLogger(__name__)
 aten = torch.ops.aten
 _COPIES = (aten.clone, aten._to_copy, aten.detach, aten.alias, aten._pin_memory)
 _RESHAPES = (aten.view, aten._unsafe_view)
+_AXIS_MOVES = (aten.unsqueeze, aten.unbind)  # vLLM makes these on each matrix of each expert, so they have a short cut
 _MOVES = (
-    *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze, aten.expand, aten.flip, aten.roll),
-    *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind, aten.index, aten.index_select),
+    *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.expand, aten.flip, aten.roll),
+    *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.index, aten.index_select),
     *(aten.cat, aten.stack, aten.repeat),
 )
 
@@ -40,6 +42,8 @@ class StoredModule:
     name: str
     shape: tuple[int, int]
     decode: Callable[[torch.device], QuantWeight]
+    kind: Hashable | None = None  # its `layer_kind`, if its `tensors` can be decoded together with other modules'
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class TrackedWeight(Tensor):
@@ -65,15 +69,22 @@ class TrackedWeight(Tensor):
     @classmethod
     def of(cls, module: StoredModule, dtype: torch.dtype) -> "TrackedWeight":
         """Return the tensor that stands for a whole module, as it is stored."""
-        rows, columns = (torch.arange(size, dtype=torch.int32, device="cpu") for size in module.shape)
-        return cls((module,), rows[:, None].expand(module.shape), columns.expand(module.shape), dtype)
+        return cls((module,), *_places(module.shape), dtype)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"TrackedWeight({self.modules[0].name}, {list(self.shape)})"
 
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether it is one whole module, with no element moved. This reads no indices, so a copy may not count."""
+        rows, columns = _places(self.modules[0].shape)
+        return len(self.modules) == 1 and self.rows.is_set_to(rows) and self.columns.is_set_to(columns)
+
     def resolve(self, device: torch.device) -> Weight:
         """Decode the weight. It stays quantized if it is any rows, and a run of columns, of modules that are alike."""
         weights = [module.decode(device) for module in self.modules]
+        if self.is_as_stored:
+            return weights[0]
         if not (self._is_grid() and _is_run(self.columns[0]) and all(map(weights[0].is_like, weights[1:]))):
             return self._unpack(weights)
         weight = concat_rows(weights)
@@ -103,6 +114,8 @@ class TrackedWeight(Tensor):
         """Follow an op that only copies or moves elements. Run any other on the unpacked weight."""
         kwargs = kwargs or {}
         op = func.overloadpacket
+        if op in _AXIS_MOVES:
+            return args[0]._move_axes(func, args[1:], kwargs)
         composed = func.decompose(*args, **kwargs)  # inference mode leaves that to us
         if composed is not NotImplemented:
             return composed
@@ -134,6 +147,14 @@ class TrackedWeight(Tensor):
         dense_args, dense_kwargs = tree_map_only(cls, unpack, (args, kwargs))
         return func(*dense_args, **dense_kwargs)
 
+    def _move_axes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Do what `_move` does, for an op that takes no other tensor."""
+        rows = func(self.rows, *args, **kwargs)
+        columns = func(self.columns, *args, **kwargs)
+        if isinstance(rows, Tensor):
+            return TrackedWeight(self.modules, rows, columns, self.dtype)
+        return [TrackedWeight(self.modules, *pair, self.dtype) for pair in zip(rows, columns, strict=True)]
+
     @classmethod
     def _move(cls, func: Any, subjects: Sequence["TrackedWeight"], args: Any, kwargs: Any) -> Any:
         """Run an op that only moves elements on the `rows` and on the `columns`, and return the tracked results."""
@@ -151,6 +172,13 @@ class TrackedWeight(Tensor):
         rows = func(tree_map_only(cls, rows_of, args[0]), *others, **kwargs)
         columns = func(tree_map_only(cls, lambda tracked: tracked.columns, args[0]), *others, **kwargs)
         return tree_map(lambda left, right: cls(modules, left, right, subjects[0].dtype), rows, columns)
+
+
+@cache
+def _places(shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Return the row and the column of each element of a matrix, as broadcast views."""
+    rows, columns = (torch.arange(size, dtype=torch.int32, device="cpu") for size in shape)
+    return rows[:, None].expand(shape), columns.expand(shape)
 
 
 def _is_constant(indices: Tensor, axis: int) -> bool:

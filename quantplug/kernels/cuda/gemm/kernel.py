@@ -33,7 +33,7 @@ from quantplug.kernels.reference import rounded_to_fp8
 from quantplug.logs import warn_once
 from quantplug.packing import round_up
 from quantplug.scheme import E8M0, FP8, FP8_MAX, Code
-from quantplug.weight import QuantWeight
+from quantplug.weight import QuantWeight, joined_if_alike
 
 logger = logging.getLogger(__name__)
 
@@ -119,8 +119,9 @@ class CudaKernel(Kernel):
             return reason
         if len(experts) > _MAX_EXPERTS or any(size % 8 for size in experts[0].shape):
             return f"it takes up to {_MAX_EXPERTS} experts, whose sizes are multiples of 8"
-        for expert in experts:
-            if reason := _rejects_values(expert, dtype):
+        is_fp4 = experts[0].scheme.code is Code.E2M1  # whose checks depend on each expert's own largest scale
+        for weight in experts if is_fp4 else joined_if_alike(experts):
+            if reason := _rejects_values(weight, dtype):
                 return reason
         return None
 
@@ -274,7 +275,8 @@ def _has_8bit_gemm(weights: Sequence[QuantWeight], gpu: Gpu) -> bool:
         return False
     if scheme.fp8 and not is_fp8_by_row(scheme):
         return gpu.uses_hopper and all(map(_can_rescale, weights))
-    return all(weight.zeros is None or weight.zeros.abs().max().item() <= _MAX_FP8_ZERO_POINT for weight in weights)
+    zeros = [weight.zeros for weight in weights if weight.zeros is not None]
+    return not zeros or torch.cat(zeros, 1).abs().max().item() <= _MAX_FP8_ZERO_POINT
 
 
 def _can_rescale(weight: QuantWeight) -> bool:

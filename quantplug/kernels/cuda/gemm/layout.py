@@ -49,7 +49,7 @@ from quantplug.kernels.cuda.gemm.columns import (
 from quantplug.kernels.cuda.runtime.numbers import CUDA_TYPES, PTX_TYPES
 from quantplug.packing import as_bytes, as_words, ceil_div, pack, round_up, row_chunks, unpack
 from quantplug.scheme import FP8, FP8_MAX, Code, Scheme, ZeroPoint
-from quantplug.weight import QuantWeight, as_movable, concat_rows, unless_consecutive
+from quantplug.weight import QuantWeight, as_movable, joined_if_alike, unless_consecutive
 
 TILE_ROWS = 16
 
@@ -174,9 +174,10 @@ def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int
     weights = [weight.with_scales_by_row() for weight in weights]
     first = weights[0]
     plan = plan_columns(first)
-    if all(first.is_like(weight) for weight in weights[1:]) and first.out_features % TILE_ROWS == 0:
+    joined = _joined_if_whole_tiles(weights)
+    if len(joined) == 1:
         plans = [plan] * len(weights)
-        pieces = [(concat_rows(weights), plan)]
+        pieces = [(joined[0], plan)]
     else:  # Each expert is packed alone, in its own order of columns, and padded to the widest.
         plans = [plan, *(plan_columns(weight, plan.granule) for weight in weights[1:])]
         positions = max(len(each.sources) for each in plans)
@@ -189,7 +190,7 @@ def pack_weights(weights: Sequence[QuantWeight]) -> tuple[dict[str, Tensor], int
         "scales": _concat_row_tiles([_pack_groups(*piece) for piece in pieces]),
         "granule_group": torch.stack([each.granule_group for each in plans]).to(first.device, torch.int32),
     }
-    global_scales = [weight.row_scale for weight in weights if weight.row_scale is not None]
+    global_scales = [weight.row_scale for weight in joined if weight.row_scale is not None]
     if global_scales:
         tensors["global_scales"] = torch.cat([pad(each, (0, -len(each) % TILE_ROWS)) for each in global_scales])
     if any(each.needs_gather for _, each in pieces):
@@ -211,6 +212,7 @@ def row_scales_for_8bit(weights: Sequence[QuantWeight]) -> Tensor:
     if first.scheme.fp8:  # The scales are by block, and the kernel's sums start from this scale.
         stored_rows = len(weights) * round_up(first.out_features, TILE_ROWS)
         return torch.ones(stored_rows, device=first.device, dtype=torch.float32)
+    weights = _joined_if_whole_tiles(weights)
     if first.scheme.int8_activations:  # The codes are multiplied as they are, so the weight's scales apply.
         by_row = (weight.with_scales_by_row().scales.float()[:, 0] for weight in weights)
         return torch.cat([pad(each, (0, -len(each) % TILE_ROWS), value=1) for each in by_row])
@@ -302,6 +304,11 @@ def shape_of(spec: Spec, code_bytes: int, quantized_x: bool = False) -> Shape:
 def is_fp8_by_row(scheme: Scheme) -> bool:
     """Return whether the codes are FP8, with one scale a row."""
     return scheme.fp8 and scheme.group_size is None
+
+
+def _joined_if_whole_tiles(weights: Sequence[QuantWeight]) -> Sequence[QuantWeight]:
+    """Return like weights as one, unless each needs rows of padding to fill its last tile."""
+    return weights if weights[0].out_features % TILE_ROWS else joined_if_alike(weights)
 
 
 def _concat_row_tiles(packed: list[Tensor]) -> Tensor:
