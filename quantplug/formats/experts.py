@@ -19,21 +19,22 @@ from quantplug.weight import QuantWeight, concat_rows
 
 Tensors = Mapping[str, Tensor]
 
-_PARAMETER = re.compile(rf"(?P<module>(.*\.)?({'|'.join(PROJECTIONS)}))(_(?!weight$)(?P<suffix>\w+))?")
+_PARAMETER = re.compile(rf"(?P<projection>{'|'.join(PROJECTIONS)})(_(?!weight$)(?P<suffix>\w+))?")
 _ARRANGEMENTS = ({GATE_UP, DOWN}, {GATE, UP, DOWN}, {UP, DOWN})
 
 
 def split_key(fmt: Format | None, key: str) -> tuple[str, str]:
     """Split a key into a module and a tensor's name in it. A stack that is named as a parameter counts as a module."""
-    parameter = _PARAMETER.fullmatch(key)
+    parent, dot, leaf = key.rpartition(".")
+    parameter = _PARAMETER.fullmatch(leaf)
     if parameter is None:
-        module, _, name = key.rpartition(".")
-        return fmt.split_key(key) if fmt else (module, name)
+        return fmt.split_key(key) if fmt else (parent, leaf)
+    module = parent + dot + parameter["projection"]
     suffix = parameter["suffix"]
     if suffix is None:
-        return parameter["module"], "weight"
+        return module, "weight"
     is_abridged = fmt is not None and any(each.name == f"weight_{suffix}" for each in fmt.stored_tensors())
-    return parameter["module"], f"weight_{suffix}" if is_abridged else suffix
+    return module, f"weight_{suffix}" if is_abridged else suffix
 
 
 def is_stack(module: str, axes: Iterable[int]) -> bool:

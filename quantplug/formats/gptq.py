@@ -30,6 +30,12 @@ from quantplug.weight import QuantWeight, unless_consecutive
 
 logger = logging.getLogger(__name__)
 
+_TENSORS = (
+    StoredTensor("qweight", torch.int32, output_axis=1),
+    StoredTensor("qzeros", torch.int32, output_axis=1),
+    StoredTensor("scales", torch.float16, output_axis=1),
+    StoredTensor("g_idx", torch.int32, output_axis=None),
+)
 _ROTATED = "mlp.down_proj"  # only this layer's input is rotated at run time. GPTQModel folds the rest into the weights
 _WORDS = (torch.int8, torch.int16, torch.int32)
 # `gptq_p` splits each run of 32 codes into bit planes of these widths, from the low bits up.
@@ -54,12 +60,7 @@ class GPTQFormat(GPTQFamily):
         return layout if is_stated and method == cls.name and layout != "bitblas" else None
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        return (
-            StoredTensor("qweight", torch.int32, output_axis=1),
-            StoredTensor("qzeros", torch.int32, output_axis=1),
-            StoredTensor("scales", torch.float16, output_axis=1),
-            StoredTensor("g_idx", torch.int32, output_axis=None),
-        )
+        return _TENSORS
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         settings, rows, columns, group_size = self._match_settings(tensors, module)

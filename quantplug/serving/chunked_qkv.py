@@ -21,10 +21,12 @@ _FUSED = "qkv_proj"
 
 def is_chunked_qkv(config: Any, module: str, tensors: Mapping[str, Tensor]) -> bool:
     """Return whether a module is such a matrix. `config` is that of the text model."""
+    if not module.endswith(f"self_attn.{_FUSED}"):
+        return False
     layout = getattr(config, "attention_projection_layout", None)
     is_mimo = config.model_type.startswith("mimo_v2") or layout == "fused_qkv"
     is_fp8 = "weight" in tensors and tensors["weight"].dtype == FP8
-    return is_mimo and is_fp8 and module.endswith(f"self_attn.{_FUSED}")
+    return is_mimo and is_fp8
 
 
 def separately_scaled_parts(config: Any, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:

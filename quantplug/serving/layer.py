@@ -81,7 +81,7 @@ class LayerLoader(ABC, Generic[Shard]):
                 raise CheckpointError(f"the weight is {weight.dtype}, but the model's config says that it is dense")
             else:
                 self._keep_slice(weight, shard)
-        if self.state.in_engine and self._missing() is None:
+        if self.state.in_engine and self._is_complete():
             self.prepare()
 
     def prepare(self) -> None:
@@ -135,6 +135,10 @@ class LayerLoader(ABC, Generic[Shard]):
     @abstractmethod
     def _prepare_parts(self, staged: nn.Module) -> tuple[Part, ...]:
         """Prepare `_slices` for their kernels, and register the resulting tensors on `staged`."""
+
+    def _is_complete(self) -> bool:
+        """Return whether all weights have arrived. It is asked after each."""
+        return self._missing() is None
 
     def _keep_stored(self, weight: TrackedWeight, shard: Shard) -> None:
         """Decode a quantized module, and keep this rank's slice of it."""

@@ -25,7 +25,7 @@ from quantplug.scheme import FLOAT_DTYPES
 from quantplug.serving.layer import LayerLoader
 from quantplug.serving.moe_activations import activation_of
 from quantplug.serving.state import ModelState
-from quantplug.serving.tracking import TrackedWeight
+from quantplug.serving.tracking import StoredModule, TrackedWeight
 from quantplug.weight import QuantWeight
 
 GATE, UP, DOWN = ("w1", "w3", "w2")  # vLLM's names for an expert's projections
@@ -120,8 +120,10 @@ class QuantplugMoEMethod(FusedMoEMethodBase):
 class ExpertLoader(LayerLoader[Projection]):
     """Turns the experts of a layer into this rank's slices of them. `_slices` is keyed by `Projection`.
 
-    Modules that can be decoded together wait there as `TrackedWeight`s, until the layer is complete.
+    Modules that can be decoded together wait there as `StoredModule`s, until the layer is complete.
     """
+
+    _slices: dict[Projection, Any]
 
     def __init__(self, layer: Any, state: ModelState, dtype: torch.dtype) -> None:
         super().__init__(layer, state, state.layer_name(layer, layer.layer_name), dtype)
@@ -211,36 +213,36 @@ class ExpertLoader(LayerLoader[Projection]):
         module = weight.modules[0]
         fits = weight.is_as_stored and module.shape == self._whole_shape(shard[1])
         if fits and module.kind is not None and not self.state.options.recipe:
-            self._slices[shard] = weight
+            self._slices[shard] = module
         else:
             super()._keep_stored(weight, shard)
 
     def _decode_waiting(self) -> None:
         """Replace the modules that wait in `_slices` by this rank's slices, in batches of one projection and kind."""
-        waiting: defaultdict[tuple[str, Hashable], list[tuple[Projection, TrackedWeight]]] = defaultdict(list)
-        for shard, weight in self._slices.items():
-            if isinstance(weight, TrackedWeight):
-                waiting[shard[1], weight.modules[0].kind].append((shard, weight))
-        for (projection, _), alike in waiting.items():
+        waiting: defaultdict[tuple[str, Hashable], list[Projection]] = defaultdict(list)
+        for shard, module in self._slices.items():
+            if isinstance(module, StoredModule):
+                waiting[shard[1], module.kind].append(shard)
+        for (projection, _), shards in waiting.items():
             rows, columns = self._whole_shape(projection)
-            for batch in row_chunks(len(alike), rows * columns, values=_BATCH_VALUES):
-                self._decode_batch(dict(alike[batch]))
+            for batch in row_chunks(len(shards), rows * columns, values=_BATCH_VALUES):
+                self._decode_batch(shards[batch])
 
-    def _decode_batch(self, weights: dict[Projection, TrackedWeight]) -> None:
-        """Keep this rank's slices of like modules. They are decoded and cut as one matrix, if they can be."""
+    def _decode_batch(self, shards: list[Projection]) -> None:
+        """Replace like modules by this rank's slices of them. They are decoded and cut as one matrix, if possible."""
         assert self.state.format
-        modules = [weight.modules[0] for weight in weights.values()]
+        modules: list[StoredModule] = [self._slices[shard] for shard in shards]
         tensors = [module.tensors for module in modules]
         joined = decode_together(self.state.format, tensors, modules[0].name, modules[0].shape[0], self.device)
         if joined is None:
-            for shard, weight in weights.items():
+            for shard, module in zip(shards, modules, strict=True):
                 with with_layer_name(self.module_name(shard)):
-                    super()._keep_stored(weight, shard)
+                    self._keep_slice(module.decode(self.device), shard)
             return
-        own = self._own_slice(joined, next(iter(weights)))
+        own = self._own_slice(joined, shards[0])
         assert isinstance(own, QuantWeight)
-        rows = own.out_features // len(weights)
-        for place, shard in enumerate(weights):
+        rows = own.out_features // len(shards)
+        for place, shard in enumerate(shards):
             self._slices[shard] = own.slice_rows(place * rows, (place + 1) * rows)
 
     def _keep_slice(self, weight: Weight, shard: Projection) -> None:
@@ -267,11 +269,12 @@ class ExpertLoader(LayerLoader[Projection]):
             own = weight.take_rows(rows[:, self._moe.tp_rank].flatten()).without_unused_scales()
         return own.to(self.device, copy=True)  # a view would keep all ranks' rows
 
+    def _is_complete(self) -> bool:
+        return len(self._slices) == len(self.own_experts) * len(self._projections)
+
     def _missing(self) -> str | None:
-        count = len(self.own_experts) * len(self._projections)
-        if len(self._slices) == count:
+        if self._is_complete():
             return None
-        # From the end, where the gap usually is: this runs after each weight.
         absent = (
             shard for shard in product(reversed(self.own_experts), self._projections) if shard not in self._slices
         )

@@ -48,7 +48,8 @@ class TensorJoiner:
         self._waiting: dict[str, dict[str, Tensor]] = {}  # by module, then by name
         self._keys: dict[tuple[str, str], str] = {}  # of those tensors
         self._joined: set[str] = set()
-        self._shapes: dict[Hashable, tuple[int, int]] = {}  # by `layer_kind`, so that like experts are checked once
+        # Each `layer_kind` so far, with its shape. Thousands of like experts are then checked once, and share both.
+        self._kinds: dict[Hashable, tuple[Hashable, tuple[int, int]]] = {}
         self._experts = ExpertTensors(model, state, self._dtype, self.delivered)
 
     @property
@@ -138,9 +139,9 @@ class TensorJoiner:
     def _as_weight(self, fmt: Format, module: str, tensors: dict[str, Tensor]) -> Tensor:
         """Return a quantized module as a `TrackedWeight`. It is decoded only if a layer of this rank takes it."""
         kind = layer_kind(fmt, tensors, module)
-        shape = self._shapes.get(kind) or _checked_shape(fmt, module, tensors)
+        kind, shape = self._kinds.get(kind) or (kind, _checked_shape(fmt, module, tensors))
         if kind is not None:
-            self._shapes[kind] = shape
+            self._kinds[kind] = kind, shape
         stored = StoredModule(module, shape, partial(_decode, fmt, module, tensors), kind, tensors)
         weight = TrackedWeight.of(stored, self._dtype)
         is_transposed = self._is_conv1d_model and not (HEAD.search(module) or EMBEDDING.search(module))
