@@ -27,6 +27,7 @@ COMMANDS = {
     "widths": "gemm.py --suite widths models",
     **{suite: f"gemm.py --suite {suite}" for suite in ("w4a8", "fp8", "int8", "floats", "invariance")},
     **{name.replace("_", "-"): f"{name}.py" for name in ("experts", "float_experts", "decode", "loading", "startup")},
+    "loading-mixture": "loading.py --mixture",
     "options": "options.py TEXT",
     "calibration-time": "calibration_time.py --layers 4",
 }

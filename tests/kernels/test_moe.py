@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from quantplug import CheckpointError, OptionError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.kernels.activations import gated
+from quantplug.kernels.cuda.gemm.layout import shape_of
 from quantplug.layers.stacks import apply_stacks
 from quantplug.weight import concat_rows
 from tests.support import (
@@ -152,6 +153,37 @@ def test_packing_a_stack_loses_nothing(kind, rows, columns):
     experts = [KINDS[kind](rows, columns, dtype=torch.float16, device="cpu") for _ in range(3)]
     stack = cuda.pack_stack(experts, torch.float16)
     assert all(torch.equal(cuda.restore_expert(stack, i).dequantize(), w.dequantize()) for i, w in enumerate(experts))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "act-order" not in kind])
+@pytest.mark.parametrize(("rows", "columns"), [(32, 256), (48, 136), (40, 128)])
+def test_a_stack_has_the_bytes_of_its_experts_packed_one_by_one(kind, rows, columns):
+    torch.manual_seed(0)
+    cuda = kernels.KERNELS["cuda"]
+    experts = [KINDS[kind](rows, columns, dtype=torch.float16, device="cpu") for _ in range(5)]
+    stack = cuda.pack_stack(experts, torch.float16, quantizes_from=1).tensors
+    alone = [cuda.pack_stack([expert], torch.float16, quantizes_from=1) for expert in experts]
+    assert stack.keys() == alone[0].tensors.keys()
+    shape = shape_of(alone[0].spec, alone[0].tensors["qweight"].numel())
+    # Within each step of columns, the experts' tiles follow one another.
+    steps = {
+        "qweight": 1 if shape.encoding.is_row_major else shape.steps,
+        "scales": shape.steps if experts[0].scales.shape[1] > 1 else 1,
+    }
+    for name, tensor in stack.items():
+        pieces = [each.tensors[name].view(steps.get(name, 1), -1) for each in alone]
+        assert torch.equal(tensor.flatten(), torch.cat(pieces, 1).flatten()), name
+
+
+@pytest.mark.parametrize(("recipe", "size", "reason"), [("int4-g32", 1e5, "too large"), ("mxfp4", 1e-6, "too small")])
+def test_one_extreme_expert_makes_the_cuda_kernel_refuse_its_stack(recipe, size, reason, monkeypatch):
+    cuda = kernels.KERNELS["cuda"]
+    monkeypatch.setattr(cuda, "rejects", lambda *_: None)  # which sees the first expert, and asks for a GPU
+    experts = [quantize(torch.randn(16, 64) * each, recipe) for each in (1, 1, size, 1)]
+    if recipe == "int4-g32":
+        experts = [expert.with_float32_scales() for expert in experts]
+    assert cuda.rejects_stack(experts[:2], torch.float16) is None
+    assert reason in cuda.rejects_stack(experts, torch.float16)
 
 
 def test_expert_with_tiny_weights():
