@@ -17,16 +17,18 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
+import shapes
 import torch
 from report import markdown
 from safetensors.torch import load_file
-from synthetic import LLAMA, MIXTURE, write_checkpoint
+from synthetic import LLAMA, write_checkpoint
 from vllm_layers import configured
 
 import quantplug
 from quantplug.layers.stacks import restore_expert
 
 MEMORY_HEADER = ["Packed", "Peak allocated", "Peak reserved"]
+MIXTURE = shapes.SHAPES["Qwen3-30B-A3B"]
 MIXTURE_SIDES = {"quantplug": "quantplug", "Stock vLLM": "gptq"}  # with their --quantization
 ROUNDS = 3
 SOURCES = {  # recipe, format and --quantization
@@ -93,11 +95,14 @@ def check_experts(folder, flag, model):
             assert torch.equal(held.dequantize(), quantplug.decode(tensors, config).to(held.device).dequantize())
 
 
-def mixture_table(model):
+def mixture_table(shape):
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    init_workspace_manager(torch.device("cuda", 0))  # stock's kernels for experts need it
     results = {side: [] for side in MIXTURE_SIDES}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        write_checkpoint(folder, model, ("int4-g128-sym",), "gptq")
+        shapes.write_checkpoint(folder, shape, ("int4-g128-sym",), "gptq")
         one_layer = first_layers(folder, 1)
         for flag in MIXTURE_SIDES.values():
             load(one_layer, flag)

@@ -31,15 +31,12 @@ class Model:
             "mlp.down_proj": (self.hidden, self.intermediate),
         }
 
-    def router_shapes(self):
-        return {}
-
     def checkpoint_bytes(self, bits):
         weights = self.layers * sum(rows * columns for rows, columns in self.linear_shapes().values())
         return weights * bits / 8 + 2 * self.vocabulary * self.hidden * 2
 
     def norm_widths(self):
-        of_heads = ("self_attn.q_norm", "self_attn.k_norm") if self.family.startswith("Qwen3") else ()
+        of_heads = ("self_attn.q_norm", "self_attn.k_norm") if self.family == "Qwen3" else ()
         of_stream = "input_layernorm", "post_attention_layernorm"
         return dict.fromkeys(of_stream, self.hidden) | dict.fromkeys(of_heads, HEAD_WIDTH)
 
@@ -59,32 +56,6 @@ class Model:
         }
 
 
-@dataclass(frozen=True)
-class Mixture(Model):
-    """Qwen3's mixture of experts. `intermediate` is the width of one expert."""
-
-    experts: int
-    active_experts: int
-
-    def linear_shapes(self):
-        shapes = super().linear_shapes()
-        mlp = {name: shapes.pop(f"mlp.{name}") for name in ("gate_proj", "up_proj", "down_proj")}
-        return shapes | {f"mlp.experts.{expert}.{name}": mlp[name] for expert in range(self.experts) for name in mlp}
-
-    def router_shapes(self):
-        return {"mlp.gate": (self.experts, self.hidden)}
-
-    def config(self):
-        return super().config() | {
-            "model_type": "qwen3_moe",
-            "moe_intermediate_size": self.intermediate,
-            "num_experts": self.experts,
-            "num_experts_per_tok": self.active_experts,
-            "norm_topk_prob": True,
-        }
-
-
-MIXTURE = Mixture("Qwen3Moe", 48, 2048, 768, 32, 4, 151936, experts=128, active_experts=8)  # Qwen3-30B-A3B
 LLAMA = Model("Llama", 32, 4096, 14336, 32, 8, 128256)
 MODELS = {"Llama-3.1-8B": LLAMA, "Qwen3-32B": Model("Qwen3", 64, 5120, 25600, 64, 8, 151936)}
 
@@ -130,7 +101,6 @@ def write_checkpoint(folder, model, recipes=(), format=None, counts=False):
     torch.manual_seed(0)
     for index in range(model.layers):
         tensors = {f"{name}.weight": torch.ones(width).bfloat16() for name, width in model.norm_widths().items()}
-        tensors |= {f"{name}.weight": normal(*shape) for name, shape in model.router_shapes().items()}
         for name, shape in model.linear_shapes().items():
             # Small outputs keep the residual stream, and so the comparison of two engines, stable.
             dense = normal(*shape) * (3.2 / model.layers if name.endswith(("o_proj", "down_proj")) else 0.5)

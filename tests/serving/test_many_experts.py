@@ -51,7 +51,9 @@ def decodings_at_each_place(folder):
     return counts
 
 
-@pytest.mark.parametrize(("kind", "batches"), [("alike", [2, 2, 1]), ("two widths", [3, 3, 2]), ("act-order", [12, 12, 6])])
+@pytest.mark.parametrize(
+    ("kind", "batches"), [("alike", [2, 2, 1]), ("two widths", [3, 3, 2]), ("act-order", [12, 12, 6])]
+)
 def test_batches_of_eight_give_the_same_tensors(kind, batches, tmp_path):
     counts = children.call(decodings_at_each_place, write(tmp_path, kind), log=tmp_path / "log")
     assert counts == [3 * each for each in batches]
