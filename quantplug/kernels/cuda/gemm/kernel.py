@@ -276,7 +276,7 @@ def _has_8bit_gemm(weights: Sequence[QuantWeight], gpu: Gpu) -> bool:
     if scheme.fp8 and not is_fp8_by_row(scheme):
         return gpu.uses_hopper and all(map(_can_rescale, weights))
     zeros = [weight.zeros for weight in weights if weight.zeros is not None]
-    return not zeros or torch.cat(zeros, 1).abs().max().item() <= _MAX_FP8_ZERO_POINT
+    return not zeros or torch.cat([table.flatten() for table in zeros]).abs().max().item() <= _MAX_FP8_ZERO_POINT
 
 
 def _can_rescale(weight: QuantWeight) -> bool:
