@@ -1,7 +1,7 @@
 """GPTQ files: layouts `gptq` (v1), `gptq_v2` and `gptq_p`."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,12 @@ from quantplug.weight import QuantWeight, unless_consecutive
 
 logger = logging.getLogger(__name__)
 
+_TENSORS = (
+    StoredTensor("qweight", torch.int32, output_axis=1),
+    StoredTensor("qzeros", torch.int32, output_axis=1),
+    StoredTensor("scales", torch.float16, output_axis=1),
+    StoredTensor("g_idx", torch.int32, output_axis=None),
+)
 _ROTATED = "mlp.down_proj"  # only this layer's input is rotated at run time. GPTQModel folds the rest into the weights
 _WORDS = (torch.int8, torch.int16, torch.int32)
 # `gptq_p` splits each run of 32 codes into bit planes of these widths, from the low bits up.
@@ -62,12 +68,7 @@ class GPTQFormat(GPTQFamily):
         return layout if is_stated and method == cls.name and layout != "bitblas" else None
 
     def stored_tensors(self) -> tuple[StoredTensor, ...]:
-        return (
-            StoredTensor("qweight", torch.int32, output_axis=1),
-            StoredTensor("qzeros", torch.int32, output_axis=1),
-            StoredTensor("scales", torch.float16, output_axis=1),
-            StoredTensor("g_idx", torch.int32, output_axis=None),
-        )
+        return _TENSORS
 
     def layer_info(self, tensors: Mapping[str, Tensor], module: str) -> LayerInfo:
         settings, rows, columns, group_size = self._match_settings(tensors, module)
@@ -97,6 +98,11 @@ class GPTQFormat(GPTQFamily):
             return _transposed(weight, replace(scheme, group_size=1), row_group=weight.column_groups())
         order = self._rotation_order(module, columns)
         return weight.with_rotation(plain_rotation(order, columns, weight.device)) if order else weight
+
+    def joining_key(self, module: str) -> Hashable | None:
+        candidates = tuple(self.config.candidates_for(module))
+        states_symmetry = all(settings.symmetric is not None for settings in candidates)  # or each layer's zeros tell
+        return candidates if states_symmetry and not (self.config.rotated or EMBEDDING.search(module)) else None
 
     def check_keys(self, keys: Collection[str]) -> None:
         if not self.config.rotated:
