@@ -52,7 +52,7 @@ class Encoder:
             aliases = {
                 name: self.outlines[stored] for name, stored in readers.transformers_names(self.outlines).items()
             }
-            dense = dict.fromkeys([*readers.file.dense, *readers.transformers_names(readers.file.dense)])
+            dense = list(dict.fromkeys([*readers.file.dense, *readers.transformers_names(readers.file.dense)]))
             self.config = formats.describe(self.outlines | aliases, format, dense)
         self.scales = keep_scales(contents, self.outlines, cls.describes_static_scales)
         if cls.describes_static_scales:

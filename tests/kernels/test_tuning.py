@@ -110,7 +110,7 @@ def test_samples_fall_into_groups_as_the_real_layers_do():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [(["--recipe", "int4"], "takes no recipe"), (["-tp", "3"], "does not divide")]
+    ("arguments", "cause"), [(["--recipe", "int9"], "unknown recipe"), (["-tp", "3"], "does not divide")]
 )
 def test_command_fails_in_one_line(arguments, cause, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["quantplug", "tune", str(MODEL), *arguments])
