@@ -115,7 +115,8 @@ class TrackedWeight(Tensor):
         kwargs = kwargs or {}
         op = func.overloadpacket
         if op in _AXIS_MOVES:
-            return args[0]._move_axes(func, args[1:], kwargs)
+            tracked, *axes = args
+            return tracked._move_axes(func, axes, kwargs)
         composed = func.decompose(*args, **kwargs)  # inference mode leaves that to us
         if composed is not NotImplemented:
             return composed
