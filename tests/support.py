@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from quantplug.kernels import KERNELS
 from quantplug.kernels.cuda.runtime.device import Gpu
 from quantplug.layers import PackedModule
 from quantplug.quantizers import quantize, random_weight
@@ -125,6 +126,14 @@ def changed_fixture(name, folder, config=None, tensors=None):
     (folder / "config.json").write_text(json.dumps(content))
     save_file(stored, folder / "model.safetensors")
     return folder
+
+
+def run_step_with_a_copy(step, x, prepared):
+    """Stand in for the torch kernel's `run_step`. As with FP8 on a GPU, the GEMM reads a copy of the result."""
+    with torch.inference_mode(False):
+        result = torch.empty(x.shape, dtype=x.dtype)
+    copy = result.copy_(step(x)).clone()
+    return result, lambda bias: KERNELS["torch"].matmul(copy, prepared, bias)
 
 
 def fixture_names(folder):

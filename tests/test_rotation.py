@@ -16,6 +16,7 @@ from quantplug import (
     QuantExperts,
     QuantLinear,
     formats,
+    kernels,
     load_model,
     quantize,
     quantize_model,
@@ -23,6 +24,7 @@ from quantplug import (
 )
 from quantplug.hadamard import hadamard
 from quantplug.kernels.base import TOLERANCE_8BIT
+from quantplug.kernels.prologues import Gate
 from quantplug.quantizers import Recipe, signal_to_noise
 from quantplug.quantizers.calibrated import Statistics, quantize_calibrated
 from quantplug.rotation import Rotation
@@ -101,6 +103,9 @@ def test_odd_shapes_alone_and_after_a_norm_or_a_gate(kernel, dtype, order, colum
         assert_close(torch.ops.quantplug.norm_matmul(x, up, up[0], 0.1, 0.0, *arguments)[0], normed @ dense.T)
         gated = torch.nn.functional.silu(x.float()) * up
         assert_close(torch.ops.quantplug.gated_matmul(x, up, "silu", *arguments), gated @ dense.T)
+        result, pending = kernels.run_step(Gate(up, "silu"), x, arguments[0], arguments[2])
+        assert_close(result, gated)
+        assert_close(pending(None) if pending else layer(result), gated @ dense.T)
 
 
 @pytest.mark.parametrize("kernel", MAIN_KERNELS)

@@ -3,7 +3,7 @@
 from quantplug.kernels.activations import ACTIVATIONS, GATES
 from quantplug.kernels.base import Kernel, Prepared, Spec
 from quantplug.kernels.moe import experts, grouped_matmul
-from quantplug.kernels.op import dequantize, linear, lookup, matmul, reassemble
+from quantplug.kernels.op import dequantize, linear, lookup, matmul, reassemble, run_step
 from quantplug.kernels.selection import (
     KERNELS,
     likely_kernel,
@@ -34,4 +34,5 @@ __all__ = [
     "requested_kernel",
     "restore",
     "restore_expert",
+    "run_step",
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantplug import settings
 from quantplug.hadamard import factors
-from quantplug.kernels.prologues import Prologue
+from quantplug.kernels.prologues import Prologue, Step
 from quantplug.rotation import Rotation
 from quantplug.scheme import E8M0, FLOAT_DTYPES, FP8, Scheme
 from quantplug.weight import QuantWeight
@@ -26,6 +26,8 @@ ROTATION_SCALES = "rotation_scales"
 
 # A launch that is bound ahead and checks nothing. It takes `x`, the prepared tensors in order, and the bias.
 FastPath = Callable[[Tensor, list[Tensor], Tensor | None], Tensor]
+# A matmul whose input is made already. It takes the bias.
+PendingMatmul = Callable[[Tensor | None], Tensor]
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, FP8, E8M0, torch.float64, torch.uint8)}
 
@@ -128,6 +130,14 @@ class Kernel(ABC):
     def matmul_after(self, prologue: Prologue, x: Tensor, prepared: Prepared, bias: Tensor | None) -> Tensor:
         """Return the `matmul` of `prologue(x)`. A kernel overrides this if it can do the two faster together."""
         return self.matmul(prologue(x), prepared, bias)
+
+    def run_step(self, step: Step, x: Tensor, prepared: Prepared) -> tuple[Tensor, PendingMatmul | None]:
+        """Return `step(x)`, and the rest of its matmul if the same launch could make the GEMM's own input.
+
+        That input is a copy: quantized, rotated or reordered. With it, `step(x)` is a tensor whose `_version` counts
+        changes, also in inference mode.
+        """
+        return step(x), None
 
     def prepare_rotation(self, prepared: Prepared) -> None:
         """Build all that the rotation of a weight or a stack needs, so that it is safe inside a graph capture."""

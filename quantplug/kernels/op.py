@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from quantplug.kernels.base import FastPath, Prepared, Spec
-from quantplug.kernels.prologues import Gate, Norm, Rotated
+from quantplug.kernels.base import FastPath, PendingMatmul, Prepared, Spec
+from quantplug.kernels.prologues import Gate, Norm, Rotated, Step
 from quantplug.kernels.selection import KERNELS
 
 _MAX_FAST_PATHS = 4096
@@ -56,6 +56,18 @@ def linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> 
     if key and key not in _fast_paths and len(y) and (bias is None or bias.is_contiguous()):
         _remember_fast_path(key, x, reassemble(tensors, spec))
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def run_step(step: Step, x: Tensor, tensors: list[Tensor], spec: str) -> tuple[Tensor, PendingMatmul | None]:
+    """Check the inputs, and run a norm or a gate ahead of its matmul with `Kernel.run_step`.
+
+    This is `norm_matmul` or `gated_matmul` in two halves, for callers that no compiler sees.
+    """
+    prepared = reassemble(tensors, spec)
+    _check_step(step, x, prepared, None)
+    if x.shape[0] == 0:
+        return step(x), None
+    return KERNELS[prepared.spec.kernel].run_step(step, x, prepared)
 
 
 def lookup(ids: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
@@ -125,6 +137,18 @@ def check_input(x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
         )
 
 
+def _check_step(step: Step, x: Tensor, prepared: Prepared, bias: Tensor | None) -> None:
+    """Raise if `x` or `bias` does not fit the weight, or the step's own tensors do not fit `x`."""
+    check_input(x, prepared, bias)
+    other = step.up if isinstance(step, Gate) else step.residual
+    if other is not None and (other.shape, other.dtype, other.device) != (x.shape, x.dtype, x.device):
+        raise ValueError(f"the inputs differ: {x.dtype} {list(x.shape)}, and {other.dtype} {list(other.shape)}")
+    if isinstance(step, Gate):
+        return
+    if (step.weight.shape, step.weight.dtype, step.weight.device) != (x.shape[1:], x.dtype, x.device):
+        raise ValueError(f"the norm's weight must be {x.dtype} [{x.shape[1]}] on {x.device}")
+
+
 def _check_device(device: torch.device, prepared: Prepared) -> None:
     """Raise ValueError unless all of the weight's tensors are on the input's device."""
     for tensor in prepared.tensors.values():
@@ -169,8 +193,6 @@ def _norm_matmul(
 
     Return the product and `x + residual`, which is empty if there is no residual.
     """
-    if (weight.shape, weight.dtype, weight.device) != (x.shape[1:], x.dtype, x.device):
-        raise ValueError(f"the norm's weight must be {x.dtype} [{x.shape[1]}] on {x.device}")
     residual_out = x.new_empty(0 if residual is None else x.shape)
     norm = Norm(weight, epsilon, offset, residual, residual_out)
     return _matmul_after(norm, x, tensors, bias, spec), residual_out
@@ -183,13 +205,10 @@ def _gated_matmul(
     return _matmul_after(Gate(up, activation), gate, tensors, bias, spec)
 
 
-def _matmul_after(step: Norm | Gate, x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+def _matmul_after(step: Step, x: Tensor, tensors: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     """Check the inputs, and return the matmul of `step(x)`, which is rotated first if the weight needs that."""
     prepared = reassemble(tensors, spec)
-    check_input(x, prepared, bias)
-    other = step.up if isinstance(step, Gate) else step.residual
-    if other is not None and (other.shape, other.dtype, other.device) != (x.shape, x.dtype, x.device):
-        raise ValueError(f"the inputs differ: {x.dtype} {list(x.shape)}, and {other.dtype} {list(other.shape)}")
+    _check_step(step, x, prepared, bias)
     if x.shape[0] == 0:
         return _fake_matmul(x, tensors, bias, spec)
     rotation = prepared.rotation

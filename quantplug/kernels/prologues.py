@@ -11,7 +11,10 @@ from quantplug.rotation import Rotation
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """Computes `rms_norm(x + residual) * (weight + offset)`, and writes any `x + residual` to `residual_out`."""
+    """Computes `rms_norm(x + residual) * (weight + offset)`, and writes any `x + residual` to `residual_out`.
+
+    `residual_out` is contiguous, and may be `residual` itself.
+    """
 
     weight: Tensor
     epsilon: float
@@ -42,10 +45,11 @@ class Rotated:
     """Applies a Hadamard rotation, after the norm or gate in `first` if there is one."""
 
     rotation: Rotation
-    first: Norm | Gate | None = None
+    first: "Step | None" = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.rotation(self.first(x) if self.first else x)
 
 
-Prologue = Norm | Gate | Rotated
+Step = Norm | Gate
+Prologue = Step | Rotated

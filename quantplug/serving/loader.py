@@ -28,6 +28,7 @@ from quantplug.serving.config import QuantplugConfig
 from quantplug.serving.drafter import is_our_method, quantize_draft_heads, scheme_for_draft_layers
 from quantplug.serving.files import config_reader
 from quantplug.serving.fusion import set_up_fusion
+from quantplug.serving.fusion.modules import FirstPass
 from quantplug.serving.handover import checking_scales
 from quantplug.serving.model import ModelLoading, loading_of
 from quantplug.serving.options import Options, refuse_unsupported_flags
@@ -50,9 +51,11 @@ class QuantplugLoader(BaseModelLoader):
             with ModelState(format=None, recipe=None, targets=Targets()).building():
                 return build()
         state = self._new_state(config, vllm_config, model_config, prefix)
-        set_up_fusion(vllm_config.compilation_config, state.options.fuse)
+        fuses_modules = set_up_fusion(vllm_config.compilation_config, state.options.fuse)
         with state.building():
             model = build()
+        if fuses_modules:
+            FirstPass(model)
         checks_dense_tensors = self.load_config.model_loader_extra_config.get("enable_weights_track") is not False
         ModelLoading(model, state, model_config, checks_dense_tensors).attach()
         if vllm_config.speculative_config is not None:

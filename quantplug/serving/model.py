@@ -17,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from quantplug.errors import CheckpointError
 from quantplug.module_names import CACHE_SCALES, EMBEDDING
 from quantplug.serving import internals
-from quantplug.serving.fusion import source_digest
+from quantplug.serving.fusion.graph import source_digest
 from quantplug.serving.head import set_up_head
 from quantplug.serving.layer import LayerLoader, layer_loaders
 from quantplug.serving.state import ModelState

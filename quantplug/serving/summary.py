@@ -1,7 +1,8 @@
-"""The table in the log that says which layers got which scheme and kernel."""
+"""The tables in the log that tell how each layer is served."""
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -15,15 +16,21 @@ _LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 
 
 def layer_table(model: nn.Module) -> str:
-    """Return the table of a loaded model. Layers that differ only in their number share a row."""
-    numbers: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
-    for name, layer in model.named_modules():
-        if isinstance(layer, LinearBase | VocabParallelEmbedding | RoutedExperts):
-            pattern = _LAYER_NUMBER.sub("*", name, count=1)
-            numbers[pattern, *_scheme_and_kernel(layer)] += map(int, _LAYER_NUMBER.findall(name)[:1])
-    rows = [("Layers", "Scheme", "Kernel")]
-    for (pattern, scheme, kernel), found in sorted(numbers.items()):
-        rows.append((pattern.replace("*", _as_ranges(found)), scheme, kernel))
+    """Return the table of a loaded model's schemes and kernels."""
+    kinds = LinearBase | VocabParallelEmbedding | RoutedExperts
+    cells = {name: _scheme_and_kernel(layer) for name, layer in model.named_modules() if isinstance(layer, kinds)}
+    return table_by_layer(("Scheme", "Kernel"), cells)
+
+
+def table_by_layer(headings: tuple[str, ...], cells: Mapping[str, tuple[str, ...]]) -> str:
+    """Lay out each named layer's cells as a table. Layers that differ only in their number share a row."""
+    numbers: defaultdict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
+    for name, own_cells in cells.items():
+        pattern = _LAYER_NUMBER.sub("*", name, count=1)
+        numbers[pattern, own_cells] += map(int, _LAYER_NUMBER.findall(name)[:1])
+    rows = [("Layers", *headings)]
+    for (pattern, own_cells), found in sorted(numbers.items()):
+        rows.append((pattern.replace("*", _as_ranges(found)), *own_cells))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -251,7 +251,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     ):
         jobs.append((choose_stack_tile(Shape(stacked, 1536, 16), tokens, gpu), stacked, gpu))
     configs = (
-        PrologueConfig(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True),
+        PrologueConfig(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True, keeps_step=True),
         PrologueConfig(dtype, 1792, False, "gelu", False, False),
         PrologueConfig(dtype, 512, False, None, False, True, to_int8=True),
     )

@@ -11,6 +11,7 @@ from quantplug.kernels import Spec
 from quantplug.kernels.cuda.gemm import linear as launch
 from quantplug.kernels.cuda.gemm.layout import row_scales_for_8bit
 from quantplug.kernels.cuda.gemm.tile_choice import tiles_to_try
+from quantplug.kernels.prologues import Gate, Norm
 from tests.kernels.test_fp8 import HALVES, check, fp8_weight, on_the_fp8_grid
 from tests.kernels.test_moe import inputs, make_experts, reference
 from tests.support import DEVICE, MAIN_KERNELS, TOLERANCE, assert_right, make_weight, relative_error
@@ -187,3 +188,24 @@ def test_odd_shapes_after_a_gate(kernel, kind, columns, dtype, always):
         gate[0, :2] = torch.tensor([-200, 200])
         y = torch.ops.quantplug.gated_matmul(gate, up, name, *arguments)
         assert_same_layer(y, layer((activation(gate.double()) * up).to(dtype)), kind)
+
+
+@each_kernel
+@each_form
+@each_width
+@torch.inference_mode()
+def test_odd_shapes_of_a_step_ahead_of_its_matmul(kernel, kind, columns, dtype, always):
+    layer, (tensors, bias, spec) = layer_for(kind, columns, dtype, kernel)
+    for tokens in (1, 5, 150):
+        x, up = randn(tokens, 2 * columns, dtype=dtype).chunk(2, 1)
+        weight = randn(columns, dtype=dtype)
+        residual = up.clone(memory_format=torch.contiguous_format)
+        steps = {Gate(up, "silu"): Gate(up, "silu"), Norm(weight, 0.1, 1, residual, residual): Norm(weight, 0.1, 1, up)}
+        for step, reference_step in steps.items():
+            result, pending = kernels.run_step(step, x, tensors, spec)
+            assert relative_error(result, reference_step(x)) <= TOLERANCE[dtype]
+            if pending:
+                assert result._version >= 0 and torch.equal(pending(bias), layer(result))
+            elif kernel.startswith("cuda") and torch.cuda.get_device_capability() >= (9, 0):
+                assert "fp8" not in kind
+        assert torch.equal(residual, x + up)

@@ -8,11 +8,12 @@ from vllm.config import CompilationMode
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.platforms.cpu import CpuPlatform
 
-from quantplug.serving import fusion, internals
+from quantplug.serving import internals
+from quantplug.serving.fusion import steps
 from tests.serving import compiles_afresh  # noqa: F401
 
 torch.compiler.set_stance("default")
-fusion.FUSING_KERNELS = ("torch",)
+steps.FUSING_KERNELS = ("torch",)
 
 _update_config = CpuPlatform.check_and_update_config
 _all_reduce_in_place = CpuCommunicator.all_reduce

@@ -17,7 +17,8 @@ from vllm.config import CompilationConfig, CompilationMode
 from vllm.ir import ops  # noqa: F401 (registers them)
 
 from quantplug import OptionError, QuantLinear, dequantize_model, kernels, quantize, quantize_model, save_model
-from quantplug.serving.fusion import PASS_SLOT, FusionPass, set_up_fusion
+from quantplug.serving.fusion import set_up_fusion
+from quantplug.serving.fusion.graph import PASS_SLOT, FusionPass
 from tests.checkpoints import in_layers, with_act_order, write_gptq, write_lora
 from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, rounding_gap
 from tests.support import make_weight, tiny_llama, tiny_model
@@ -43,7 +44,7 @@ def rewritten(function, dtype=torch.bfloat16, fusion=None, fusing_kernels=("torc
         ].tensors(layer)
 
     traced = trace(run, inputs(5))
-    with mock.patch("quantplug.serving.fusion.FUSING_KERNELS", fusing_kernels):
+    with mock.patch("quantplug.serving.fusion.steps.FUSING_KERNELS", fusing_kernels):
         (fusion or FusionPass())(traced.graph)
     traced.graph.lint()
     traced.recompile()
@@ -169,13 +170,15 @@ def test_the_option_turns_it_off():
     assert PASS_SLOT not in config.inductor_compile_config
 
 
-@pytest.mark.engine
-def test_a_model_that_vllm_does_not_compile_says_so(engines, tmp_path):
-    folder = write_gptq(tmp_path / "model", tiny_llama(), in_layers("int4-g32"))
-    engines.run(folder, IDS, enforce_eager=True)
-    assert "not fused into our matmuls: vLLM does not compile" in engines.log
+def test_a_model_that_neither_way_reaches_says_so(caplog):
+    caplog.set_level(logging.INFO)
+    eager = CompilationConfig(mode=CompilationMode.NONE, cudagraph_mode="NONE")
+    assert not set_up_fusion(eager, fuse=None)
+    assert "not fused into our matmuls, since CUDA graphs are off" in caplog.text
+    assert set_up_fusion(eager, fuse=True)
+    assert set_up_fusion(CompilationConfig(mode=CompilationMode.NONE, cudagraph_mode="FULL"), fuse=None)
     with pytest.raises(OptionError, match="'fuse' cannot apply"):
-        engines.run(folder, IDS, enforce_eager=True, additional_config={"quantplug": {"fuse": True}})
+        set_up_fusion(CompilationConfig(mode=CompilationMode.STOCK_TORCH_COMPILE), fuse=True)
 
 
 def fusion_counts(log):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quantplug import settings
 from quantplug.errors import KernelError
-from quantplug.kernels.base import TOLERANCE_8BIT, FastPath, Kernel, Prepared, Spec
+from quantplug.kernels.base import TOLERANCE_8BIT, FastPath, Kernel, PendingMatmul, Prepared, Spec
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.gemm.layout import (
     Shape,
@@ -28,7 +28,7 @@ from quantplug.kernels.cuda.gemm.linear import Gemm
 from quantplug.kernels.cuda.gemm.moe import GroupedGemm
 from quantplug.kernels.cuda.gemm.tile_choice import smallest_8bit_batch, widest_gather
 from quantplug.kernels.cuda.runtime.device import Gpu, gpu_of, rejects_device
-from quantplug.kernels.prologues import Gate, Prologue
+from quantplug.kernels.prologues import Gate, Prologue, Step
 from quantplug.kernels.reference import rounded_to_fp8
 from quantplug.logs import warn_once
 from quantplug.packing import round_up
@@ -100,6 +100,12 @@ class CudaKernel(Kernel):
         if prepared.spec.quantizes(x.shape[0]) and not gemm.shape.encoding.quantized_x:
             return super().matmul_after(prologue, x, prepared, bias)  # `matmul` emulates the FP8 activations.
         return gemm(x, prepared.tensors, bias, prologue)
+
+    def run_step(self, step: Step, x: Tensor, prepared: Prepared) -> tuple[Tensor, PendingMatmul | None]:
+        gemm = self.gemm_for(prepared, x.shape[0])
+        if prepared.spec.quantizes(x.shape[0]) and not gemm.shape.encoding.quantized_x:
+            return gemm.run_step_alone(step, x), None  # `matmul` emulates the FP8 activations.
+        return gemm.run_step(step, x, prepared.tensors, prepared.rotation)
 
     def prepare_rotation(self, prepared: Prepared) -> None:
         super().prepare_rotation(prepared)

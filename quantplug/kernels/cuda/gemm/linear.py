@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantplug.kernels.base import FastPath, Prepared
+from quantplug.kernels.base import FastPath, PendingMatmul, Prepared
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.gemm.launcher import UNPACK_WARPS, Launcher, Tensors, gemm_function, make_problem
 from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, Shape
@@ -23,8 +23,9 @@ from quantplug.kernels.cuda.gemm.tiles import Tile
 from quantplug.kernels.cuda.gemm.tuning import tuned_tiles
 from quantplug.kernels.cuda.gemm.unpacking import multiply_unpacked
 from quantplug.kernels.cuda.runtime.device import Gpu
-from quantplug.kernels.prologues import Prologue, Rotated
+from quantplug.kernels.prologues import Prologue, Rotated, Step
 from quantplug.packing import ceil_div, row_chunks
+from quantplug.rotation import Rotation
 from quantplug.scheme import FP8
 
 _FP8_SCRATCH_BYTES = 1 << 27  # the most of a weight that is unpacked to FP8 at once
@@ -75,6 +76,25 @@ class Gemm:
         """Return `x @ weight.T + bias` on the given tile, which must have been passed to `load`."""
         return self._run(self._launchers[tile], x, tensors, bias, None)
 
+    def run_step(
+        self, step: Step, x: Tensor, tensors: Tensors, rotation: Rotation | None
+    ) -> tuple[Tensor, PendingMatmul | None]:
+        """Return `step(x)`, and the rest of its matmul if the GEMM reads a copy of that. One launch writes both."""
+        launcher = self._by_bound[bisect_left(self.bounds, x.shape[0])]
+        early_sources = _early_sources(launcher, tensors)
+        if not (rotation or self._quantization or early_sources is not None):
+            return self.run_step_alone(step, x), None
+        with torch.inference_mode(False):  # so that it has a version counter
+            result = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        prologue = Rotated(rotation, step) if rotation else step
+        copy, token_scales = run_prologue(x, prologue, early_sources, self._quantization, self.gpu, step_out=result)
+        return result, partial(self._multiply, launcher, copy, token_scales, tensors)
+
+    def run_step_alone(self, step: Step, x: Tensor) -> Tensor:
+        """Return `step(x)`, from a launch that lets the GEMM fetch its weights meanwhile."""
+        padded, _ = run_prologue(x, step, None, None, self.gpu)
+        return padded[:, : x.shape[1]]
+
     def fast_path(self, x: Tensor, tensors: Tensors) -> FastPath | None:
         """Return a pre-bound launch if the call needs only one launch, or else None. `x` must need no quantizing."""
         rows = x.view(-1, x.shape[-1])
@@ -98,10 +118,7 @@ class Gemm:
         self, launcher: Launcher | None, x: Tensor, tensors: Tensors, bias: Tensor | None, prologue: Prologue | None
     ) -> Tensor:
         """Bring `x` into the form that the GEMM reads, and multiply with `launcher` or with cuBLAS."""
-        shape = self.shape
-        out_dtype = x.dtype
-        sources = tensors.get("gather")
-        early_sources = None if launcher and launcher.gathers else sources  # for a gather ahead of the GEMM
+        early_sources = _early_sources(launcher, tensors)
         token_scales = None
         if prologue or self._quantization:
             x, token_scales = run_prologue(x, prologue, early_sources, self._quantization, self.gpu)
@@ -109,13 +126,22 @@ class Gemm:
             x = gather(aligned(x), early_sources, self.gpu, launcher.function.shared_bytes if launcher else 0)
         else:
             x = aligned(x)
+        return self._multiply(launcher, x, token_scales, tensors, bias)
+
+    def _multiply(
+        self, launcher: Launcher | None, x: Tensor, token_scales: Tensor | None, tensors: Tensors, bias: Tensor | None
+    ) -> Tensor:
+        """Multiply an `x` that has the form which the GEMM reads, with `launcher` or with cuBLAS."""
+        shape = self.shape
         bias = None if bias is None else bias.contiguous()
         if launcher is None and token_scales is not None:
             y = self._cublas_fp8_matmul(x, token_scales, tensors)
             return y if bias is None else y.add_(bias)  # cuBLAS refuses a bias for some shapes, such as one long token.
         tokens = x.shape[0]
-        y = x.new_empty(tokens, shape.rows, dtype=out_dtype)
-        problem = make_problem(shape, x, tensors, y, bias=bias, sources=sources, token_scales=token_scales)
+        y = x.new_empty(tokens, shape.rows, dtype=shape.encoding.activation_dtype)
+        problem = make_problem(
+            shape, x, tensors, y, bias=bias, sources=tensors.get("gather"), token_scales=token_scales
+        )
         if launcher:
             launcher(problem, tokens)
         else:
@@ -160,6 +186,11 @@ class Gemm:
         problem.row_scales += row_tiles * TILE_ROWS * 4
         if encoding.has_global_scales:
             problem.global_scales += row_tiles * TILE_ROWS * 4
+
+
+def _early_sources(launcher: Launcher | None, tensors: Tensors) -> Tensor | None:
+    """Return the sources for a gather ahead of the GEMM, or None if there are none or the GEMM gathers by itself."""
+    return None if launcher and launcher.gathers else tensors.get("gather")
 
 
 def _bounds_covering(batches: range) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ _GATHER_VECTORS = 4  # the most vectors that one thread gathers
 
 # These mirror the argument structs in csrc/prologue.cu and csrc/gather.cu.
 _PrologueArguments = driver.structure(
-    pointers="x other weights column_scales sources sums out scales",
+    pointers="x other weights column_scales sources sums step_out out scales",
     longs="x_stride other_stride",
     ints="x_width out_width",
     floats="epsilon offset limit",
@@ -48,6 +48,7 @@ class PrologueConfig(NamedTuple):
     quantizes: bool
     rotates: bool = False
     to_int8: bool = False
+    keeps_step: bool = False  # whether the result of the norm or the gate is written too
 
     def geometry(self, few_tokens: bool) -> tuple[int, int, int]:
         """Return the blocks per token, the threads per block and the vectors per thread.
@@ -79,24 +80,34 @@ class InputQuantization:
 
 
 def run_prologue(
-    x: Tensor, step: Prologue | None, sources: Tensor | None, quantization: InputQuantization | None, gpu: Gpu
+    x: Tensor,
+    step: Prologue | None,
+    sources: Tensor | None,
+    quantization: InputQuantization | None,
+    gpu: Gpu,
+    step_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Apply `step`, gather by `sources` and quantize. Return the GEMM's input, and each token's scale if quantized.
 
     Quantized values come in pairs, as int16. A step that the kernel cannot take runs in plain torch first.
+    `step_out`, which is contiguous, receives the result of the norm or the gate.
     """
-    column_scales = None
+    rotation = None
     if isinstance(step, Rotated):
-        if is_fusible(step.rotation.order, step.rotation.margins):
-            column_scales = step.rotation.scales
-            step = step.first
-        else:
-            x = step(x)
-            step = None
+        rotation = step.rotation
+        step = step.first
+    rotates_in_torch = rotation is not None and not is_fusible(rotation.order, rotation.margins)
     has_unaligned_weight = isinstance(step, Norm) and (step.weight.data_ptr() % 16 or step.weight.stride(0) != 1)
-    if step is not None and (x.shape[1] % 8 or has_unaligned_weight):
+    if step is not None and (rotates_in_torch or x.shape[1] % 8 or has_unaligned_weight):
         x = step(x)
         step = None
+        if step_out is not None:
+            step_out.copy_(x)
+            step_out = None
+    if rotation and rotates_in_torch:
+        x = rotation(x)
+        rotation = None
+    column_scales = rotation.scales if rotation else None
     x = aligned(x)
     if step is None and column_scales is None and sources is None and quantization is None:
         return x, None
@@ -132,7 +143,7 @@ def run_prologue(
         scales = None
         limit = math.inf
     arguments = _PrologueArguments(
-        *driver.addresses(x, other, norm_weight, column_scales, sources, residual_out, out, scales),
+        *driver.addresses(x, other, norm_weight, column_scales, sources, residual_out, step_out, out, scales),
         x.stride(0) // 8,
         other_stride,
         x_width,
@@ -148,7 +159,8 @@ def run_prologue(
     quantizes = quantization is not None
     rotates = column_scales is not None
     to_int8 = quantization is not None and quantization.to_int8
-    config = PrologueConfig(x.dtype, vectors, norms, gate_activation, gathers, quantizes, rotates, to_int8)
+    keeps_step = step_out is not None
+    config = PrologueConfig(x.dtype, vectors, norms, gate_activation, gathers, quantizes, rotates, to_int8, keeps_step)
     waves = ceil_div(tokens, gpu.multiprocessors)
     few_tokens = waves == 1 and not gpu.batch_invariant
     function, blocks, threads = load_prologue(config, gpu, x.device.index)[few_tokens]
@@ -167,6 +179,7 @@ def build_prologue(config: PrologueConfig, few_tokens: bool, gpu: Gpu) -> bytes:
         "ACTIVATION_TYPE": CUDA_TYPES[config.dtype],
         "NORMS": int(config.norms),
         "GATE": GATES.index(config.gate_activation) if config.gate_activation else -1,
+        "KEEPS_STEP": int(config.keeps_step),
         "ROTATES": int(config.rotates),
         "GATHERS": int(config.gathers),
         "QUANTIZES": int(config.quantizes),

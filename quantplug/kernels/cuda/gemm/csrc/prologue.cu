@@ -2,7 +2,8 @@
 // order of columns, and quantizing to 8 bits. The GEMM starts at once, and fetches its weights meanwhile.
 //
 // A block does one token, and a thread keeps VECTORS vectors of 8 values in registers between the passes.
-// Compile-time: NORMS, GATE (an activation, or -1), ROTATES, GATHERS, QUANTIZES, TO_INT8 (else to E4M3), THREADS, VECTORS.
+// Compile-time: NORMS, GATE (an activation, or -1), KEEPS_STEP, ROTATES, GATHERS, QUANTIZES, TO_INT8 (else to E4M3),
+// THREADS, VECTORS.
 #include "activations.cuh"
 #include "gather.cuh"
 
@@ -13,7 +14,8 @@ struct Prologue {
   const Octet* weights;
   const uint4* column_scales;  // a rotation's, in float16
   const uint4* sources;        // as in gather.cuh
-  Octet* sums;                 // x + residual
+  Octet* sums;                 // x + residual; may be `other` itself
+  Octet* step_out;             // with KEEPS_STEP: the norm's or the gate's result
   void* out;
   float* scales;  // by token
   i64 x_stride, other_stride;
@@ -124,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
       x[v] = Octet::of([&](int i) { return sum(v, i) * factor * (weights[v][i] + p.weight_offset); });
     });
   }
+  if (KEEPS_STEP) for_each_vector(p.x_width, [&](int v, int index) { p.step_out[token * p.x_width + index] = x[v]; });
   if (ROTATES && VECTORS > 2) for_each_vector(p.x_width, load_scales);
   if (ROTATES)
 #pragma unroll

@@ -1,7 +1,6 @@
 """A pass for vLLM's compiler. It hands a matmul the norm or the gated activation that makes its input.
 
-One kernel then does that step, writes FP8 or act-order's permutation if the GEMM wants it, and lets the GEMM fetch its
-weights meanwhile. The pass goes by the graph alone, and leaves alone whatever it does not recognize.
+The pass goes by the graph alone, and leaves alone whatever it does not recognize.
 """
 
 import hashlib
@@ -20,13 +19,10 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vllm.compilation.passes.inductor_pass import InductorPass
-from vllm.config import CompilationMode
 
-from quantplug.errors import OptionError
 from quantplug.kernels import ACTIVATIONS, Spec
-from quantplug.logs import log_once
-from quantplug.rotation import is_fusible
 from quantplug.serving import internals
+from quantplug.serving.fusion.steps import gains_by_fusion
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +31,6 @@ ours = torch.ops.quantplug
 
 # vLLM runs the pass in this slot after its own, so its all-reduce fusion has the first choice of the norms.
 PASS_SLOT = "post_grad_custom_post_pass"
-FUSING_KERNELS = ("cuda", "cuda_hopper")  # for the others, inductor's own kernels are better
 
 _CAST = torch.ops.prims.convert_element_type.default
 _VIEWS = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.select, aten.alias)
@@ -63,7 +58,7 @@ class FusionPass(InductorPass):
         stable_topological_sort(graph)  # vLLM's own fusions may leave it unsorted, until after this pass
         counts: Counter[str] = Counter()
         for matmul in graph.find_nodes(op="call_function", target=ours.matmul.default):
-            if not _takes_a_prologue(Spec.parse(matmul.args[3])):
+            if not gains_by_fusion(Spec.parse(matmul.args[3])):
                 continue
             counts["matmuls"] += 1
             if _fuse_norm(matmul):
@@ -76,16 +71,8 @@ class FusionPass(InductorPass):
             logger.info(message, counts["norms"], counts["gates"], counts["matmuls"])
 
 
-def set_up_fusion(compilation_config: Any, fuse: bool | None) -> None:
-    """Put the pass into vLLM's compiler, unless `fuse` is false. Say so if vLLM will not compile the model."""
-    if fuse is False:
-        return
-    if compilation_config.mode != CompilationMode.VLLM_COMPILE or compilation_config.backend != "inductor":
-        cause = "vLLM does not compile this model with inductor (its architecture's default, or --enforce-eager)"
-        if fuse:
-            raise OptionError(f"the option 'fuse' cannot apply: {cause}")
-        log_once(logger, logging.INFO, f"Norms and gated activations are not fused into our matmuls: {cause}")
-        return
+def install_pass(compilation_config: Any) -> None:
+    """Put the pass into vLLM's compiler, once."""
     passes = compilation_config.inductor_compile_config
     if not isinstance(passes.get(PASS_SLOT), FusionPass):
         passes[PASS_SLOT] = FusionPass(passes.get(PASS_SLOT))
@@ -95,11 +82,6 @@ def set_up_fusion(compilation_config: Any, fuse: bool | None) -> None:
 def source_digest() -> str:
     """Return a hash of this file, so that caches notice a change to the pass."""
     return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-
-
-def _takes_a_prologue(spec: Spec) -> bool:
-    """Return whether a weight's kernel gains by fusion. Other rotations run as plain ops, and so would the step."""
-    return spec.kernel in FUSING_KERNELS and (not spec.rotation or is_fusible(spec.rotation, spec.margins))
 
 
 def _fuse_norm(matmul: Node) -> bool:

@@ -1,0 +1,41 @@
+"""Runs the norm or the gated activation before a matmul as that matmul's prologue.
+
+One kernel then does the step, writes FP8 or act-order's permutation if the GEMM wants it, and lets the GEMM fetch its
+weights meanwhile. graph.py finds the steps in a compiled model, and modules.py in one that vLLM does not compile.
+"""
+
+import logging
+from typing import Any
+
+from vllm.config import CompilationMode, CUDAGraphMode
+
+from quantplug.errors import OptionError
+from quantplug.logs import log_once
+from quantplug.serving.fusion.graph import install_pass
+
+logger = logging.getLogger(__name__)
+
+_NOT_FUSED = "Norms and gated activations are not fused into our matmuls"
+
+
+def set_up_fusion(compilation_config: Any, fuse: bool | None) -> bool:
+    """Put the pass into vLLM's compiler if that will run, and return whether to fuse the model's modules instead.
+
+    `fuse` is the user's option. If nothing will be fused, and the user did not ask for that, the log says why.
+    """
+    if fuse is False:
+        return False
+    if compilation_config.mode == CompilationMode.NONE:
+        # With no graphs, a small batch waits for the host, and Python takes longer over our launch than over vLLM's.
+        if fuse is None and compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+            log_once(logger, logging.INFO, f"{_NOT_FUSED}, since CUDA graphs are off. The option 'fuse' turns it on")
+            return False
+        return True
+    if compilation_config.mode == CompilationMode.VLLM_COMPILE and compilation_config.backend == "inductor":
+        install_pass(compilation_config)
+        return False
+    cause = "the model is compiled, but not by vLLM's own use of inductor"
+    if fuse:
+        raise OptionError(f"the option 'fuse' cannot apply: {cause}")
+    log_once(logger, logging.INFO, f"{_NOT_FUSED}: {cause}")
+    return False
