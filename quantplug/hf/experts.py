@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from quantplug.errors import CheckpointError, OptionError
 from quantplug.kernels import ACTIVATIONS
-from quantplug.kernels.activations import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE, gated
+from quantplug.kernels.activations import CLAMP_ALPHA, CLAMP_LIMIT, CLAMPED_GATE, RELU_SQUARED, gated
 from quantplug.layers import QuantExperts
 from quantplug.layers.parts import Weight
 from quantplug.logs import warn_once
@@ -227,16 +227,16 @@ def _own_activation(module: Any, x: Tensor) -> Tensor:
 
 
 def _activation_name(module: Any) -> str | None:
-    """Return the kernels' name for the way in which the module joins gate and up, or None if they lack it.
+    """Return the kernels' name for the module's activation, or None if they lack it.
 
     It is recognized by its values, because transformers has several classes for each function.
     """
     if is_interleaved(module):
         return CLAMPED_GATE
-    if not has_gate(module):
-        return None
     # The outermost values show any clamp.
     values = torch.cat([torch.linspace(-20, 20, 161, device="cpu"), torch.tensor([-1e9, 1e9], device="cpu")])
+    if not has_gate(module):
+        return RELU_SQUARED if torch.allclose(module.act_fn(values), gated(values, values, RELU_SQUARED)) else None
     pairs = torch.cartesian_prod(values, torch.tensor([-1e9, -1.0, 1.0, 1e9], device="cpu"))
     gate, up = pairs.chunk(2, -1)
     found = _own_activation(module, pairs) / up

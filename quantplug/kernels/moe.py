@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplug.kernels.activations import gated
+from quantplug.kernels.activations import gate_and_up, gated
 from quantplug.kernels.base import Prepared, Spec
 from quantplug.kernels.op import check_input, library, needs_plain_ops, reassemble
 from quantplug.kernels.reference import expert_by_expert
@@ -40,8 +40,9 @@ def experts(
     """Return `routing_weights * down(gate_activation(gate(x)) * up(x))`, summed over each token's experts.
 
     `x` is `[tokens, hidden]`; `expert_ids` and `routing_weights` are `[tokens, slots]`. An id that names no expert
-    adds nothing. `specs` and `tensors` hold the stacks gate, up and down, or gate_up and down. `biases` is empty, or
-    two tensors of `[experts, out]`: the biases of gate and up side by side, and the biases of down.
+    adds nothing. `specs` and `tensors` hold the stacks gate, up and down; or gate_up and down; or, for `RELU_SQUARED`,
+    up and down. `biases` is empty, or two tensors of `[experts, out]`: the biases of gate and up side by side, and the
+    biases of down.
     """
     joined = _SPEC_SEPARATOR.join(specs)
     if needs_plain_ops():
@@ -72,14 +73,13 @@ def unfused_experts(
 ) -> Tensor:
     """Compute what `experts` does, one step at a time.
 
-    `gate_activation` is one of `GATES`, or a function of the whole output of `gate_up`.
+    `gate_activation` is one of `FUSED_ACTIVATIONS`, or a function of the whole output of `gate_up`.
     """
     projected = gate_up(x, expert_ids).float()
     if biases:
         projected = projected + _select_biases(biases[0], expert_ids)
     if isinstance(gate_activation, str):
-        gate, up = projected.chunk(2, -1)
-        hidden = gated(gate, up, gate_activation)
+        hidden = gated(*gate_and_up(projected, gate_activation), gate_activation)
     else:
         hidden = gate_activation(projected)
     # Each slot has its own input now, so it goes through the down projection as a token with one expert.

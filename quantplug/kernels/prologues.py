@@ -34,7 +34,7 @@ class Gate:
     """Computes `activation(x) * up`, where `x` is the output of the gate projection."""
 
     up: Tensor
-    activation: str  # one of `GATES`
+    activation: str  # one of `FUSED_ACTIVATIONS`
 
     def __call__(self, x: Tensor) -> Tensor:
         return gated(x.float(), self.up.float(), self.activation).to(x.dtype)

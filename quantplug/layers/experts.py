@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplug.errors import OptionError
-from quantplug.kernels import GATES
+from quantplug.kernels.activations import FUSED_ACTIVATIONS, RELU_SQUARED
 from quantplug.layers.base import PackedModule
 from quantplug.layers.parts import Weight
 from quantplug.layers.stacks import Experts, Stack, apply_stacks, check_experts, prepare_stacks, restore_expert
@@ -18,7 +18,8 @@ class QuantExperts(PackedModule):
     """Feed-forward experts that stay packed. It is called as transformers' own expert modules are.
 
     Experts may differ in scheme, or be dense matrices. Each kind then needs separate launches. So does an activation
-    that is a function, which takes the results of gate and up side by side. Experts with no gate need such a one.
+    that is a function, which takes the results of gate and up side by side. Experts with no gate take such a one, or
+    "relu2".
     """
 
     parts: tuple[Stack, ...]
@@ -33,9 +34,11 @@ class QuantExperts(PackedModule):
         kernel: str | None = None,
         activation: str | Callable[[Tensor], Tensor] = "silu",
     ) -> None:
-        if not callable(activation) and activation not in GATES:
-            raise OptionError(f"unknown activation {activation!r}; the activations are {', '.join(GATES)}")
-        self.has_gate = bool(gate) or not callable(activation)
+        if not callable(activation) and activation not in FUSED_ACTIVATIONS:
+            raise OptionError(f"unknown activation {activation!r}; the activations are {', '.join(FUSED_ACTIVATIONS)}")
+        if gate and activation == RELU_SQUARED:
+            raise OptionError(f"the activation {activation!r} is for experts with no gate")
+        self.has_gate = bool(gate) or not (callable(activation) or activation == RELU_SQUARED)
         check_experts(gate if self.has_gate else up, up, down)
         super().__init__([*gate, *up, *down], dtype, kernel)
         self.activation = activation

@@ -105,9 +105,9 @@ def apply_stacks(
 ) -> Tensor:
     """Run a layer of experts, on the fused op if possible, and return the weighted sum of each token's experts.
 
-    `x` is `[..., hidden]`; `expert_ids` and the routing `weights` are `[..., slots]`. `activation` is one of `GATES`,
-    or a function of the results of gate and up, side by side. `biases` and `additions` each have one entry for gate
-    and up together, and one for down.
+    `x` is `[..., hidden]`; `expert_ids` and the routing `weights` are `[..., slots]`. `activation` is one of
+    `FUSED_ACTIVATIONS`, or a function of the results of gate and up, side by side. `biases` and `additions` each have
+    one entry for gate and up together, and one for down.
     """
     tokens = x.reshape(-1, x.shape[-1])
     ids = expert_ids.reshape(-1, expert_ids.shape[-1])

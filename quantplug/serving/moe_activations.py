@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from quantplug.kernels import ACTIVATIONS, GATES
-from quantplug.kernels.activations import CLAMP_LIMIT, clamped_swiglu
+from quantplug.kernels.activations import CLAMP_LIMIT, RELU_SQUARED, clamped_swiglu
 
 
 def activation_of(layer: Any) -> str | Callable[[Tensor], Tensor] | None:
@@ -15,8 +15,10 @@ def activation_of(layer: Any) -> str | Callable[[Tensor], Tensor] | None:
     moe = layer.moe_config
     name = moe.activation.value
     limit = layer.swiglu_limit
+    if name == "relu2_no_mul":
+        return RELU_SQUARED
     if name.endswith("_no_mul"):
-        return (ACTIVATIONS | {"relu2": _relu_squared}).get(name.removesuffix("_no_mul"))
+        return ACTIVATIONS.get(name.removesuffix("_no_mul"))
     if name == "swigluoai_uninterleave" and limit is not None:
         alpha = 1.0 if layer.swiglu_alpha is None else layer.swiglu_alpha
         return partial(_clamped, limit=limit, alpha=alpha, beta=layer.swiglu_beta or 0.0)
@@ -27,10 +29,6 @@ def activation_of(layer: Any) -> str | Callable[[Tensor], Tensor] | None:
     if name == "situ":
         return partial(_soft_clamped, gate_limit=moe.activation_situ_beta, up_limit=moe.activation_situ_linear_beta)
     return name if name in GATES else None
-
-
-def _relu_squared(x: Tensor) -> Tensor:
-    return x.relu().square()
 
 
 def _clamped(both: Tensor, limit: float, alpha: float, beta: float) -> Tensor:

@@ -23,6 +23,7 @@ from quantplug.kernels.cuda.gemm.moe import build_routing
 from quantplug.kernels.cuda.gemm.prologue import PrologueConfig, build_gather, build_prologue
 from quantplug.kernels.cuda.gemm.tile_choice import (
     BATCH_BOUNDS,
+    choose_pair_tile,
     choose_stack_tile,
     choose_tile,
     stack_block_sizes,
@@ -219,8 +220,9 @@ def test_batch_invariant_tiles_add_in_one_order(encoding, rows, steps, gpu):
 @given(ENCODINGS, st.integers(1, 5000), st.integers(1, 100), st.sampled_from(GPUS))
 def test_every_block_size_of_a_stack_has_a_tile(encoding, rows, steps, gpu):
     encoding = replace(encoding, quantized_x=encoding.quantized_x and gpu.uses_hopper)
-    for tokens in stack_block_sizes(gpu, encoding):
-        tile = choose_stack_tile(Shape(encoding, rows, steps), tokens, gpu)
+    shape = Shape(encoding, rows, steps)
+    for tokens in stack_block_sizes(shape, gpu):
+        tile = choose_stack_tile(shape, tokens, gpu)
         assert_can_launch(tile, encoding, gpu)
         assert tile.tokens == tokens
 
@@ -246,10 +248,10 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     for each in (encoding, fp8, *FLOAT_ENCODINGS):
         offered = tiles_to_try(Shape(each, 6144, 32), 64, gpu)
         jobs += [(tile, each, gpu) for tile in offered if isinstance(tile, BatchMmaTile)][:1]
-    for stacked, tokens in product(
-        (replace(each, stacked=True) for each in (encoding, fp8)), stack_block_sizes(gpu, encoding)[::2]
-    ):
-        jobs.append((choose_stack_tile(Shape(stacked, 1536, 16), tokens, gpu), stacked, gpu))
+    for each, gated in ((encoding, True), (fp8, False)):
+        stack = Shape(replace(each, stacked=True), 1536, 16)
+        tiles = [choose_stack_tile(stack, tokens, gpu) for tokens in stack_block_sizes(stack, gpu)[::-2]]
+        jobs += [(tile, stack.encoding, gpu) for tile in (*tiles, choose_pair_tile(stack, gpu, gated))]
     configs = (
         PrologueConfig(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True, keeps_step=True),
         PrologueConfig(dtype, 1792, False, "gelu", False, False),

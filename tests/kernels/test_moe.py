@@ -2,6 +2,7 @@
 
 import pickle
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -109,6 +110,58 @@ def test_odd_shapes_with_biases_and_the_clamped_gate(kernel, kind):
         assert relative_error(y, reference(projections, *arguments, "swigluoai", biases)) <= 8e-3
 
 
+def by_pair_and_sorted(run, kernel):
+    """Return a call's result. On a GPU, assert that it needs no sort, and that a sort gives the same bits."""
+    with mock.patch("quantplug.kernels.cuda.gemm.moe.Routing", side_effect=AssertionError("the batch was sorted")):
+        y = run()
+    if kernel != "torch":
+        with mock.patch("quantplug.kernels.cuda.gemm.pairs._MOST_PAIRS", 0):
+            assert torch.equal(run(), y)
+    return y
+
+
+@on_each_kernel
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "act-order" not in kind])
+def test_odd_shapes_with_no_more_pairs_than_experts(kernel, kind):
+    """The last block of each GEMM steps back over its neighbour's rows, and the last case has one crowded expert."""
+    dtype = torch.float16 if len(kind) % 2 else torch.bfloat16
+    projections = make_experts(kind, count=20, inner=144, dtype=dtype)
+    layer = QuantExperts(*projections, dtype, kernel)
+    biases = [torch.randn(20, width, dtype=dtype, device=DEVICE) for width in (2 * 144, 264)]
+    for tokens, slots, activation in ((1, 1, "silu"), (1, 8, "gelu"), (6, 3, "swigluoai"), (10, 2, "gelu_tanh")):
+        x, ids, weights = inputs(tokens, 264, 20, slots, dtype)
+        ids[0] = 19 - torch.arange(slots)
+        if tokens == 10:
+            ids[1:] = 19
+        arguments = x, ids, weights, activation, biases if slots % 2 else ()
+        y = by_pair_and_sorted(partial(apply_stacks, layer, layer.parts, *arguments), kernel)
+        assert relative_error(y, reference(projections, *arguments)) <= 2 * TOLERANCE[dtype]
+
+
+@on_each_kernel
+def test_odd_shapes_with_the_most_pairs_that_need_no_sort(kernel):
+    projections = make_experts("symmetric", count=260, hidden=40, inner=32)
+    layer = QuantExperts(*projections, torch.bfloat16, kernel)
+    x, ids, weights = inputs(32, 40, 260, slots=8)
+    ids[:, 7] = 259
+    ids[3, 0] = 2**31 - 1
+    y = by_pair_and_sorted(partial(layer, x, ids, weights), kernel)
+    assert relative_error(y, reference(projections, x, ids, weights)) <= 8e-3
+    assert not layer(x, torch.full_like(ids, -1), weights).any()
+
+
+@on_each_kernel
+@pytest.mark.parametrize("kind", ["symmetric", "nvfp4", "act-order"])
+def test_odd_shapes_with_no_gate(kernel, kind):
+    _, up, down = make_experts(kind)
+    layer = QuantExperts([], up, down, torch.bfloat16, kernel, "relu2")
+    for tokens in (3, 20, 300):
+        x, ids, weights = inputs(tokens, 264, 6)
+        with mock.patch("quantplug.layers.stacks.unfused_experts", side_effect=AssertionError("not the fused op")):
+            y = layer(x, ids, weights)
+        assert relative_error(y, reference([up, up, down], x, ids, weights, "relu2")) <= 1e-2
+
+
 @on_each_kernel
 def test_grouped_matmul(kernel):
     experts = make_experts("act-order")[0]
@@ -131,7 +184,9 @@ def test_fp8_activations_when_asked(kernel, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["symmetric", "act-order", grouped_down_columns, "unlike"])
 def test_first_use_in_a_graph_that_is_replayed_on_other_routes(kind):
-    projections = unlike_experts() if kind == "unlike" else make_experts(kind)
+    projections = (
+        unlike_experts() if kind == "unlike" else make_experts(kind, inner=144 if kind == "symmetric" else 136)
+    )
     layer = QuantExperts(*projections, torch.bfloat16)
     square = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
     square @ square  # cuBLAS cannot start inside a capture
@@ -258,6 +313,8 @@ def test_misuse_is_named():
         QuantExperts(gate, up, gate, torch.bfloat16)
     with pytest.raises(OptionError, match="silu, gelu"):
         QuantExperts(gate, up, down, torch.bfloat16, activation="relu")
+    with pytest.raises(OptionError, match="for experts with no gate"):
+        QuantExperts(gate, up, down, torch.bfloat16, activation="relu2")
     x, ids, weights = inputs(4, 264, 6)
     with pytest.raises(ValueError, match="weights must be"):
         QuantExperts(gate, up, down, torch.bfloat16)(x, ids, weights[:, :1])

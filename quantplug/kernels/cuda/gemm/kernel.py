@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quantplug import settings
 from quantplug.errors import KernelError
+from quantplug.kernels.activations import gate_and_up
 from quantplug.kernels.base import TOLERANCE_8BIT, FastPath, Kernel, PendingMatmul, Prepared, Spec
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.gemm.layout import (
@@ -26,6 +27,7 @@ from quantplug.kernels.cuda.gemm.layout import (
 )
 from quantplug.kernels.cuda.gemm.linear import Gemm
 from quantplug.kernels.cuda.gemm.moe import GroupedGemm
+from quantplug.kernels.cuda.gemm.pairs import PairGemm, experts_by_pair
 from quantplug.kernels.cuda.gemm.tile_choice import smallest_8bit_batch, widest_gather
 from quantplug.kernels.cuda.runtime.device import Gpu, gpu_of, rejects_device
 from quantplug.kernels.prologues import Gate, Prologue, Step
@@ -138,6 +140,7 @@ class CudaKernel(Kernel):
         _synchronize(prepared)
         for pairs in (1, _HUGE_BATCH):
             self.grouped_gemm_for(prepared, pairs)  # This compiles the GEMM kernels.
+        self.pair_gemm_for(prepared)
         return prepared
 
     def pack_stack(
@@ -167,6 +170,8 @@ class CudaKernel(Kernel):
         biases: Sequence[Tensor] = (),
     ) -> Tensor | None:
         pairs = expert_ids.numel()
+        if pair_gemms := self._pair_gemms_taking(stacks, pairs, gate_activation):
+            return experts_by_pair(pair_gemms, x, stacks, expert_ids, routing_weights, gate_activation, biases)
         gemms = [self.grouped_gemm_for(stack, pairs) for stack in stacks]
         # Either every stack asks for 8-bit activations and has a GEMM for them, or none does.
         asks_for_8bit = {stack.spec.quantizes(pairs) for stack in stacks}
@@ -180,7 +185,7 @@ class CudaKernel(Kernel):
             gemm(x, stack, routing, bias, rotation=stack.rotation)
             for gemm, stack, bias in zip(gemms[:-1], stacks, stack_biases, strict=False)
         ]
-        gate, up = results if len(results) == 2 else results[0].chunk(2, 1)
+        gate, up = results if len(results) == 2 else gate_and_up(results[0], gate_activation)
         down = stacks[-1]
         outputs = gemms[-1](gate, down, routing, stack_biases[-1], Gate(up, gate_activation), down.rotation)
         return routing.combine(outputs, routing_weights, expert_ids.shape[1])
@@ -194,6 +199,18 @@ class CudaKernel(Kernel):
         """Return the `GroupedGemm` for this many pairs of a token and an expert. It is shared as a `Gemm` is."""
         codes = prepared.tensors["qweight"]
         return self._build_grouped_gemm(prepared.spec.text, codes.numel(), codes.device, prepared.spec.quantizes(pairs))
+
+    def pair_gemm_for(self, prepared: Prepared) -> PairGemm | None:
+        """Return the `PairGemm` for a stack, or None if it can have none. It is shared as a `Gemm` is."""
+        codes = prepared.tensors["qweight"]
+        return self._build_pair_gemm(prepared.spec.text, codes.numel(), codes.device)
+
+    def _pair_gemms_taking(self, stacks: Sequence[Prepared], pairs: int, activation: str) -> list[PairGemm]:
+        """Return a layer's two `PairGemm`s if both take the batch, and else none."""
+        if len(stacks) != 2 or any(stack.spec.quantizes(pairs) for stack in stacks):
+            return []
+        first, down = map(self.pair_gemm_for, stacks)
+        return [first, down] if first and down and first.takes(pairs, activation) and down.takes(pairs, None) else []
 
     def _gpu(self, device: torch.device, rows: int, batch_invariant: bool) -> Gpu:
         """Describe the GPU for one layer. Hopper counts as any other if `wgmma` cannot serve a batch-invariant one."""
@@ -220,6 +237,15 @@ class CudaKernel(Kernel):
         gpu = self._gpu(device, spec.out_features, spec.batch_invariant)
         shape = shape_of(spec, code_bytes, quantized_x=quantizes and gpu.uses_hopper and _has_row_scales(spec))
         return GroupedGemm(shape, spec.experts or 1, gpu, device.index, spec.scheme.activation_limit)
+
+    @cache  # noqa: B019
+    def _build_pair_gemm(self, spec_text: str, code_bytes: int, device: torch.device) -> PairGemm | None:
+        """Build the `PairGemm` for a stack that reads `x` as it is, and whose order of adding may vary by batch."""
+        spec = Spec.parse(spec_text)
+        if spec.batch_invariant or spec.rotation or "gather" in spec.tensor_names:
+            return None
+        gpu = self._gpu(device, spec.out_features, batch_invariant=False)
+        return PairGemm(shape_of(spec, code_bytes), spec.experts or 1, gpu, device.index)
 
 
 class HopperKernel(CudaKernel):

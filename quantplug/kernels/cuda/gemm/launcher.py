@@ -11,7 +11,7 @@ from quantplug.kernels.base import FastPath
 from quantplug.kernels.cuda.gemm import SOURCES
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, Encoding, Shape
-from quantplug.kernels.cuda.gemm.tiles import MmaTile, Tile, WgmmaTile
+from quantplug.kernels.cuda.gemm.tiles import MmaTile, PairTile, Tile, WgmmaTile
 from quantplug.kernels.cuda.runtime import driver, jit
 from quantplug.kernels.cuda.runtime.device import Gpu
 
@@ -23,7 +23,7 @@ _TOKEN_BLOCK_BYTES = 16  # the size of `TokenBlock` in csrc/layout.cuh
 _Problem = driver.structure(
     pointers="codes groups x bias y sources blocks row_scales token_scales global_scales",
     longs="x_stride",
-    ints="tokens rows columns steps row_tiles stored_tiles group_stride",
+    ints="tokens rows columns steps row_tiles stored_tiles group_stride slots activation",
 )
 
 Tensors = Mapping[str, Tensor]  # the type of `Prepared.tensors`
@@ -42,6 +42,7 @@ class Launcher:
         # These two say whether the kernel reads `x` and the codes through TMA tensor maps.
         self._x_box_tokens = tile.tokens if isinstance(tile, WgmmaTile) else 0
         self._maps_codes = shape.encoding.is_row_major and tile.bulk
+        self._codes_box_rows = TILE_ROWS * (tile.run_height if isinstance(tile, PairTile) else tile.block_height)
 
     def __call__(self, problem: ctypes.Structure, tokens: int) -> None:
         """Launch the kernel on `problem`, with a grid that covers `tokens`."""
@@ -54,7 +55,7 @@ class Launcher:
         if self._maps_codes:
             rows = problem.stored_tiles * TILE_ROWS
             pairs = problem.steps * STEP_COLUMNS // 2  # A map counts 16-bit values, and each is a pair of codes.
-            codes_map = driver.tensor_map(device, problem.codes, rows, pairs, pairs, self.tile.block_height * TILE_ROWS)
+            codes_map = driver.tensor_map(device, problem.codes, rows, pairs, pairs, self._codes_box_rows)
             maps = [maps[0], codes_map] if maps else [codes_map]
         addresses = [tensor_map.getPtr() for tensor_map in maps]
         self.function.launch(
@@ -63,7 +64,7 @@ class Launcher:
 
     def launch_in_pieces(self, problem: ctypes.Structure, blocks: int) -> None:
         """Launch a stack's kernel on more than `MAX_GRID_Y` blocks of tokens. This advances `problem.blocks`."""
-        if not isinstance(self.tile, MmaTile):  # The Hopper kernel loops over the blocks itself.
+        if not isinstance(self.tile, MmaTile):  # The other kernels do not count their blocks in that dimension.
             self(problem, blocks * self.tile.tokens)
             return
         for first in range(0, blocks, MAX_GRID_Y):

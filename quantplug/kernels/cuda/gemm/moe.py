@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantplug.kernels.activations import GATES
+from quantplug.kernels.activations import FUSED_ACTIVATIONS
 from quantplug.kernels.base import Prepared
 from quantplug.kernels.cuda.gemm import SOURCES
 from quantplug.kernels.cuda.gemm.launcher import MAX_GRID_Y, Launcher, make_problem
@@ -38,7 +38,7 @@ _ARGUMENTS = {
         ints="x_width out_width slots",
     ),
     "gate": driver.structure(pointers="gate up out", ints="stride width vectors activation"),
-    "combine": driver.structure(pointers="sorted positions weights y", ints="slots width"),
+    "combine": driver.structure(pointers="rows positions expert_ids weights y", ints="slots width experts"),
 }
 
 
@@ -53,6 +53,8 @@ class Routing:
         self.block_tokens = block_tokens
         self._ids = expert_ids.int().contiguous()
         self._functions = load_routing(dtype, gpu, expert_ids.device.index)
+        self._experts = experts
+        self._gpu = gpu
         self._pairs = expert_ids.numel()
         # At worst, the last block of every expert holds only one pair.
         self.most_blocks = (self._pairs + (block_tokens - 1) * min(experts, self._pairs)) // block_tokens
@@ -94,20 +96,15 @@ class Routing:
         out = gate.new_empty(gate.shape)
         width = gate.shape[1] // 8
         vectors = self._pairs * width
-        numbers = gate.stride(0) // 8, width, vectors, GATES.index(step.activation)
+        numbers = gate.stride(0) // 8, width, vectors, FUSED_ACTIVATIONS.index(step.activation)
         self._launch("gate", (ceil_div(vectors, _THREADS), 1), _THREADS, (gate, step.up, out), numbers)
         return out
 
     def combine(self, sorted_rows: Tensor, routing_weights: Tensor | None, slots: int) -> Tensor:
         """Put sorted rows back in the order of the pairs, and return the weighted sum of each run of `slots` rows."""
-        y = sorted_rows.new_empty(self._pairs // slots, sorted_rows.shape[1])
-        width = sorted_rows.shape[1] // 8
-        if routing_weights is not None:
-            routing_weights = routing_weights.float().contiguous()
-        tensors = sorted_rows, self._positions, routing_weights, y
-        grid = len(y), ceil_div(width, _COMBINING_THREADS)
-        self._launch("combine", grid, _COMBINING_THREADS, tensors, (slots, width))
-        return y
+        return combine(
+            sorted_rows, self._ids.view(-1, slots), self._positions, routing_weights, self._experts, self._gpu
+        )
 
     def _launch(
         self,
@@ -123,6 +120,26 @@ class Routing:
         self._functions[name].launch(grid, threads, shared_bytes, ctypes.addressof(arguments))
 
 
+def combine(
+    rows: Tensor, expert_ids: Tensor, positions: Tensor | None, routing_weights: Tensor | None, experts: int, gpu: Gpu
+) -> Tensor:
+    """Return the weighted sum of each token's rows. `expert_ids` is contiguous int32, `[tokens, slots]`.
+
+    `positions` has each pair's row, or -1. Without it the rows are in the order of the pairs, and a pair counts only if
+    its id is that of one of the `experts`.
+    """
+    tokens, slots = expert_ids.shape
+    y = rows.new_empty(tokens, rows.shape[1])
+    width = rows.shape[1] // 8
+    if routing_weights is not None:
+        routing_weights = routing_weights.float().contiguous()
+    addresses = driver.addresses(rows, positions, expert_ids, routing_weights, y)
+    arguments = _ARGUMENTS["combine"](*addresses, slots, width, experts)
+    function = load_routing(rows.dtype, gpu, rows.device.index)["combine"]
+    function.launch((tokens, ceil_div(width, _COMBINING_THREADS)), _COMBINING_THREADS, 0, ctypes.addressof(arguments))
+    return y
+
+
 class GroupedGemm:
     """Multiplies every routed token by its expert in one launch. It holds no weights, so like stacks share it."""
 
@@ -132,7 +149,7 @@ class GroupedGemm:
         self.experts = experts
         self.gpu = gpu
         self._quantization = InputQuantization.of(shape, limit)
-        tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(gpu, shape.encoding)}
+        tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(shape, gpu)}
         self.launchers = {tokens: Launcher(tile, shape, gpu, device_index) for tokens, tile in tiles.items()}
         load_routing(shape.encoding.activation_dtype, gpu, device_index)
 
@@ -140,7 +157,7 @@ class GroupedGemm:
         """Compile the rotating prologue by running it, alone and after each gate activation."""
         assert stack.rotation
         x = stack.tensors["qweight"].new_zeros(1, stack.spec.input_width, dtype=stack.spec.activation_dtype)
-        for gate in (None, *(Gate(x, activation) for activation in GATES)):
+        for gate in (None, *(Gate(x, activation) for activation in FUSED_ACTIVATIONS)):
             run_prologue(x, Rotated(stack.rotation, gate), None, None, self.gpu)
 
     def route(self, expert_ids: Tensor) -> Routing:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantplug.kernels.activations import GATES
+from quantplug.kernels.activations import FUSED_ACTIVATIONS
 from quantplug.kernels.cuda.gemm import SOURCES
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.gemm.layout import Shape
@@ -178,7 +178,7 @@ def build_prologue(config: PrologueConfig, few_tokens: bool, gpu: Gpu) -> bytes:
     defines: dict[str, int | str] = {
         "ACTIVATION_TYPE": CUDA_TYPES[config.dtype],
         "NORMS": int(config.norms),
-        "GATE": GATES.index(config.gate_activation) if config.gate_activation else -1,
+        "GATE": FUSED_ACTIVATIONS.index(config.gate_activation) if config.gate_activation else -1,
         "KEEPS_STEP": int(config.keeps_step),
         "ROTATES": int(config.rotates),
         "GATHERS": int(config.gathers),

@@ -1,15 +1,15 @@
 """Chooses the tile that serves a shape and a batch size. A tile of None stands for cuBLAS."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
-from quantplug.kernels.cuda.gemm.layout import Encoding, Shape
-from quantplug.kernels.cuda.gemm.tiles import BatchMmaTile, MmaTile, Tile, WgmmaTile
+from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, Encoding, Shape
+from quantplug.kernels.cuda.gemm.tiles import BatchMmaTile, MmaTile, PairTile, Tile, WgmmaTile
 from quantplug.kernels.cuda.runtime.device import Gpu
 from quantplug.packing import ceil_div
 from quantplug.scheme import Code, Scheme
@@ -23,6 +23,8 @@ _LARGEST_MMA_BATCH = 128
 _LARGEST_BATCH_MMA_BATCH = 320
 _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
 _LARGEST_FP8_WEIGHT_BATCH = 256  # Past this, cuBLAS is faster, since it has nothing to unpack.
+_PAIR_BLOCK_TOKENS = 8  # as in csrc/pairs.cuh
+_BATCH_MMA_BLOCK_TOKENS = 64  # of a stack's largest blocks, where there is no `wgmma`
 
 _WGMMA_HEIGHTS = ((1, 1), (2, 1), (3, 1), (2, 2))  # as (warpgroups, row tiles per warp)
 # The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
@@ -88,12 +90,16 @@ def stack_block_tokens(pairs: int, experts: int, sizes: Sequence[int]) -> int:
     return next((size for size in sizes if size >= likely_most), sizes[-1])
 
 
-def stack_block_sizes(gpu: Gpu, encoding: Encoding) -> tuple[int, ...]:
+def stack_block_sizes(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
     """Return the block sizes, in tokens, for which a stack's grouped GEMM is compiled."""
+    encoding = shape.encoding
     if encoding.quantized_x:
         return (16, 64, 96, 128, 160) if encoding.fp8_groups else (16, 64, 96, 128)
-    sizes = (8, 16, 32, 64, 96) if gpu.uses_hopper else (8, 16, 32)
-    return sizes[2:] if gpu.batch_invariant else sizes  # The sizes from 32 on all add in the same order.
+    if gpu.uses_hopper:  # The sizes from 32 on all add in the same order.
+        return (32, 64, 96) if gpu.batch_invariant else (8, 16, 32, 64, 96)
+    if gpu.batch_invariant:
+        return (32,)
+    return (8, 16, 32, _BATCH_MMA_BLOCK_TOKENS) if _stack_batch_mma_tiles(shape, gpu) else (8, 16, 32)
 
 
 def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
@@ -115,10 +121,25 @@ def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
             for depth in (4, 3)
         )
         return next(tile for tile in options if tile.fits(encoding, gpu))
+    if tokens == _BATCH_MMA_BLOCK_TOKENS:
+        return _stack_batch_mma_tiles(shape, gpu)[0]
     warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
     height = min(_mma_heights(shape, tokens)[-1], 4)
     mma_tile = _make_mma_tile(shape, tokens, gpu, height, warps, _resident_warps(tokens) // warps)
     return _with_resident_blocks(mma_tile, encoding, gpu)
+
+
+def choose_pair_tile(shape: Shape, gpu: Gpu, gated: bool) -> PairTile | None:
+    """Return the tile for a stack's unsorted pairs, or None if a block cannot hold like runs of gate and up.
+
+    It has the warps of the sorted path's smallest tile, and so adds in the same order.
+    """
+    tile = PairTile(**asdict(choose_stack_tile(shape, _PAIR_BLOCK_TOKENS, gpu)))
+    if not gated:
+        return tile
+    if tile.tiles < 2 or shape.rows % (2 * TILE_ROWS):
+        return None
+    return replace(tile, tiles=tile.tiles - tile.tiles % 2, gated=True)
 
 
 def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
@@ -235,26 +256,45 @@ def _choose_mma_sizes(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, in
 
 
 def _batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
-    """Return every `BatchMmaTile` that can serve, each with the deepest ring that fits, the likely fastest first."""
+    """Return every `BatchMmaTile` that can serve, the likely fastest first."""
     if gpu.uses_hopper or not 32 <= tokens <= 512:
         return []
+
+    def nanoseconds(tile: BatchMmaTile) -> float:
+        waves = ceil_div(prod(tile.grid(tokens, shape.row_tiles, gpu)), gpu.multiprocessors)
+        return waves * _batch_mma_nanoseconds(tile, shape)
+
+    block_sizes = [size for size in (32, 48, 64) if size <= tokens]
+    return sorted(_fitting_batch_mma_tiles(shape, block_sizes, gpu), key=nanoseconds)
+
+
+def _stack_batch_mma_tiles(shape: Shape, gpu: Gpu) -> list[BatchMmaTile]:
+    """Return the tiles for a stack's largest blocks, the likely fastest first. The experts fill all waves."""
+
+    def nanoseconds(tile: BatchMmaTile) -> float:
+        return ceil_div(shape.row_tiles, tile.block_height) * _batch_mma_nanoseconds(tile, shape)
+
+    return sorted(_fitting_batch_mma_tiles(shape, [_BATCH_MMA_BLOCK_TOKENS], gpu), key=nanoseconds)
+
+
+def _fitting_batch_mma_tiles(shape: Shape, block_sizes: Sequence[int], gpu: Gpu) -> list[BatchMmaTile]:
+    """Return every `BatchMmaTile` of these block sizes that the shape fills, each with the deepest ring that fits."""
     fitting = []
-    for block_tokens, height, warps in product((32, 48, 64), (2, 3, 4), (2, 4, 8)):
-        if block_tokens > tokens or height * warps > shape.row_tiles:
+    for block_tokens, height, warps in product(block_sizes, (2, 3, 4), (2, 4, 8)):
+        if height * warps > shape.row_tiles:
             continue
         for depth in (4, 3, 2):
             tile = BatchMmaTile(block_tokens, height, warps, teams=8 // warps, depth=depth)
             if tile.fits(shape.encoding, gpu):
                 fitting.append(tile)
                 break
+    return fitting
 
-    def nanoseconds(tile: BatchMmaTile) -> float:
-        """Estimate the tile's time. The constants are fitted to timings on an H100, within 5%."""
-        step = tile.block_height * (0.83 * tile.tokens + 22) + 0.45 * tile.warps * tile.tokens
-        waves = ceil_div(prod(tile.grid(tokens, shape.row_tiles, gpu)), gpu.multiprocessors)
-        return waves * (shape.steps * step + 0.6 * tile.block_height * tile.tokens + 2200)
 
-    return sorted(fitting, key=nanoseconds)
+def _batch_mma_nanoseconds(tile: BatchMmaTile, shape: Shape) -> float:
+    """Estimate the time of one block. The constants are fitted to timings on an H100, within 5%."""
+    step = tile.block_height * (0.83 * tile.tokens + 22) + 0.45 * tile.warps * tile.tokens
+    return shape.steps * step + 0.6 * tile.block_height * tile.tokens + 2200
 
 
 def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:

@@ -28,7 +28,7 @@ static_assert(ROWS % 32 == 0 && TOKENS % (2 * WARPS) == 0);
 struct Fetcher {
   const Problem& p;
   const u32 thread;
-  const int first_tile, first_token;
+  const int first_tile, first_token, end_token;
 
   void weights(Stage& stage, int step) const {
 #if FP8
@@ -47,7 +47,7 @@ struct Fetcher {
     const int column = step * STEP_COLUMNS + thread % 16 * 8;
     const Activation* from = p.x + (first_token + thread / 16) * p.x_stride + column;
     const u32 to = shared_address(&stage.x[thread / 16][thread % 16 ^ thread / 16 % 8]);
-    const int tokens_left = column < p.columns ? p.tokens - first_token - int(thread / 16) : 0;
+    const int tokens_left = column < p.columns ? end_token - first_token - int(thread / 16) : 0;
 #pragma unroll
     for (int done = 0; done < TOKENS; done += TEAM_THREADS / 16, from += TEAM_THREADS / 16 * p.x_stride)
       copy_16_or_zeros((to ^ done % 8 * 16) + done * sizeof(Stage::x[0]), from, done < tokens_left);
@@ -94,9 +94,12 @@ batch_mma_gemm(const __grid_constant__ Problem p) {
   const int team = block_warp / WARPS, warp = block_warp % WARPS;
   // Blocks that read the same weights run side by side. The last one steps back over its neighbour's rows, so that no
   // copy needs a bound.
-  const int first_token = blockIdx.x * TOKENS;
+  const TokenBlock block = STACKED ? p.block_at(blockIdx.x) : TokenBlock{0, int(blockIdx.x) * TOKENS};
+  if (STACKED && block.tokens == 0) return wait_for_previous_kernel();  // the next one relies on that
+  const int first_token = block.first_token, end_token = STACKED ? first_token + block.tokens : p.tokens;
+  const int skipped_tiles = block.expert * p.row_tiles;  // those of earlier experts
   const int first_tile = min(int(blockIdx.y) * BLOCK_TILES, p.row_tiles - BLOCK_TILES);
-  const Fetcher fetcher{p, threadIdx.x % TEAM_THREADS, first_tile, first_token};
+  const Fetcher fetcher{p, threadIdx.x % TEAM_THREADS, skipped_tiles + first_tile, first_token, end_token};
   Stage* ring = shared->rings[team];
 
 #pragma unroll 1
@@ -141,11 +144,12 @@ batch_mma_gemm(const __grid_constant__ Problem p) {
 #pragma unroll
   for (int i = 0; i < ROWS / 32; i++) {
     const int row = min(first_row + 32 * i, p.rows - 1);
-    scales[i] = row_scale(p, row), biases[i] = p.bias ? to_float(p.bias[row]) : 0;
+    scales[i] = row_scale(p, skipped_tiles * TILE_ROWS + row);
+    biases[i] = p.bias ? to_float(p.bias[block.expert * p.rows + row]) : 0;
   }
   __syncthreads();
 #pragma unroll 1
-  for (int token = block_warp; token < min(TOKENS, p.tokens - first_token); token += TEAMS * WARPS)
+  for (int token = block_warp; token < min(TOKENS, end_token - first_token); token += TEAMS * WARPS)
 #pragma unroll
     for (int i = 0; i < ROWS / 32; i++) {
       float sum = 0;

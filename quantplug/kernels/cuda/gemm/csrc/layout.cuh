@@ -60,7 +60,10 @@ struct Problem {
   const Activation* bias;   // may be null; a stack has a row for each expert
   Activation* y;
   const u16* sources;       // for a kernel that gathers x itself; see gather.cuh
-  const TokenBlock* blocks;  // if STACKED; complete before the kernel starts
+  union {
+    const TokenBlock* blocks;  // if STACKED; complete before the kernel starts
+    const int* expert_ids;     // with BY_PAIR; see pairs.cuh
+  };
   const float* row_scales;   // with FP8_BY_ROW or FP8_X; by stored row
   const float* token_scales;  // with FP8_X
   const float* global_scales;  // with GLOBAL_SCALES; by stored row
@@ -70,6 +73,8 @@ struct Problem {
   int steps, row_tiles;
   int stored_tiles;  // row_tiles, times the experts of a stack
   int group_stride;  // stored_tiles, or 0 when all steps share their scales
+  int slots;         // with BY_PAIR: the pairs that share a row of x
+  int activation;    // with BY_PAIR: what y passes through, as in activations.cuh, or -1
 
   // For FP8, the tile's first row; the others follow at `row_bytes()`.
   const CodeTile* tile_at(int step, int tile) const {

@@ -8,11 +8,18 @@
 // fp32 sum, not to the weights. Only FP4's apply to the weights, which stay exact.
 //
 // With GATHERED_STEPS, the one token is gathered here: a stage receives the sources in place of x.
+//
+// With BY_PAIR, a stack's block finds its tokens as pairs.cuh tells, y has a row for each pair, and an activation may
+// follow. With GATED too, the block owns two runs of row tiles: one of the gate, and the same of the up projection.
+#include "activations.cuh"
 #include "dequantize.cuh"
 #include "gather.cuh"
 #include "mma.cuh"
+#include "pairs.cuh"
 
 constexpr int ROWS = TILES * TILE_ROWS, TOKEN_TILES = (TOKENS + 7) / 8;
+constexpr int RUNS = GATED ? 2 : 1, RUN_TILES = TILES / RUNS, RUN_ROWS = ROWS / RUNS;
+static_assert(TILES % RUNS == 0 && (!BY_PAIR || TOKENS == BLOCK_PAIRS));
 // A code's bias comes off either each weight, or each sum by way of the group's sum of x. The latter is
 // cheaper, but float16's bias is so large that the sums would lose bits.
 constexpr bool CENTER = Activation::MANTISSA > 7;
@@ -43,6 +50,7 @@ struct Fetcher {
   const Problem& p;
   const TensorMap* fp8_codes;
   WarpMemory& memory;
+  const PairBlock pairs;
   const int lane, tokens, first_row;
   int step;
   const CodeTile* codes;
@@ -53,12 +61,12 @@ struct Fetcher {
   const u64 policy = cache_policy(STACKED || gridDim.y == 1);
 
   Fetcher(const Problem& p, const TensorMap* fp8_codes, WarpMemory& memory, int lane, int step, int first_tile,
-          int first_token, int tokens)
-      : p(p), fp8_codes(fp8_codes), memory(memory), lane(lane), tokens(tokens),
+          int first_token, int tokens, PairBlock pairs)
+      : p(p), fp8_codes(fp8_codes), memory(memory), pairs(pairs), lane(lane), tokens(tokens),
         first_row(first_tile * TILE_ROWS), step(step),
         codes(p.tile_at(step, first_tile)),
         groups(p.groups + i64(step) * p.group_stride + first_tile),
-        x(GATHERED_STEPS ? (const Activation*)p.sources : p.x + (first_token + lane / 16) * p.x_stride),
+        x(GATHERED_STEPS ? (const Activation*)p.sources : BY_PAIR ? p.x : p.x + (first_token + lane / 16) * p.x_stride),
         columns_left(GATHERED_STEPS ? GATHERED_STEPS * STEP_COLUMNS : p.columns) {
     skip_columns(step * STEP_COLUMNS + lane % 16 * 8);
 #if BULK
@@ -72,27 +80,34 @@ struct Fetcher {
 
   void skip_columns(int count) { x += count, columns_left -= count; }
 
-  void next_weights() {
-    Stage& stage = memory.stage;
+  void copy_run(int run) {
+    CodeTile* to_codes = memory.stage.codes + run * RUN_TILES;
+    GroupTile* to_groups = memory.stage.groups + run * RUN_TILES;
+    const int skipped = run * (p.row_tiles / RUNS);
 #if BULK
-    if (elect_one()) {
-      memory.filled.arrive_expecting(sizeof(stage.codes) + sizeof(stage.groups));
-      if (FP8) fp8_codes->copy(stage.codes, step * STEP_COLUMNS / 2, first_row, memory.filled, policy);
-      else copy_bulk(stage.codes, codes, sizeof(stage.codes), memory.filled, policy);
-      copy_bulk(stage.groups, groups, sizeof(stage.groups), memory.filled, policy);
-    }
+    if (FP8) fp8_codes->copy(to_codes, step * STEP_COLUMNS / 2, first_row + skipped * TILE_ROWS, memory.filled, policy);
+    else copy_bulk(to_codes, codes + skipped, RUN_TILES * sizeof(CodeTile), memory.filled, policy);
+    copy_bulk(to_groups, groups + skipped, RUN_TILES * sizeof(GroupTile), memory.filled, policy);
 #else
 #if FP8
-    const u8* from = (const u8*)codes + lane / 8 * p.row_bytes() + lane % 8 * 16;
+    const u8* from = (const u8*)codes + (skipped * TILE_ROWS + lane / 8) * p.row_bytes() + lane % 8 * 16;
 #pragma unroll
-    for (int row = 0; row < ROWS; row += 4)
-      copy_16(swizzled(shared_address(stage.codes) + (row + lane / 8) * STEP_COLUMNS, lane % 8),
+    for (int row = 0; row < RUN_ROWS; row += 4)
+      copy_16(swizzled(shared_address(to_codes) + (row + lane / 8) * STEP_COLUMNS, lane % 8),
               from + row * p.row_bytes());
 #else
-    copy_together<sizeof(stage.codes), 32>(stage.codes, codes, lane);
+    copy_together<RUN_TILES * sizeof(CodeTile), 32>(to_codes, codes + skipped, lane);
 #endif
-    copy_together<sizeof(stage.groups), 32>(stage.groups, groups, lane);
+    copy_together<RUN_TILES * sizeof(GroupTile), 32>(to_groups, groups + skipped, lane);
 #endif
+  }
+
+  void next_weights() {
+    if (!BULK || elect_one()) {
+      if (BULK) memory.filled.arrive_expecting(sizeof(Stage::codes) + sizeof(Stage::groups));
+      copy_run(0);
+      if (GATED) copy_run(1);
+    }
     codes = FP8 ? (const CodeTile*)((const u8*)codes + WARPS * STEP_COLUMNS) : codes + WARPS * p.stored_tiles;
     groups += WARPS * p.group_stride;
     step += WARPS;
@@ -102,8 +117,10 @@ struct Fetcher {
     const u32 to = shared_address(&memory.stage.x[lane / 16][lane % 16 ^ lane / 16]);
 #pragma unroll
     for (int token = 0; token < TOKENS; token += 2)
-      if (token + lane / 16 < tokens)
-        copy_16_or_zeros((to ^ token % 8 * 16) + token * sizeof(Stage::x[0]), x + token * p.x_stride, columns_left > 0);
+      if (token + lane / 16 < tokens) {
+        const int row = BY_PAIR ? u32(pairs.pair_at(token + lane / 16)) / p.slots : token;
+        copy_16_or_zeros((to ^ token % 8 * 16) + token * sizeof(Stage::x[0]), x + row * p.x_stride, columns_left > 0);
+      }
     skip_columns(WARPS * STEP_COLUMNS);
   }
 
@@ -231,18 +248,28 @@ mma_gemm(const __grid_constant__ Problem p) {
   extern __shared__ WarpMemory warps[];
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   // The last block steps back over its neighbour's rows, so that no copy needs a bound.
-  const int first_tile = min(int(blockIdx.x) * TILES, p.row_tiles - TILES);
+  const int first_tile = min(int(blockIdx.x) * RUN_TILES, p.row_tiles / RUNS - RUN_TILES);
+#if BY_PAIR
+  // The GEMM with the activation comes right after the router. It lets the other one start only once it has waited.
+  if (p.activation >= 0) wait_for_previous_kernel();
+  const PairBlock pairs = find_pairs(p, blockIdx.y, lane);
+  const TokenBlock block = {pairs.expert, 0, pairs.tokens};
+#else
+  const PairBlock pairs = {};
   const int start = blockIdx.y * TOKENS;
   const TokenBlock block = STACKED ? p.block_at(blockIdx.y) : TokenBlock{0, start, min(TOKENS, p.tokens - start)};
+#endif
   if (STACKED && block.tokens == 0) return wait_for_previous_kernel();  // the next one relies on that
   const int first_token = block.first_token, tokens = TOKENS == 1 ? 1 : block.tokens;
   const int stored_tile = block.expert * p.row_tiles + first_tile;
-  Fetcher fetcher(p, fp8_codes, warps[warp], lane, warp, stored_tile, first_token, tokens);
+  Fetcher fetcher(p, fp8_codes, warps[warp], lane, warp, stored_tile, first_token, tokens, pairs);
   if (warp < p.steps) fetcher.next_weights();
 #if GLOBAL_SCALES
   const float* global_scales = (const float*)((const u8*)warps + SHARED_BYTES) - ROWS;
-  for (int row = threadIdx.x; row < ROWS; row += WARPS * 32)
-    copy_4(shared_address(global_scales + row), p.global_scales + stored_tile * TILE_ROWS + row);
+  for (int row = threadIdx.x; row < ROWS; row += WARPS * 32) {
+    const int skipped = GATED && row >= RUN_ROWS ? p.rows / RUNS - RUN_ROWS : 0;
+    copy_4(shared_address(global_scales + row), p.global_scales + stored_tile * TILE_ROWS + skipped + row);
+  }
 #endif
   if (!GATHERED_STEPS) wait_for_previous_kernel();
   if (warp < p.steps) fetcher.next_x();
@@ -299,20 +326,29 @@ mma_gemm(const __grid_constant__ Problem p) {
       }
   if (GLOBAL_SCALES) wait_for_copies();
   __syncthreads();
+  const int y_width = p.rows / RUNS;
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < tokens * ROWS; i += WARPS * 32) {
-    const int token = i / ROWS, row = first_tile * TILE_ROWS + i % ROWS;
-    if (row < blockIdx.x * ROWS || row >= p.rows) continue;
-    float sum = 0;
+  for (u32 i = threadIdx.x; i < tokens * RUN_ROWS; i += WARPS * 32) {
+    const int token = i / RUN_ROWS, row = first_tile * TILE_ROWS + i % RUN_ROWS;
+    if (row < blockIdx.x * RUN_ROWS || row >= y_width) continue;
+    // Rounded before any activation, so that a token gets the same bits as when its batch is sorted.
+    auto result_of = [&](int run) {
+      const u32 place = run * RUN_ROWS + i % RUN_ROWS;
+      float sum = 0;
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) sum += warps[w].sums[token][i % ROWS];
+      for (int w = 0; w < WARPS; w++) sum += warps[w].sums[token][place];
 #if E2M1
-    sum *= SUM_SCALE;
+      sum *= SUM_SCALE;
 #endif
 #if GLOBAL_SCALES
-    sum *= global_scales[i % ROWS];
+      sum *= global_scales[place];
 #endif
-    if (p.bias) sum += to_float(p.bias[block.expert * p.rows + row]);
-    p.y[i64(first_token + token) * p.rows + row].bits = u16(splat_x2(sum));
+      if (p.bias) sum += to_float(p.bias[block.expert * p.rows + run * y_width + row]);
+      return Activation{u16(splat_x2(sum))};
+    };
+    Activation result = result_of(0);
+    if (BY_PAIR && p.activation >= 0)
+      result.bits = u16(splat_x2(gated(to_float(result), to_float(result_of(RUNS - 1)), p.activation)));
+    p.y[i64(BY_PAIR ? pairs.pair_at(token) : first_token + token) * y_width + row].bits = result.bits;
   }
 }

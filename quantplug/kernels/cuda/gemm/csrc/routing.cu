@@ -115,11 +115,12 @@ extern "C" __global__ void gate(const __grid_constant__ Gating g) {
 }
 
 struct Combining {
-  const Octet* sorted;
-  const int* positions;
-  const float* weights;  // by pair; may be null
+  const Octet* rows;
+  const int* positions;   // null if the rows are in the order of the pairs
+  const int* expert_ids;  // which then tell the pairs that have no row
+  const float* weights;   // by pair; may be null
   Octet* y;
-  int slots, width;
+  int slots, width, experts;
 };
 
 // Each token's sum over its slots, in fp32 and in their order.
@@ -131,9 +132,10 @@ extern "C" __global__ void combine(const __grid_constant__ Combining c) {
   float sums[8] = {};
 #pragma unroll 8
   for (int slot = 0; slot < c.slots; slot++) {
-    const int pair = token * c.slots + slot, position = c.positions[pair];
+    const int pair = token * c.slots + slot, entry = (c.positions ? c.positions : c.expert_ids)[pair];
+    const int position = c.positions ? entry : u32(entry) < c.experts ? pair : -1;
     const float weight = position < 0 ? 0 : c.weights ? c.weights[pair] : 1;
-    const Octet values = position < 0 ? Octet{} : c.sorted[i64(position) * c.width + index];
+    const Octet values = position < 0 ? Octet{} : c.rows[i64(position) * c.width + index];
 #pragma unroll
     for (int i = 0; i < 8; i++) sums[i] += weight * values[i];
   }
