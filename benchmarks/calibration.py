@@ -5,8 +5,9 @@
     python benchmarks/calibration.py TEXT --calibration FILE --recipes --budget
 
 The samples are made once, outside the times, and the peers get the same tokens. PYTHON needs the packages llmcompressor
-and auto-round. --budget compares `--size` with giving 4 bits to one half of the blocks, and 3 to the other. Checkpoints
-that are already in --work are only scored. docs/performance.md names the text.
+and auto-round. --budget compares `--size` with giving 4 bits to one half of the blocks, and 3 to the other. The samples
+and the checkpoints are in a new temporary folder, so no run scores another's files. It scores 4096 tokens in windows of
+1024, in float32. docs/performance.md names the text.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
@@ -50,13 +52,16 @@ class Makers:
     """Each method writes one checkpoint."""
 
     def __init__(self, options, work):
-        self.options, self.device, self.samples_file = options, torch.device(options.device), work / "samples.pt"
-        if not self.samples_file.exists():
-            model, source = load_model(options.model, device="cpu"), options.calibration
-            given = model, required_tokenizer(ModelFiles(options.model), model.config)
-            samples = write_samples(*given, self.device, 0) if source == SELF else read_samples(Path(source), *given)
-            torch.save(samples, self.samples_file)
-        self.samples = torch.load(self.samples_file)
+        self.options = options
+        self.device = torch.device(options.device)
+        model = load_model(options.model, device="cpu")
+        tokenizer = required_tokenizer(ModelFiles(options.model), model.config)
+        if options.calibration == SELF:
+            self.samples = write_samples(model, tokenizer, self.device, 0)
+        else:
+            self.samples = read_samples(Path(options.calibration), model, tokenizer)
+        self.samples_file = work / "samples.pt"
+        torch.save(self.samples, self.samples_file)
 
     def rounded(self, recipe, out):
         quantize_checkpoint(self.options.model, out, Job(recipe, calibration="none"), self.device)
@@ -118,7 +123,6 @@ def main():
     parser.add_argument("--peers-python", default=sys.executable)
     parser.add_argument("--budget", action="store_true")
     parser.add_argument("--device", default=default_device())
-    parser.add_argument("--work", type=Path, default=Path("build/calibration"))
     options = parser.parse_args()
 
     load = partial(load_model, dtype=torch.float32, device=options.device, kernel="dense")
@@ -127,18 +131,17 @@ def main():
     parts = read_tokens(tokenizer, options.text, TOKENS).split(WINDOW)
     windows = [windows_of(part, WINDOW, leading_tokens(tokenizer))[0] for part in parts]
     reference = {"dense": lambda: dense}
-    work = options.work / Path(options.model).name / Path(options.calibration).name
-    work.mkdir(parents=True, exist_ok=True)
     rows = [["dense", f"{score(reference, None, windows)['dense'].perplexity:.2f}", "", "", ""]]
-    for name, make in Makers(options, work).by_name().items():
-        began, seconds = time.perf_counter(), ""
-        if not (out := work / name).exists():
+    with TemporaryDirectory() as work:
+        for name, make in Makers(options, Path(work)).by_name().items():
+            out = Path(work, name)
+            began = time.perf_counter()
             make(out)
             seconds = f"{time.perf_counter() - began:.0f}"
-        result = score(reference | {name: partial(load, out)}, "dense", windows)[name]
-        size = "" if name.startswith(tuple(PEERS)) else f"{bytes_of(out) / 1e6:.2f}"
-        rows.append([name, f"{result.perplexity:.2f}", f"{result.kl_divergence:.4f}", size, seconds])
-        print(*rows[-1], file=sys.stderr)
+            result = score(reference | {name: partial(load, out)}, "dense", windows)[name]
+            size = "" if name.startswith(tuple(PEERS)) else f"{bytes_of(out) / 1e6:.2f}"
+            rows.append([name, f"{result.perplexity:.2f}", f"{result.kl_divergence:.4f}", size, seconds])
+            print(*rows[-1], file=sys.stderr)
     print(f"{options.model} on {options.device}, calibrated on {options.calibration}\n")
     print(markdown(["Checkpoint", "Perplexity", "KL divergence", "MB", "Seconds"], rows))
 
