@@ -184,15 +184,19 @@ def _by_fbgemm(x, codes, scales, limit):
     return torch.ops.fbgemm.f8f8bf16_rowwise(tokens, codes, token_scales, scales, use_fast_accum=True)
 
 
-def stock(weight, backend):
-    """Some backends need a compiler or a GPU that this machine may lack."""
-    make = stock_linear(weight, backend)
+def if_it_runs(weight, backend, contender):
+    """Return what a stock contender makes of the weight, or None if this machine cannot run it."""
     try:
-        make()(torch.zeros(64, weight.in_features, dtype=DTYPE, device=weight.device))
+        if make := contender(weight):
+            make()(torch.zeros(64, weight.in_features, dtype=DTYPE, device=weight.device))
     except Exception as error:
         print(f"Stock {backend} cannot run {weight} here: {error!r:.300}")
         return None
     return make
+
+
+def stock(weight, backend):
+    return if_it_runs(weight, backend, partial(stock_linear, backend=backend))
 
 
 def ours_always_quantizing(weight):
@@ -208,7 +212,8 @@ def ours_batch_invariant(weight):
 # The kernels that "speed over the best peer" counts.
 PEERS = {
     **({"humming": humming, "humming, PDL": partial(humming, overlap=True)} if find_spec("humming") else {}),
-    **({"machete": machete, "marlin": marlin} if find_spec("vllm") else {}),
+    **({"machete": machete} if find_spec("vllm") else {}),
+    **({"marlin": partial(if_it_runs, backend="marlin", contender=marlin)} if find_spec("vllm") else {}),
     **({"BitBLAS": bitblas} if find_spec("bitblas") else {}),
 }
 W4A8_PEERS = {
