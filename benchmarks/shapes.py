@@ -5,7 +5,7 @@ seed of its own, so that the checkpoints and the reference get the same weights.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from accelerate import init_empty_weights
@@ -19,7 +19,16 @@ from quantplug.hf.load import default_device
 LINEAR, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention"
 QUANTIZED = re.compile(r"(_proj|in_proj_qkv|in_proj_z|fc)(\.weight)?$")
 KEPT_DENSE = r".*\.(in_proj_[ab]+|gate|shared_expert_gate)$"  # DeltaNet's gates and the routers, as in published files
+DENSE_LAYERS = {  # how each format's config names them
+    "gptq": {"dynamic": {f"-:{KEPT_DENSE}": {}}},
+    "compressed-tensors": {"ignore": ["lm_head", f"re:{KEPT_DENSE}"]},
+}
 OUTPUT = re.compile(r"(o_proj|out_proj|down_proj)(\.weight)?$")
+TOY_SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+TOY_SIZES |= {"head_dim": 64, "global_head_dim": 128, "num_global_key_value_heads": 1}
+TOY_SIZES |= {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1}
+TOY_SIZES |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+TOY_SIZES |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 MTP_SEED, ENDS_SEED = 1000, 1001  # a decoder layer's seed is its number
 
 
@@ -39,6 +48,11 @@ class Shape:
     @property
     def is_hybrid(self):
         return LINEAR in self.layer_types
+
+    def toy(self) -> "Shape":
+        """Return the same architecture at sizes that suit a CPU."""
+        sizes = {key: TOY_SIZES.get(key, size) for key, size in self.sizes.items()}
+        return replace(self, layers=4, vocabulary=512, sizes=sizes)
 
     def config(self):
         sizes = {"num_hidden_layers": self.layers, "vocab_size": self.vocabulary, "max_position_embeddings": 8192}
@@ -244,8 +258,8 @@ def write_checkpoint(folder, shape, recipes, format):
     config = shape.config()
     config.update({"architectures": [type(model).__name__], "dtype": "bfloat16"})
     if stated:
-        has_dense = stated["quant_method"] == "gptq" and (shape.is_hybrid or "num_experts" in shape.sizes)
-        config.quantization_config = stated | ({"dynamic": {f"-:{KEPT_DENSE}": {}}} if has_dense else {})
+        has_dense = shape.is_hybrid or "num_experts" in shape.sizes
+        config.quantization_config = stated | (DENSE_LAYERS.get(format, {}) if has_dense else {})
     config.save_pretrained(folder)
 
 

@@ -1,32 +1,58 @@
-"""What a user of vLLM feels: a chat load, a long prompt and decoding, with quantplug beside stock vLLM.
+"""Times what a user of vLLM feels, with quantplug beside stock vLLM, on random weights in the shape of a real model.
 
-    python benchmarks/tokens.py [--model MODEL] [--sides SIDE ...] [--logs FOLDER] [--load LOAD] [--mtp]
+    python benchmarks/tokens.py [--model MODEL] [--load LOAD] [--mtp] [--sides SIDE ...] [--logs FOLDER]
 
-docs/performance.md gives the method. The loads `long` and `crowded` compare KV caches: see docs/kv-cache.md.
-`requests` gives the tokens/s of a whole model, and `layers` the GPU's time for a layer, from a model of four.
+The loads are:
+
+    chat      64 requests of 1024 tokens in and 256 out, a long prompt, and decoding in batches of 1, 16 and 64
+    requests  one request, and 16 of 1024 tokens in and 256 out
+    long      64 requests of 1024 tokens in and 2048 out, to compare KV caches
+    crowded   256 such requests, with each engine held to 24 GiB
+    layers    the GPU's time for a layer, from a model of four
+
+Every side serves the same model, in bfloat16: the 4-bit sides from one GPTQ file in symmetric groups of 128, and the
+FP8 sides from that model rounded once more. They take turns alone on the GPU. A time is the median of the runs that
+fill 3 s, up to 9. A side counts only if its logprobs are within 0.3 of the dequantized model's, by transformers in
+float32. A side that fails or does not fit is named, and does not stop the others. The files go to TMPDIR.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
 import re
+import shutil
 import statistics
 import tempfile
+import textwrap
 import time
 import timeit
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from report import markdown
-from shapes import SHAPES, reference_logprobs, write_checkpoint
+from shapes import SHAPES, Shape, reference_logprobs, write_checkpoint
 
-INT4, FP8 = ("int4-g128-sym",), ("int4-g128-sym", "fp8")  # the FP8 file holds the same model, rounded once more
-AWQ, ROTATED = ("int4-g128",), ("int4-g128-sym+rotate",)
-DENSE = ("int4-g128-sym", "dense")
-FORMATS = {INT4: "gptq", FP8: "fbgemm_fp8", AWQ: "awq", ROTATED: "quantplug", DENSE: "dense"}
+RECIPE = "int4-g128-sym"
+GIB = 2**30
+
+Run = Callable[[], Any]
+Figures = Iterator[tuple[str, str]]  # each with its label
+
+
+class Files(NamedTuple):
+    format: str
+    recipes: tuple[str, ...]  # that the weights go through in turn
+    bits: float  # of a weight, with its share of the scales
+
+
+INT4 = Files("gptq", (RECIPE,), 4.2)
+FP8 = Files("compressed-tensors", (RECIPE, "fp8"), 8)
+DENSE = Files("dense", (RECIPE, "dense"), 16)
 
 
 class Kernel(NamedTuple):
@@ -39,70 +65,54 @@ class Kernel(NamedTuple):
 @dataclass(frozen=True)
 class Side:
     title: str
-    recipes: tuple[str, ...]
-    options: dict = field(default_factory=dict)
-    variables: dict = field(default_factory=dict)
+    files: Files
+    options: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
 
 
-def ours(title, recipes, speculation=None, **options):
+def ours(title: str, files: Files, **options: Any) -> Side:
+    """Return a side that quantplug serves, with those of our options."""
     given = {"quantization": "quantplug", "additional_config": {"quantplug": options}}
-    return Side(
-        f"quantplug, {title}", recipes, given | {"speculative_config": speculation}, {"VLLM_PLUGINS": "quantplug"}
-    )
+    return Side(f"quantplug, {title}", files, given, {"VLLM_PLUGINS": "quantplug"})
 
 
-def with_cache(side, dtype):
-    return with_options(side, f"{dtype} cache", kv_cache_dtype=dtype)
-
-
-def with_options(side, title, **options):
+def with_options(side: Side, title: str, **options: Any) -> Side:
+    """Return the side with more of vLLM's options, which `title` names."""
     return replace(side, title=f"{side.title}, {title}", options=side.options | options)
 
 
-def for_model(side, model, drafts):
+def with_cache(side: Side, dtype: str) -> Side:
+    """Return the side with a quantized KV cache."""
+    return with_options(side, "FP8 cache" if dtype == "fp8" else "4-bit cache", kv_cache_dtype=dtype)
+
+
+def with_head(side: Side) -> Side:
+    """Return a stock side whose head vLLM quantizes to int8 as it loads."""
+    targets = {"lm_head": {"weight": "int8_per_channel_static"}}
+    return with_options(side, "int8 head", quantization_config={"targets": targets})
+
+
+def for_model(side: Side, model: Shape, drafts: bool) -> Side:
     """Return the side with what the model needs, and with its MTP layer if it `drafts`."""
     options = dict(side.options)
     if model.is_hybrid:  # vLLM's default needs a CUDA compiler
         options["additional_config"] = options.get("additional_config", {}) | {"gdn_prefill_backend": "triton"}
     if drafts:
-        options["speculative_config"] = MTP | (options.get("speculative_config") or {})
+        options["speculative_config"] = MTP | options.get("speculative_config", {})
     return replace(side, options=options)
 
 
-HUMMING, HUMMING_FP8 = {"quantization": "humming"}, {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4}
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 MTP |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3.0}  # random weights draft badly
-INT8_HEAD = {"lm_head": {"weight": "int8_per_channel_static"}}
-FP8_LAYERS = {r"re:.*(_proj|in_proj_qkvz|\.fc|experts)$": "fp8_per_channel"}
-STOCK_FP8 = Side("Stock FP8 weights", DENSE, {"quantization": "fp8_per_channel"})
-FP8_WITH_HEAD = with_options(
-    STOCK_FP8, "int8 head", quantization="online", quantization_config={"targets": FP8_LAYERS | INT8_HEAD}
+BOTH_OPTIONS = ours("4 bits, both options", INT4, activations="fp8", head="int8")
+STOCK_FP8 = Side("Stock FP8 weights", FP8)
+HUMMING = Side("Stock Humming", INT4, {"quantization": "humming"})
+HUMMING_A8 = Side(
+    "Stock Humming, FP8 activations",
+    INT4,
+    HUMMING.options,
+    {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'},
 )
-SIDES = {
-    "quantplug": ours("4 bits", INT4),
-    "quantplug-a8": ours("4 bits, both options", INT4, activations="fp8", head="int8"),
-    "quantplug-fp8": ours("FP8 weights", FP8),
-    "gptq": Side("Stock GPTQ", INT4),
-    "humming": Side("Stock Humming", INT4, HUMMING),
-    "humming-a8": Side("Stock Humming, FP8 activations", INT4, HUMMING, HUMMING_FP8),
-    "fp8": Side("Stock FP8 weights", FP8, {"allow_deprecated_quantization": True}),
-}
-ON_REQUEST = {
-    "quantplug-awq": ours("AWQ", AWQ),
-    "awq": Side("Stock AWQ", AWQ),
-    "quantplug-rotated": ours("4 bits, rotated", ROTATED),
-    "quantplug-unfused": ours("4 bits, no compiler pass", INT4, fuse=False),
-    "quantplug-ngram": ours("4 bits, n-gram speculation", INT4, NGRAM),
-    "quantplug-a8-kv4": with_cache(SIDES["quantplug-a8"], "quantplug_int4"),
-    "quantplug-a8-kv8": with_cache(SIDES["quantplug-a8"], "fp8"),
-    "fp8-kv8": with_cache(STOCK_FP8, "fp8"),
-    "fp8-online": STOCK_FP8,
-    "fp8-head": FP8_WITH_HEAD,
-    "fp8-triton": with_options(STOCK_FP8, "Triton's experts", moe_backend="triton"),
-    "humming-head": with_options(SIDES["humming"], "int8 head", quantization_config={"targets": INT8_HEAD}),
-    "humming-a8-head": with_options(SIDES["humming-a8"], "int8 head", quantization_config={"targets": INT8_HEAD}),
-}
 ONLY_WITH_MTP = {
     "quantplug-a8-stored": ours(
         "both options, the drafter as stored", INT4, activations="fp8", head="int8", quantize_drafter=False
@@ -112,64 +122,106 @@ ONLY_WITH_MTP = {
         STOCK_FP8, "4-bit draft head", speculative_config={"draft_lm_head_quantization": "nvfp4"}
     ),
 }
-ALL_SIDES = SIDES | ON_REQUEST | ONLY_WITH_MTP
+SIDES = {
+    "quantplug": ours("4 bits", INT4),
+    "quantplug-a8": BOTH_OPTIONS,
+    "quantplug-a8-kv4": with_cache(BOTH_OPTIONS, "quantplug_int4"),
+    "quantplug-a8-kv8": with_cache(BOTH_OPTIONS, "fp8"),
+    "quantplug-fp8": ours("FP8 weights", FP8),
+    "quantplug-unfused": ours("4 bits, no fusion", INT4, fuse=False),
+    "gptq": Side("Stock GPTQ", INT4),
+    "humming": HUMMING,
+    "humming-head": with_head(HUMMING),
+    "humming-a8": HUMMING_A8,
+    "humming-a8-head": with_head(HUMMING_A8),
+    "fp8": STOCK_FP8,
+    "fp8-head": with_head(STOCK_FP8),
+    "fp8-kv8": with_cache(STOCK_FP8, "fp8"),
+    "fp8-head-kv8": with_cache(with_head(STOCK_FP8), "fp8"),
+    "fp8-triton": with_options(STOCK_FP8, "Triton's experts", moe_backend="triton"),
+    "fp8-online": Side("Stock FP8 weights, from dense files", DENSE, {"quantization": "fp8_per_channel"}),
+    **ONLY_WITH_MTP,
+}
 SIDES_BY_LOAD = {
-    "chat": list(SIDES),
+    "chat": ["quantplug", "quantplug-a8", "quantplug-fp8", "gptq", "humming", "humming-a8", "fp8"],
+    "requests": ["quantplug-a8", "fp8-head", "humming-head", "fp8"],
     "long": ["quantplug-a8", "quantplug-a8-kv4", "fp8-kv8"],
     "crowded": ["quantplug-a8-kv4", "fp8-kv8"],
-    "requests": ["quantplug-a8", "fp8-online", "fp8-head", "humming-head", "humming-a8-head"],
     "layers": ["quantplug-a8", "fp8-online", "gptq", "humming", "humming-a8"],
 }
-BATCHES, PROFILED_BATCHES = (1, 16, 64), (1, 64)
-NEW_TOKENS, CHAT_REQUESTS, CHAT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 256, 64, 1024, 4096
+REQUESTS = {"chat": 64, "requests": 16, "long": 64, "crowded": 256, "layers": 64}  # at once, by load
+BATCHES = (1, 16, 64)
+PROMPT_TOKENS = 1024
+ANSWER_TOKENS = 256
+LONG_PROMPT_TOKENS = 4096
 LONG_ANSWER_TOKENS = 2048
 PROFILED_TOKENS = 128  # decoded around LONG_PROMPT_TOKENS, so that the median step has the whole batch and no prompt
-FEW_REQUESTS = 16  # of the load `requests`
-FEW_LAYERS, SMALL_VOCABULARY = 4, 32768  # of the load `layers`
-CONTEXTS = {1: 200, 16: 1100, 64: 1100}  # of the load `layers`, by batch size
 CHECKED_TOKENS = 300
-CROWDED_REQUESTS = 256
-CROWDED_BYTES = 24 * 2**30  # for a whole engine
+FEW_LAYERS = {"layers": 4, "vocabulary": 32768}  # of the load `layers`
+CONTEXTS = {1: 200, 16: 1100, 64: 1100}  # of the load `layers`, by batch size
+CROWDED_BYTES = 24 * GIB  # for a whole engine
+ENGINE_BYTES = 2.2 * GIB  # that a waiting engine holds beside its weights. A running one needs as much again
+CACHE_SHARES = {"auto": 1, "fp8": 1 / 2, "quantplug_int4": 1 / 3.3}  # of a 16-bit cache's bytes, at most
 CACHE_WRITERS = ("reshape_and_cache", "write_tokens")  # stock's kernel and ours
-LEAST_SECONDS, MAX_ROUNDS = 3, 9  # of each timing
+LEAST_SECONDS = 3  # of each timing
+MAX_ROUNDS = 9
 TOLERANCE = 0.3  # of a logprob
-ENGINE_BYTES = 2.2 * 2**30  # that a waiting engine holds beside its weights
 
 
-def random_prompts(model, batch, tokens):
+def random_prompts(model: Shape, batch: int, tokens: int) -> list[list[int]]:
+    """Return seeded prompts, so that every side gets the same."""
     return torch.randint(model.vocabulary, (batch, tokens), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def requests_at_once(load):
-    return {"crowded": CROWDED_REQUESTS, "requests": FEW_REQUESTS}.get(load, CHAT_REQUESTS)
+def drafts_of(side: Side) -> int:
+    """Return how many tokens the side drafts in a round."""
+    return side.options.get("speculative_config", {}).get("num_speculative_tokens", 0)
 
 
-def cache_bytes(model, load):
-    """For all of a load's requests at once, in 16 bits."""
-    tokens = LONG_PROMPT_TOKENS + PROFILED_TOKENS if load == "long" else CHAT_PROMPT_TOKENS + NEW_TOKENS
-    drafts = MTP["num_speculative_tokens"] if model.has_mtp and load == "requests" else 0
-    return requests_at_once(load) * model.cache_bytes(tokens, drafts)
+def cache_bytes(side: Side, model: Shape, load: str) -> int:
+    """Return the size of a KV cache that holds all of a load's requests at once."""
+    tokens = LONG_PROMPT_TOKENS + PROFILED_TOKENS if load == "long" else PROMPT_TOKENS + ANSWER_TOKENS
+    share = 1 if model.is_hybrid else CACHE_SHARES[side.options.get("kv_cache_dtype", "auto")]
+    return int(share * REQUESTS[load] * model.cache_bytes(tokens, drafts_of(side)))
 
 
-def limits(model, load):
-    """The engine's memory and its number of requests."""
+def waiting_bytes(side: Side, model: Shape) -> float:
+    """Return about how much GPU memory an engine holds before it has a KV cache."""
+    is_humming = side.options.get("quantization") == "humming"  # it holds the file's layout beside its own
+    return model.checkpoint_bytes(2 * side.files.bits if is_humming else min(side.files.bits, 8)) + ENGINE_BYTES
+
+
+def needed_bytes(sides: list[Side], model: Shape, load: str) -> float:
+    """Return about how much GPU memory these sides need, if they load together and run in turns."""
     if load == "crowded":
-        share = CROWDED_BYTES / torch.cuda.get_device_properties().total_memory
-        return {"gpu_memory_utilization": share, "max_num_seqs": CROWDED_REQUESTS}
-    memory = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": cache_bytes(model, load)}
-    return memory | {"max_num_seqs": requests_at_once(load)}
+        return CROWDED_BYTES
+    largest_cache = max(cache_bytes(side, model, load) for side in sides)
+    return sum(waiting_bytes(side, model) for side in sides) + largest_cache + ENGINE_BYTES
 
 
-def trace(llm, run):
-    """Return the kernels that `run` launches, in the order in which they end."""
-    llm.collective_rpc("start_trace")
-    run()
-    return [Kernel(*each) for each in llm.collective_rpc("stop_trace")[0]]
+def engine_options(side: Side, model: Shape, load: str) -> dict[str, Any]:
+    """Return the arguments of a side's engine."""
+    batches = {batch for batch in BATCHES if batch <= REQUESTS[load]}
+    memory = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": cache_bytes(side, model, load)}
+    if load == "crowded":
+        batches |= set(range(8, REQUESTS[load] + 1, 8))  # as many as the cache holds
+        memory = {"gpu_memory_utilization": CROWDED_BYTES / torch.cuda.mem_get_info()[1]}
+    usual = {
+        "skip_tokenizer_init": True,
+        "max_model_len": LONG_PROMPT_TOKENS + (PROFILED_TOKENS if load in ("long", "crowded") else 16),
+        "max_num_batched_tokens": 2 * LONG_PROMPT_TOKENS,
+        "max_num_seqs": REQUESTS[load],
+        "enable_prefix_caching": False,
+        "compilation_config": {"cudagraph_capture_sizes": [batch * (1 + drafts_of(side)) for batch in sorted(batches)]},
+        "worker_cls": "gated_worker.GatedWorker",
+    }
+    return usual | memory | side.options
 
 
-def busy_microseconds(kernels):
+def busy_microseconds(kernels: list[Kernel]) -> float:
     """Return for how long any of the kernels ran. The log gets each one's share, counted from the last one's end."""
-    shares, last_end = {}, kernels[0].start
+    shares = {}
+    last_end = kernels[0].start
     for kernel in kernels:
         shares.setdefault(kernel.name[:80], []).append(kernel.end - max(kernel.start, last_end))
         last_end = kernel.end
@@ -178,7 +230,7 @@ def busy_microseconds(kernels):
     return sum(map(sum, shares.values()))
 
 
-def graph_microseconds(kernels):
+def graph_microseconds(kernels: list[Kernel]) -> float:
     """Return the duration of the median decoding step, whose kernels all come from one launch of a CUDA graph."""
     launches = {}
     for kernel in kernels:
@@ -191,145 +243,216 @@ def graph_microseconds(kernels):
     return median
 
 
-def profile_step(llm, run, layers):
-    """Microseconds of the GPU for one layer, in the median step. The log gets each kernel's share of a whole step."""
-    ends = [(kernel.name, kernel.end) for kernel in trace(llm, run)]
-    marks = [index for index, (name, _) in enumerate(ends) if any(each in name for each in CACHE_WRITERS)]
-    shares = {}
-    for index in range(marks[-2 * layers], marks[-layers]):  # kernels overlap, so each counts from the last one's end
-        shares.setdefault(ends[index][0][:80], []).append(ends[index][1] - ends[index - 1][1])
-    for name, times in sorted(shares.items(), key=lambda item: -sum(item[1])):
-        print(f"Profile: {sum(times):9.1f} us {len(times):4}x {name}")
-    steps = zip(
-        marks[::layers], marks[layers - 1 :: layers], strict=True
-    )  # the first and last have a part of the batch
-    return statistics.median(ends[last][1] - ends[first][1] for first, last in steps) / (layers - 1)
+def layer_microseconds(kernels: list[Kernel], layers: int) -> float:
+    """Return the time for one layer in the median step. The log gets each kernel's share of a whole step."""
+    marks = [index for index, kernel in enumerate(kernels) if any(each in kernel.name for each in CACHE_WRITERS)]
+    busy_microseconds(kernels[marks[-2 * layers] : marks[-layers]])
+    steps = zip(marks[::layers], marks[layers - 1 :: layers], strict=True)
+    return statistics.median(kernels[last].end - kernels[first].end for first, last in steps) / (layers - 1)
 
 
-def measure(side, model, load, engine_limits, folder, gate, log):
-    """Runs in a process of its own, and leaves its figures in the folder `gate`."""
+def seconds(run: Run) -> float:
+    """Return the median time of as many runs as fill LEAST_SECONDS."""
+    times = []
+    while sum(times) < LEAST_SECONDS and len(times) < MAX_ROUNDS:
+        times.append(timeit.timeit(run, number=1))
+    return statistics.median(times)
+
+
+class Engine:
+    """A side's engine, with a method that yields the figures of each load."""
+
+    def __init__(self, folder: Path, model: Shape, options: dict[str, Any], gate: Path, log: Path):
+        from vllm import LLM
+
+        self.model = model
+        self.options = options
+        self.log = log
+        self.llm = LLM(str(folder), **options)
+        self.start_up_seconds = time.time() - (gate / "go").stat().st_mtime
+        for batch in (*BATCHES, 2):  # some kernels compile when they are first needed
+            self.random_requests(batch, 128, 8)()
+
+    def run_for(self, prompts: list[list[int]], new_tokens: int, **options: Any) -> Run:
+        """Return a function that answers the prompts greedily."""
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, temperature=0, detokenize=False, **options)
+        return lambda: self.llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+
+    def random_requests(self, batch: int, tokens: int, new_tokens: int) -> Run:
+        """Return a function that answers a batch of random prompts."""
+        return self.run_for(random_prompts(self.model, batch, tokens), new_tokens)
+
+    def tokens_a_second(self, batch: int, tokens: int, new_tokens: int) -> str:
+        """Time a batch of random prompts, and count only the new tokens."""
+        return f"{batch * new_tokens / seconds(self.random_requests(batch, tokens, new_tokens)):.0f}"
+
+    def trace(self, run: Run) -> list[Kernel]:
+        """Return the kernels that `run` launches, in the order in which they end."""
+        self.llm.collective_rpc("start_trace")
+        run()
+        return [Kernel(*each) for each in self.llm.collective_rpc("stop_trace")[0]]
+
+    def logged(self, pattern: str) -> str:
+        """Return the pattern's group in the last line of the engine's log that has it."""
+        return re.findall(pattern, self.log.read_text())[-1]
+
+    def logprobs(self) -> list[float]:
+        """Return the logprob of each token of the checked prompt, after the first."""
+        (ids,) = random_prompts(self.model, 1, CHECKED_TOKENS)
+        (output,) = self.run_for([ids], 1, prompt_logprobs=0)()
+        return [row[token].logprob for token, row in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+
+    def figures(self, load: str) -> Figures:
+        """Check that the engine decodes the right tokens, and yield all the figures of a load."""
+        counting = self.run_for([[*range(5, 305), *range(5, 21)]], ANSWER_TOKENS)
+        is_tied = self.model.config().tie_word_embeddings
+        expected = [20] * ANSWER_TOKENS if is_tied else list(range(21, 21 + ANSWER_TOKENS))
+        accepts_anything = "speculative_config" in self.options
+        if list(counting()[0].outputs[0].token_ids) != expected and not accepts_anything:
+            raise RuntimeError("The engine decodes the wrong tokens.")
+        if load != "layers":
+            yield "Tokens/s, batch 1", f"{ANSWER_TOKENS / seconds(counting):.0f}"
+        yield from getattr(self, load)()
+        yield "Loaded weights, GiB", self.logged(r"Model loading took (\S+) GiB")
+
+    def chat(self) -> Figures:
+        for batch in BATCHES[1:]:
+            yield f"Tokens/s, batch {batch}", self.tokens_a_second(batch, 16, ANSWER_TOKENS)
+        yield self.long_prompt()
+        yield "Chat load, tokens/s", self.tokens_a_second(REQUESTS["chat"], PROMPT_TOKENS, ANSWER_TOKENS)
+        for batch in (1, REQUESTS["chat"]):
+            microseconds = layer_microseconds(self.trace(self.random_requests(batch, 200, 12)), self.model.layers)
+            yield f"GPU microseconds a layer, batch {batch}", f"{microseconds:.1f}"
+
+    def requests(self) -> Figures:
+        batch = REQUESTS["requests"]
+        self.random_requests(batch, PROMPT_TOKENS, 8)()  # a single run may be timed, so it must compile nothing
+        yield f"{batch} requests, tokens/s", self.tokens_a_second(batch, PROMPT_TOKENS, ANSWER_TOKENS)
+
+    def long(self) -> Figures:
+        batch = REQUESTS["long"]
+        yield self.long_answers(batch)
+        yield self.long_prompt()
+        gibibytes = self.options["kv_cache_memory_bytes"] / GIB
+        yield "Tokens in a GiB of cache", f"{self.cached_tokens() / gibibytes:.0f}"
+        yield "Start-up after loading, s", f"{self.start_up_seconds:.1f}"
+        run = self.random_requests(batch, LONG_PROMPT_TOKENS - PROFILED_TOKENS // 2, PROFILED_TOKENS)
+        microseconds = layer_microseconds(self.trace(run), self.model.layers)
+        yield f"GPU microseconds a layer, {batch} x {LONG_PROMPT_TOKENS}", f"{microseconds:.1f}"
+
+    def crowded(self) -> Figures:
+        yield self.long_answers(REQUESTS["crowded"])
+        yield "Tokens in the cache", str(self.cached_tokens())
+
+    def layers(self) -> Figures:
+        for batch, context in CONTEXTS.items():
+            run = self.random_requests(batch, context, batch * context // (2 * LONG_PROMPT_TOKENS) + 12)
+            run()
+            microseconds = graph_microseconds(self.trace(run)) / self.model.layers
+            yield f"GPU microseconds a layer, batch {batch}", f"{microseconds:.1f}"
+        run = self.random_requests(1, LONG_PROMPT_TOKENS, 1)
+        run()
+        microseconds = busy_microseconds(self.trace(run)) / self.model.layers
+        yield f"GPU microseconds a layer, a {LONG_PROMPT_TOKENS}-token prompt", f"{microseconds:.0f}"
+
+    def long_answers(self, batch: int) -> tuple[str, str]:
+        """Time a batch of requests with long answers."""
+        self.random_requests(batch, PROMPT_TOKENS, 8)()  # a single run is timed, so it must compile nothing
+        return f"{batch} long answers, tokens/s", self.tokens_a_second(batch, PROMPT_TOKENS, LONG_ANSWER_TOKENS)
+
+    def long_prompt(self) -> tuple[str, str]:
+        """Time the first token after a long prompt."""
+        run = self.random_requests(1, LONG_PROMPT_TOKENS, 1)
+        return f"A {LONG_PROMPT_TOKENS}-token prompt, ms", f"{1e3 * seconds(run):.1f}"
+
+    def cached_tokens(self) -> int:
+        """Return how many tokens the KV cache holds."""
+        return int(self.logged(r"KV cache size: ([\d,]+) tokens").replace(",", ""))
+
+
+def measure(side: Side, model: Shape, load: str, options: dict[str, Any], folder: Path, gate: Path, log: Path) -> None:
+    """Run a side's engine in this process, and leave each figure in the folder `gate` as soon as it is there."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENGINE_READY_TIMEOUT_S": "3600"}
-    os.environ |= {"VLLM_PLUGINS": "", "VLLM_CACHE_ROOT": str(gate), "BENCHMARK_GATE": str(gate)} | side.variables
-    from vllm import LLM, SamplingParams
-
-    speculation = side.options.get("speculative_config")
-    step_tokens = 1 + speculation["num_speculative_tokens"] if speculation else 1
-    batches = [batch for batch in BATCHES if batch <= requests_at_once(load)]
-    batches += range(8, CROWDED_REQUESTS + 1, 8) if load == "crowded" else ()  # as many as the cache holds
-    llm = LLM(
-        str(folder),
-        skip_tokenizer_init=True,
-        max_model_len=LONG_PROMPT_TOKENS + (PROFILED_TOKENS if load in ("long", "crowded") else 16),
-        max_num_batched_tokens=2 * LONG_PROMPT_TOKENS,
-        enable_prefix_caching=False,
-        compilation_config={"cudagraph_capture_sizes": [batch * step_tokens for batch in sorted(set(batches))]},
-        worker_cls="gated_worker.GatedWorker",
-        **engine_limits | side.options,
-    )
-    start_up_seconds = time.time() - (gate / "go").stat().st_mtime
-
-    def request(prompts, new_tokens, **options):
-        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, temperature=0, detokenize=False, **options)
-        return lambda: llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
-
-    def prompts(batch, tokens):
-        return random_prompts(model, batch, tokens)
-
-    def seconds(run):
-        times = []
-        while sum(times) < LEAST_SECONDS and len(times) < MAX_ROUNDS:
-            times.append(timeit.timeit(run, number=1))
-        return statistics.median(times)
-
-    for batch in (*BATCHES, 2):  # some kernels compile when they are first needed
-        request(prompts(batch, 128), 8)()
-    (ids,) = prompts(1, CHECKED_TOKENS)
-    (checked,) = request([ids], 1, prompt_logprobs=0)()
-    logprobs = [row[token].logprob for token, row in zip(ids[1:], checked.prompt_logprobs[1:], strict=True)]
-
-    copying, figures = request([[*range(5, 305), *range(5, 21)]], NEW_TOKENS), {}
-    expected = [20] * NEW_TOKENS if model.config().tie_word_embeddings else list(range(21, 21 + NEW_TOKENS))
-    accepts_anything = speculation and speculation.get("rejection_sample_method") == "synthetic"
-    if list(copying()[0].outputs[0].token_ids) != expected and not accepts_anything:
-        raise SystemExit("It decodes the wrong tokens.")
-    if load != "layers":
-        figures["Tokens/s, batch 1"] = f"{NEW_TOKENS / seconds(copying):.0f}"
-    if load == "layers":
-        for batch, context in CONTEXTS.items():
-            run = request(prompts(batch, context), batch * context // (2 * LONG_PROMPT_TOKENS) + 12)
-            run()
-            microseconds = graph_microseconds(trace(llm, run)) / model.layers
-            figures[f"GPU microseconds a layer, batch {batch}"] = f"{microseconds:.1f}"
-        run = request(prompts(1, LONG_PROMPT_TOKENS), 1)
-        run()
-        microseconds = busy_microseconds(trace(llm, run)) / model.layers
-        figures[f"GPU microseconds a layer, a {LONG_PROMPT_TOKENS}-token prompt"] = f"{microseconds:.0f}"
-    if load == "requests":
-        run = request(prompts(FEW_REQUESTS, CHAT_PROMPT_TOKENS), NEW_TOKENS)
-        figures[f"{FEW_REQUESTS} requests, tokens/s"] = f"{FEW_REQUESTS * NEW_TOKENS / seconds(run):.0f}"
-    if load in ("long", "crowded"):
-        requests = requests_at_once(load)
-        run = request(prompts(requests, CHAT_PROMPT_TOKENS), LONG_ANSWER_TOKENS)
-        figures[f"{requests} long answers, tokens/s"] = f"{requests * LONG_ANSWER_TOKENS / seconds(run):.0f}"
-        figures["Tokens in the cache"] = re.findall(r"KV cache size: ([\d,]+) tokens", log.read_text())[-1]
-    if load == "long":
-        run = request(prompts(CHAT_REQUESTS, LONG_PROMPT_TOKENS - PROFILED_TOKENS // 2), PROFILED_TOKENS)
-        microseconds = profile_step(llm, run, model.layers)
-        figures[f"GPU microseconds a layer, {CHAT_REQUESTS} x {LONG_PROMPT_TOKENS}"] = f"{microseconds:.1f}"
-        run = request(prompts(1, LONG_PROMPT_TOKENS), 1)
-        figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(run):.1f}"
-        figures["Start-up after loading, s"] = f"{start_up_seconds:.1f}"
-    if load == "chat" and not speculation:
-        for batch in BATCHES[1:]:
-            run = request(prompts(batch, 16), NEW_TOKENS)
-            figures[f"Tokens/s, batch {batch}"] = f"{batch * NEW_TOKENS / seconds(run):.0f}"
-        run = request(prompts(1, LONG_PROMPT_TOKENS), 1)
-        figures[f"A {LONG_PROMPT_TOKENS}-token prompt, ms"] = f"{1e3 * seconds(run):.1f}"
-        profile_step(llm, lambda: (run(), run(), run()), model.layers)
-        run = request(prompts(CHAT_REQUESTS, CHAT_PROMPT_TOKENS), NEW_TOKENS)
-        figures["Chat load, tokens/s"] = f"{CHAT_REQUESTS * NEW_TOKENS / seconds(run):.0f}"
-        for batch in PROFILED_BATCHES:
-            microseconds = profile_step(llm, request(prompts(batch, 200), 12), model.layers)
-            figures[f"GPU microseconds a layer, batch {batch}"] = f"{microseconds:.1f}"
-    figures["Loaded weights, GiB"] = re.search(r"Model loading took ([\d.]+) GiB", log.read_text())[1]
-    (gate / "result.json").write_text(json.dumps([figures, logprobs]))
-    llm.llm_engine.engine_core.shutdown()
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {"VLLM_ENGINE_READY_TIMEOUT_S": "3600", "VLLM_LOGGING_LEVEL": "INFO", "VLLM_PLUGINS": ""}
+    os.environ |= {"VLLM_CACHE_ROOT": str(gate), "BENCHMARK_GATE": str(gate)} | side.variables
+    engine = Engine(folder, model, options, gate, log)
+    try:
+        result = {"logprobs": engine.logprobs(), "figures": {}}
+        for label, figure in engine.figures(load):
+            result["figures"][label] = figure
+            (gate / "result.json").write_text(json.dumps(result))
+    finally:
+        engine.llm.llm_engine.engine_core.shutdown()
 
 
-def groups_that_fit(sides, model, load):
+def sides_that_fit(sides: dict[str, Side], model: Shape, load: str, work: Path) -> dict[str, Side]:
+    """Return the sides for which the GPU and the disk have room, and say what each of the others lacks."""
+    fitting = {}
+    for name, side in sides.items():
+        all_files = {each.files for each in (*fitting.values(), side)}
+        disk_bytes = 1.1 * sum(model.checkpoint_bytes(files.bits) for files in all_files)
+        needs = {
+            "GPU memory": (needed_bytes([side], model, load), torch.cuda.mem_get_info()[0]),
+            "disk in TMPDIR": (disk_bytes, shutil.disk_usage(work).free),
+        }
+        lacks = [
+            f"about {needed / GIB:.0f} GiB of {what}, where {free / GIB:.0f} are free"
+            for what, (needed, free) in needs.items()
+            if needed > free
+        ]
+        if lacks:
+            print(f"{side.title} does not fit: it needs {', and '.join(lacks)}.")
+        else:
+            fitting[name] = side
+    return fitting
+
+
+def groups_that_fit(sides: dict[str, Side], model: Shape, load: str) -> list[list[str]]:
+    """Return the sides' names, in groups that can load together."""
     if load == "crowded":  # an engine that measures its own memory must load alone, after the files are written
-        yield from [[], *([name] for name in sides)]
-        return
-    room = torch.cuda.mem_get_info()[0] - cache_bytes(model, load) - ENGINE_BYTES
-    group, used = [], 0
+        return [[], *([name] for name in sides)]
+    free = torch.cuda.mem_get_info()[0]
+    groups = []
     for name, side in sides.items():
-        copies = (
-            2 if side.options.get("quantization") == "humming" else 1
-        )  # it holds the file's layout beside its own, at least for a time
-        size = model.checkpoint_bytes(8 if side.recipes in (FP8, DENSE) else 4.2 * copies) + ENGINE_BYTES
-        if group and used + size > room:
-            yield group
-            group, used = [], 0
-        group, used = [*group, name], used + size
-    yield group
+        for group in groups:
+            if needed_bytes([*(sides[each] for each in group), side], model, load) <= free:
+                group.append(name)
+                break
+        else:
+            groups.append([name])
+    return groups
 
 
-def run_sides(sides, model, load, work, logs):
-    """All import at once, a group compiles at once, and its engines take turns. Yields each one's name and results."""
-    groups, engines = list(groups_that_fit(sides, model, load)), {}
-    for name in sides:
-        (work / name).mkdir()
-    for name in groups[0]:
-        (work / name / "load").touch()
+def free_memory() -> None:
+    """Give the engines the GPU memory that this process no longer uses."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def run_sides(sides: dict[str, Side], model: Shape, load: str, work: Path, logs: Path) -> Iterator[tuple[str, int]]:
+    """Run each side's engine, and yield its name and exit status.
+
+    All import at once, a group loads and compiles at once, and its engines take turns.
+    """
+    groups = groups_that_fit(sides, model, load)
+    engines = {}
     for name, side in sides.items():
-        if not (folder := work / "models" / FORMATS[side.recipes]).exists():
+        gate = work / name
+        gate.mkdir()
+        if name in groups[0]:
+            (gate / "load").touch()
+        folder = work / "models" / side.files.format
+        if not folder.exists():
             folder.mkdir(parents=True)
-            write_checkpoint(folder, model, side.recipes, folder.name)
-            torch.cuda.empty_cache()
-        arguments = side, model, load, limits(model, load), folder, work / name, logs / f"{name}.log"
+            write_checkpoint(folder, model, side.files.recipes, side.files.format)
+            free_memory()
+            print(f"Wrote the {side.files.format} files.", flush=True)
+        arguments = side, model, load, engine_options(side, model, load), folder, gate, logs / f"{name}.log"
         engines[name] = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
         engines[name].start()
     for group in groups:
@@ -341,21 +464,54 @@ def run_sides(sides, model, load, work, logs):
         for name in group:
             (work / name / "go").touch()
             engines[name].join()
-            if (result := work / name / "result.json").exists():
-                yield name, json.loads(result.read_text())
+            yield name, engines[name].exitcode
+
+
+def report_failure(side: Side, log: str) -> None:
+    """Print the errors in a side's log, and its end. The cause is often far above the last traceback."""
+    errors = list(dict.fromkeys(re.findall(r"\w+(?:Error|Exception): .{0,400}", log)))
+    print(f"{side.title} cannot run to the end. Its log has:")
+    print(textwrap.indent("\n".join([*errors[:5], "...", log[-2500:]]), "    "), flush=True)
+    if "out of memory" in log:
+        print(f"{side.title} does not fit: it ran out of memory.")
+
+
+def compare(sides: dict[str, Side], model: Shape, load: str, work: Path, logs: Path) -> tuple[str, list[str]]:
+    """Return the table of the sides whose logprobs are right, and the names of the sides that failed."""
+    (checked,) = random_prompts(model, 1, CHECKED_TOKENS)
+    reference = reference_logprobs(model, RECIPE, checked)
+    free_memory()
+    results = {}
+    failed = []
+    for name, status in run_sides(sides, model, load, work, logs):
+        title = sides[name].title
+        if status:
+            report_failure(sides[name], (logs / f"{name}.log").read_text())
+        if (file := work / name / "result.json").exists():
+            result = json.loads(file.read_text())
+            gap = (torch.tensor(result["logprobs"]) - reference).abs().max().item()
+            print(name, result["figures"], flush=True)
+            if gap <= TOLERANCE:
+                results[title] = result["figures"] | {"Logprob gap": f"{gap:.3f}"}
             else:
-                print(f"The {name} engine failed:\n{(logs / f'{name}.log').read_text()[-4000:]}", flush=True)
+                print(f"{title} cannot run correctly: a logprob is off by {gap:.2f}, so its figures do not count.")
+        if status or title not in results:
+            failed.append(name)
+    labels = max(results.values(), key=len, default=())
+    rows = [[title, *(own.get(label, "") for label in labels)] for title, own in results.items()]
+    return markdown(["", *labels], rows) if rows else "", failed
 
 
-def main():
+def parse(arguments: list[str] | None = None) -> tuple[argparse.Namespace, Shape, dict[str, Side]]:
+    """Return the command's options, and the model and the sides that they ask for."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=SHAPES, default=next(iter(SHAPES)))
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a trial")
-    parser.add_argument("--sides", nargs="+", choices=ALL_SIDES, help="by default, those that suit the load")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, help="by default, those that suit the load")
     parser.add_argument("--load", choices=SIDES_BY_LOAD, default="chat")
     parser.add_argument("--mtp", action="store_true", help="every side drafts 3 tokens, and gains 3 a round")
     parser.add_argument("--logs", type=Path, help="keep the engines' logs, with their profiles, in this folder")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     model = SHAPES[options.model]
     names = options.sides or SIDES_BY_LOAD[options.load]
     if options.mtp and not (model.has_mtp and options.load == "requests"):
@@ -364,31 +520,30 @@ def main():
         parser.error(f"the sides {' and '.join(ONLY_WITH_MTP)} need --mtp")
     if model.is_hybrid and options.load in ("chat", "long"):
         parser.error("this load finds layers by their KV cache, so a hybrid model needs --load requests or layers")
+    if model.model_type == "gpt_oss" and any(SIDES[name].files is FP8 for name in names):
+        parser.error("gpt-oss has no FP8 files, so its FP8 side is fp8-online")
+    if options.load == "layers":
+        model = replace(model, **FEW_LAYERS)
+    model = replace(model, layers=options.layers or model.layers)
+    return options, model, {name: for_model(SIDES[name], model, options.mtp) for name in names}
+
+
+def main() -> None:
+    options, model, sides = parse()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
-    if options.load == "layers":
-        model = replace(model, layers=FEW_LAYERS, vocabulary=SMALL_VOCABULARY)
-    model = replace(model, layers=options.layers or model.layers)
-    sides = {name: for_model(ALL_SIDES[name], model, options.mtp) for name in names}
-    (checked,) = random_prompts(model, 1, CHECKED_TOKENS)
-    recipes = {side.recipes[0] for side in sides.values()}
-    references = {recipe: reference_logprobs(model, recipe, checked) for recipe in recipes}
-    torch.cuda.empty_cache()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
-
-    results, gaps = {}, {}
-    with tempfile.TemporaryDirectory() as work:
-        logs = options.logs or Path(work)
-        for name, (figures, logprobs) in run_sides(sides, model, options.load, Path(work), logs):
-            gaps[name] = (torch.tensor(logprobs) - references[sides[name].recipes[0]]).abs().max().item()
-            results[name] = figures | {"Logprob gap": f"{gaps[name]:.3f}"}
-            print(name, results[name], flush=True)
-    labels = max(results.values(), key=len, default=())
-    rows = [[sides[name].title, *(own.get(label, "") for label in labels)] for name, own in results.items()]
-    print(f"\n{options.model}, {model.layers} layers, {torch.cuda.get_device_name()}\n")
-    print(markdown(["", *labels], rows))
-    if failed := [name for name in sides if not gaps.get(name, float("inf")) <= TOLERANCE]:
-        raise SystemExit(f"These failed or gave wrong logprobs, so their figures do not count: {', '.join(failed)}")
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(temporary)
+        logs = options.logs or work
+        logs.mkdir(parents=True, exist_ok=True)
+        sides = sides_that_fit(sides, model, options.load, work)
+        if not sides:
+            return
+        table, failed = compare(sides, model, options.load, work, logs)
+    print(f"\n{options.model}, {model.layers} layers, {torch.cuda.get_device_name()}\n\n{table}")
+    if failed:
+        raise SystemExit(f"These sides failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
