@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -104,6 +105,13 @@ def serve(
         process.wait()
 
 
+def excerpt(log: str) -> str:
+    """Return a log's first traceback and its end, since vLLM's last traceback seldom names the cause."""
+    first = re.search(r"(?m)^(?!.*WARNING).*Traceback (?s:.*?)(?:Error|Exception)(?:: .*|$)", log)
+    split = first.end() if first else 0
+    return f"{log[:split][-6000:]}\n...\n{log[split:][-3000:]}"
+
+
 def _as_flags(options: dict[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         yield "--" + name.replace("_", "-")
@@ -117,4 +125,4 @@ def _wait_until_ready(server: Server, process: subprocess.Popen[bytes]) -> None:
         with suppress(OSError):
             return server.request("/health")
         time.sleep(0.5)
-    raise RuntimeError(f"vllm serve did not start. The end of {server.log}:\n{server.log.read_text()[-12000:]}")
+    raise RuntimeError(f"vllm serve did not start. From {server.log}:\n{excerpt(server.log.read_text())}")
