@@ -9,7 +9,7 @@ test test-previous test-newest: export OMP_NUM_THREADS = 1
 PARALLEL := --numprocesses 2 --dist worksteal
 TEST_TOOLS := pytest pytest-xdist hypothesis hqq --editable . --editable dev/cpu-standins
 
-.PHONY: demo test test-previous test-newest lint sanitize
+.PHONY: demo test test-previous test-newest lint sanitize release-check
 
 demo: .venv/installed
 	$(BIN)/python dev/demo.py
@@ -26,7 +26,7 @@ test-previous: .venv/installed
 # All tests on the newest releases, whatever our own pins and vLLM's say.
 test-newest: .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing .venv-newest
-	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade vllm datasets backports.zstd lm-eval peft torchao matplotlib $(TEST_TOOLS)
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade vllm datasets backports.zstd lm-eval peft torchao $(TEST_TOOLS)
 	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade-package transformers transformers
 	$(BIN)/uv pip freeze --python .venv-newest | grep -E '^(vllm|torch|transformers|peft)=='
 	.venv-newest/bin/pytest $(PARALLEL)
@@ -35,6 +35,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs a GPU. STEPS may name some of the steps. The results go to build/release-check.json.
+release-check: .venv/installed
+	$(BIN)/python benchmarks/release_check.py $(STEPS)
 
 # Needs a GPU and the CUDA toolkit. Without torch's allocator, every tensor has bounds of its own.
 # API errors are off because cuda-bindings probes for functions that the driver may lack.

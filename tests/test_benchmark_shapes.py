@@ -1,35 +1,29 @@
 """The models of benchmarks/tokens.py, at toy sizes: vLLM loads their files, which mean what the reference computes."""
 
-from dataclasses import replace
+import json
+from unittest import mock
 
 import architectures
+import figures
 import pytest
+import stock_loading
+import tokens
 import torch
+from local_server import HAS_GPU
 from safetensors.torch import load_file, save_file
 from shapes import SHAPES, reference_logprobs, write_checkpoint
-from tokens import DENSE, INT4, Kernel, busy_microseconds, graph_microseconds
+from tokens import DENSE, FP8, INT4, RECIPE, Kernel, busy_microseconds, graph_microseconds, layer_microseconds
 from transformers import AutoModelForCausalLM
 
 from tests.engines import logits_of
 
-TOY_SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-TOY_SIZES |= {"head_dim": 32, "global_head_dim": 64, "num_global_key_value_heads": 1}
-TOY_SIZES |= {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1}
-TOY_SIZES |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
-TOY_SIZES |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 IDS = list(range(3, 250, 11))
 
 
-def toy(name):
-    shape = SHAPES[name]
-    sizes = {key: TOY_SIZES.get(key, size) for key, size in shape.sizes.items()}
-    return replace(shape, layers=4, vocabulary=512, sizes=sizes)
-
-
 def write_both(name, folder):
-    for recipes, format in ((INT4, "gptq"), (DENSE, "dense")):
-        (folder / format).mkdir(parents=True)
-        write_checkpoint(folder / format, toy(name), recipes, format)
+    for files in (INT4, DENSE):
+        (folder / files.format).mkdir(parents=True)
+        write_checkpoint(folder / files.format, SHAPES[name].toy(), files.recipes, files.format)
 
 
 @pytest.mark.parametrize(
@@ -45,12 +39,12 @@ def test_a_shape_has_the_size_of_its_model(name, billions):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_reference_is_the_model_of_the_dense_files(name, tmp_path):
-    write_checkpoint(tmp_path, toy(name), DENSE, "dense")
+    write_checkpoint(tmp_path, SHAPES[name].toy(), DENSE.recipes, "dense")
     tensors = {key: tensor for file in tmp_path.glob("*.safetensors") for key, tensor in load_file(file).items()}
     save_file(tensors, tmp_path / "model.safetensors")  # transformers reads several files only by an index
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     expected = logits_of(model, IDS)[:-1].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
-    torch.testing.assert_close(reference_logprobs(toy(name), INT4[0], IDS), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(reference_logprobs(SHAPES[name].toy(), RECIPE, IDS), expected, atol=1e-4, rtol=0)
 
 
 def test_a_steps_time_is_that_of_the_median_graph():
@@ -61,6 +55,82 @@ def test_a_steps_time_is_that_of_the_median_graph():
         kernels += [Kernel("gemm", start, start + 2 * step, launch) for start in starts]
     assert graph_microseconds(kernels) == 12
     assert busy_microseconds(kernels) == 1 + 4 * (50 + 3 + 2 + 4)
+
+
+def test_a_layers_time_is_that_of_the_median_step():
+    kernels = []
+    for duration in (50, 3, 2, 4, 1):
+        for name in ("gemm", "write_tokens") * 4:
+            start = kernels[-1].end if kernels else 0
+            kernels.append(Kernel(name, start, start + duration, launch=0))
+    assert layer_microseconds(kernels, layers=4) == 6
+
+
+def test_a_small_gpu_gets_the_sides_that_fit_and_hears_of_the_others(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (23 * 2**30, 24 * 2**30))
+    monkeypatch.setattr(tokens.shutil, "disk_usage", lambda _: mock.Mock(free=2**40))
+    options, model, sides = tokens.parse(figures.HEADLINE["long-answers"].split()[1:])
+    assert list(tokens.sides_that_fit(sides, model, options.load, tmp_path)) == ["quantplug-a8-kv4"]
+    assert figures.results_in(capsys.readouterr().out)["unfit"] == [
+        f"Stock FP8 weights, {title} does not fit: it needs about 29 GiB of GPU memory, where 23 are free."
+        for title in ("FP8 cache", "int8 head, FP8 cache")
+    ]
+
+
+def test_only_a_side_with_the_right_logprobs_keeps_its_figures(tmp_path, monkeypatch, capsys):
+    """The side `gptq` fails after its first figure, and `fp8` before it."""
+    model = SHAPES["Llama-3.1-8B"].toy()
+    right = reference_logprobs(model, RECIPE, tokens.random_prompts(model, 1, tokens.CHECKED_TOKENS)[0])
+    outcomes = {"quantplug": (0, right), "humming": (0, right + 1), "gptq": (1, right), "fp8": (1, None)}
+
+    def run_sides(*_):
+        for name, (status, logprobs) in outcomes.items():
+            (tmp_path / name).mkdir()
+            (tmp_path / f"{name}.log").write_text("ValueError: the cause\n" + "| and more |\n" * 1000)
+            if logprobs is not None:
+                result = {"logprobs": logprobs.tolist(), "figures": {"a": "1"} if status else {"a": "2", "b": "3"}}
+                (tmp_path / name / "result.json").write_text(json.dumps(result))
+            yield name, status
+
+    monkeypatch.setattr(tokens, "run_sides", run_sides)
+    table, failed = tokens.compare(tokens.SIDES, model, "chat", tmp_path, tmp_path)
+    assert table.splitlines()[2:] == ["| quantplug, 4 bits | 2 | 3 | 0.000 |", "| Stock GPTQ | 1 |  | 0.000 |"]
+    assert failed == ["humming", "gptq", "fp8"]
+    output = capsys.readouterr().out
+    absent = ["Stock FP8 weights", "Stock GPTQ", "Stock Humming"]
+    assert "the cause" in output and figures.results_in(output) == {"tables": [], "absent": absent, "unfit": []}
+
+
+def stock_methods(step, folder):
+    """Load the side `fp8-head` as an H100 would, and return each kind of layer's method, or the head's kernel."""
+    from vllm.model_executor.kernels.linear.mixed_precision.machete import MacheteLinearKernel
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    options, model, sides = tokens.parse([word for word in figures.HEADLINE[step].split()[1:] if word != "--mtp"])
+    write_checkpoint(folder, model.toy(), FP8.recipes, FP8.format)
+    given = tokens.engine_options(sides["fp8-head"], model.toy(), options.load)
+    with (
+        stock_loading.choosing_kernels_for_an_h100(get_quantization_config(FP8.format)),
+        stock_loading.choosing_kernels_for_an_h100(get_quantization_config("online")),
+        mock.patch.multiple(MacheteLinearKernel, __init__=lambda *_, **__: None, process_weights_after_loading=id),
+    ):
+        loaded = architectures.load(folder, 0, 1, **given, dtype="bfloat16")
+    methods = {name.rpartition(".")[2]: getattr(each, "quant_method", None) for name, each in loaded.named_modules()}
+    return {name: getattr(method, "kernel_cls", type(method)).__name__ for name, method in methods.items()}
+
+
+@pytest.mark.engine
+@pytest.mark.skipif(HAS_GPU, reason="its GPU is only described")
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ("hybrid", {"in_proj_qkvz": "CompressedTensorsLinearMethod", "in_proj_ba": "UnquantizedLinearMethod"}),
+        ("mixture", {"routed_experts": "CompressedTensorsW8A8Fp8MoEMethod", "gate": "UnquantizedLinearMethod"}),
+    ],
+)
+def test_stock_vllm_takes_the_headlines_fp8_files_with_an_int8_head(engines, step, expected, tmp_path):
+    methods = engines.call(stock_methods, step, tmp_path)
+    assert methods.items() >= (expected | {"lm_head": "MacheteLinearKernel"}).items()
 
 
 def compare_in_vllm(folder):
