@@ -4,6 +4,8 @@
 
 The target samples answers to chat prompts, and each drafter then reads those answers. A greedy draft is accepted if it
 is the target's likeliest token. A sampled one is accepted with the probability `sum(min(p, q))`, at temperature 1.
+
+A drafter is served in `int4-g128` because here that does as well as `int4-g64-hqq`, and is smaller.
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
     python benchmarks/decode.py [--recipes RECIPE ...] [--layers N]
 
-It times what `quantplug generate --compile` runs. docs/performance.md gives the method.
+It times what `quantplug generate --compile` runs. The prompt is not compiled, so the host bounds the first token.
+It needs 45 GB of GPU memory, and torchao.
 """
 
 import argparse

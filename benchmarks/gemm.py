@@ -2,7 +2,10 @@
 
     python benchmarks/gemm.py [--suite SUITE ...] [--json FILE]
 
-docs/performance.md gives the method.
+All contenders get the same weight, in bfloat16 and by default at 4 bits in symmetric groups of 128. Each is checked
+against the reference, and replays a CUDA graph over enough copies of the weight to keep the L2 cold. They take turns,
+and the median of 9 counts. "Floor" is a kernel that only reads the same bytes: a yardstick, not a bound. "Path of other
+GPUs" is the `cuda` kernel, forced. The tile rule was fitted on Llama-3.1-8B's shapes, and `models` tries others.
 """
 
 import argparse

@@ -1,98 +1,234 @@
-"""Makes the GPU tables of the README and the manual, and the chart, from docs/figures.json.
+"""Makes the GPU tables of the README and the manual from docs/figures.json.
 
-    python benchmarks/publish.py
+    python benchmarks/publish.py [RELEASE_CHECK_FILE]
 
-It fills all between `<!-- NAME -->` and `<!-- end -->`. `<!-- NAME 0 -->` takes only that entry's first table.
+It fills all between `<!-- NAME -->` and `<!-- end -->`. Given a release check's file, it first copies the headline
+figures from there into figures.json. Until that has been done, the README has the figures of the chat load.
 """
 
 import argparse
-import json
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
-from figures import COMMANDS, FILE
-from report import PEER_NAMES, markdown
+import figures
+from figures import Entry
+from report import markdown
 
-PAGES = [FILE.parent.parent / "README.md", *sorted(FILE.parent.glob("*.md"))]
-HEADLINE_ROWS = ("quantplug, 4 bits, both options", "quantplug, 4 bits", "quantplug, FP8 weights")
-HEADLINE_COLUMNS = ("Chat load, tokens/s", "A 4096-token prompt, ms", "Tokens/s, batch 1", "Tokens/s, batch 64")
+Entries = dict[str, Entry]
+Cells = dict[str, dict[str, str]]  # by row and column
+
+PAGES = [figures.ROOT / "README.md", *sorted(figures.FILE.parent.glob("*.md"))]
+ONE_REQUEST = "Tokens/s, batch 1"
+FEW_REQUESTS = "16 requests, tokens/s"
+LONG_ANSWERS = "64 long answers, tokens/s"
+HEADLINE_ROWS = {  # the title, and the columns for one request and for many
+    "hybrid": ("Qwen3.5-27B, with its MTP drafter", ONE_REQUEST, FEW_REQUESTS),
+    "mixture": ("Qwen3-30B-A3B, a mixture of experts", ONE_REQUEST, FEW_REQUESTS),
+    "long-answers": ("Llama-3.1-8B, long answers", None, LONG_ANSWERS),
+}
+HEADLINE_LEGEND = (
+    "Each cell gives quantplug's tokens/s, those of the best stock setup measured, and their ratio, on random weights. "
+    "quantplug has 4-bit weights, FP8 activations and an int8 head. Many requests are 16 of 1024 tokens in and 256 "
+    "out, or for long answers 64 with 2048 out. There quantplug has its 4-bit KV cache, and stock vLLM an FP8 one."
+)
+CHAT_ROWS = ("quantplug, 4 bits, both options", "quantplug, 4 bits", "quantplug, FP8 weights")
+CHAT_COLUMNS = ("Chat load, tokens/s", "A 4096-token prompt, ms", ONE_REQUEST)
+WEIGHTS = "Loaded weights, GiB"
+COLUMNS = {  # that the manual shows of an entry's table
+    "serving": (*CHAT_COLUMNS, WEIGHTS),
+    "serving-32b": (*CHAT_COLUMNS, WEIGHTS),
+    "hybrid": (ONE_REQUEST, FEW_REQUESTS),
+    "mixture": (ONE_REQUEST, FEW_REQUESTS),
+    "long-answers": (LONG_ANSWERS, "Tokens in a GiB of cache"),
+    "decode": ("Decode tokens/s", "Model, GB"),
+    "loading": ("File, GiB", "Seconds", "Peak reserved"),
+    "calibration-time": ("Seconds", "Peak reserved"),
+    "options": ("Perplexity", "KL divergence"),
+}
+ROWS = {"loading": ("GPTQ file", "compressed-tensors, `fp8`", "Dense file, quantized to `int4-g64-hqq`")}
+DIGITS = {"options": 3}  # times vary between runs, and so get only two
+SPEEDUP = "**speed over the best peer**"
+SPEEDUPS = {  # the batch sizes, and for each row its entry, table and row there
+    "gemms": (
+        ("1", "32", "256", "4096"),
+        {
+            "4 bits, FP8 activations": ("w4a8", 0, SPEEDUP),
+            "FP8 by row": ("fp8", 0, SPEEDUP),
+            "FP8 by block": ("floats", 2, SPEEDUP),
+            "W8A8 in int8": ("int8", 0, SPEEDUP),
+            "NVFP4": ("floats", 0, SPEEDUP),
+            "MXFP4": ("floats", 1, SPEEDUP),
+            "MXFP4, FP8 activations": ("floats", 1, "**the same, with FP8 activations**"),
+        },
+    ),
+    "experts": (
+        ("1", "16", "256", "4096"),
+        {
+            "gpt-oss-20b, MXFP4": ("float-experts", 0, SPEEDUP),
+            "Qwen3-30B-A3B, FP8 by block": ("float-experts", 1, SPEEDUP),
+        },
+    ),
+}
 
 
-def cells(table):
-    """Row -> column -> text."""
+def cells(table: list[str]) -> Cells:
+    """Return the text of a Markdown table's cells."""
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table if line.startswith("|"))
     return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
 
 
-def source(entry):
-    versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
-    absent = "".join(f" {name} could not run." for name in entry.get("absent", ()))
-    return f"{entry['hardware']}; {versions}; commit {entry['commit']}.{absent}"
+def rounded(figure: str | float, digits: int = 2) -> str:
+    """Return a figure with so many significant digits. An empty cell stays empty."""
+    if figure == "":
+        return ""
+    text = f"{float(str(figure).strip('*')):.{digits - 1}e}"
+    decimals = max(digits - 1 - int(text.partition("e")[2]), 0)
+    return f"{float(text):.{decimals}f}"
 
 
-def headline(entry):
+def distinct(texts: Iterable[str]) -> list[str]:
+    """Return the texts that are not empty, each once."""
+    return list(dict.fromkeys(filter(None, texts)))
+
+
+def machine(entry: Entry) -> str:
+    """Return a sentence with an entry's hardware and all its versions."""
+    return f"{entry['hardware']}: {', '.join(f'{name} {version}' for name, version in entry['versions'].items())}."
+
+
+def origin(entry: Entry) -> str:
+    """Return the GPU and the releases that an entry is from."""
+    versions = entry["versions"]
+    return f"{entry['hardware'].partition(',')[0]}, with quantplug {versions['quantplug']} and vLLM {versions['vllm']}"
+
+
+def absences(entries: Iterable[Entry]) -> list[str]:
+    """Return a sentence for each side that is missing from these entries."""
+    return distinct(f"{name} could not run." for entry in entries for name in entry.get("absent", ()))
+
+
+def source(entries: list[Entry]) -> str:
+    """Return the line under a table: its commands, where they ran, and which sides could not."""
+    commands = distinct(entry["command"] for entry in entries)
+    stems = distinct(command.rpartition(" ")[0] for command in commands)
+    if len(commands) > 1 and len(stems) == 1:  # they differ only in their suite
+        commands = [" ".join([*stems, *(command.rpartition(" ")[2] for command in commands)])]
+    places = " and an ".join(distinct(map(origin, entries)))
+    return " ".join([f"`{'`, `'.join(commands)}`, on an {places}.", *absences(entries)])
+
+
+def best_stock(sides: Cells, column: str) -> tuple[str, str]:
+    """Return the best stock side's name and figure in a column."""
+    stock = {name: row[column] for name, row in sides.items() if name.startswith("Stock") and row.get(column)}
+    if not stock:
+        raise SystemExit(f"No stock side has a figure for {column!r}.")
+    best = (min if column.endswith("ms") else max)(stock, key=lambda name: float(stock[name]))
+    return best.removeprefix("Stock "), stock[best]
+
+
+def comparison(sides: Cells, column: str) -> str:
+    """Return the cell that compares quantplug's side with the best stock side."""
+    own = next((row.get(column) for name, row in sides.items() if name.startswith("quantplug")), None)
+    if not own:
+        raise SystemExit(f"quantplug has no figure for {column!r}.")
+    name, stock = best_stock(sides, column)
+    return f"{rounded(own)} against {rounded(stock)} ({name}): **{rounded(float(own) / float(stock))}**"
+
+
+def headline(entries: Entries) -> list[str]:
+    """Return the paragraphs of the README's table, from a release check's figures."""
+    rows = []
+    for name, (title, *columns) in HEADLINE_ROWS.items():
+        sides = cells(entries[name]["tables"][0])
+        rows.append([title, *(comparison(sides, column) if column else "" for column in columns)])
+    own = [entries[name] for name in HEADLINE_ROWS]
+    places = " and an ".join(distinct(map(origin, own)))
+    legend = " ".join([HEADLINE_LEGEND, f"They ran on an {places}.", *absences(own)])
+    return [markdown(["Shape", "One request", "Many requests"], rows), legend]
+
+
+def chat_headline(entry: Entry) -> list[str]:
+    """Return the paragraphs of the README's table, from the figures of the chat load."""
     sides = cells(entry["tables"][0])
-
-    def best_stock(column):
-        stock = (name for name in sides if name.startswith("Stock"))
-        best = (min if column.endswith("ms") else max)(stock, key=lambda name: float(sides[name][column]))
-        return f"{sides[best][column]} ({best.removeprefix('Stock ')})"
-
-    rows = [[name, *(sides[name][column] for column in HEADLINE_COLUMNS)] for name in HEADLINE_ROWS]
-    rows.append(["The best stock setup measured", *map(best_stock, HEADLINE_COLUMNS)])
-    return [markdown(["", *HEADLINE_COLUMNS], rows), source(entry)]
+    rows = [[name, *(rounded(sides[name][column]) for column in CHAT_COLUMNS)] for name in CHAT_ROWS if name in sides]
+    best = [best_stock(sides, column) for column in CHAT_COLUMNS]
+    rows.append(["The best stock setup measured", *(f"{rounded(figure)} ({name})" for name, figure in best)])
+    sentences = [f"This is Llama-3.1-8B's shape with random weights, on an {origin(entry)}.", entry.get("note")]
+    return [markdown(["", *CHAT_COLUMNS], rows), " ".join(distinct(sentences))]
 
 
-def paragraphs(figures, name, index):
-    if name == "headline":
-        return headline(figures["serving"])
-    if not (entry := figures.get(name)):
-        return [f"`python benchmarks/{COMMANDS[name]}` has no figures yet."]
-    tables = [entry["tables"][int(index)]] if index else entry["tables"]
-    return [
-        f"`{entry['command']}`: {source(entry)}",
-        *("\n".join(table).replace(":\n", ":\n\n", 1) for table in tables),
+def excerpt(entries: Entries, name: str) -> list[str]:
+    """Return the paragraphs that show the chosen rows and columns of an entry's table."""
+    entry = entries[name]
+    table = entry["tables"][0]
+    rows = [
+        [title, *(rounded(row.get(column, ""), DIGITS.get(name, 2)) for column in COLUMNS[name])]
+        for title, row in cells(table).items()
+        if name not in ROWS or title in ROWS[name]
     ]
+    header = [table[0].split("|")[1].strip(), *COLUMNS[name]]
+    return [markdown(header, rows), " ".join(distinct([source([entry]), entry.get("note")]))]
 
 
-def filled(page, figures):
-    def fill(match):
-        return "\n\n".join([match[1], *paragraphs(figures, match[2], match[3]), "<!-- end -->"])
+def speedups(entries: Entries, name: str) -> list[str]:
+    """Return the paragraphs of a table that gathers the speed over the best peer from several others."""
+    batches, places = SPEEDUPS[name]
+    rows = []
+    for title, (key, index, row) in places.items():
+        ratios = cells(entries[key]["tables"][index])[row]
+        rows.append([title, *(rounded(ratios[batch]) for batch in batches)])
+    return [markdown(["Tokens", *batches], rows), source([entries[key] for key, _, _ in places.values()])]
 
-    return re.sub(
-        r"^(<!-- ([\w-]+) ?(\d?) -->)\n(?:(?!<!--).)*<!-- end -->", fill, page, flags=re.DOTALL | re.MULTILINE
-    )
+
+def paragraphs(entries: Entries, name: str) -> list[str]:
+    """Return what belongs in the block of that name."""
+    is_checked = HEADLINE_ROWS.keys() <= entries.keys()
+    if name == "headline":
+        return headline(entries) if is_checked else chat_headline(entries["serving"])
+    if name == "headline-sides" and not is_checked:
+        return ["These three benchmarks have not yet run on a GPU."]
+    if name == "headline-sides":
+        return [paragraph for each in HEADLINE_ROWS for paragraph in excerpt(entries, each)]
+    if name == "machines":
+        return ["\n".join(f"- {line}" for line in distinct(map(machine, entries.values())))]
+    return speedups(entries, name) if name in SPEEDUPS else excerpt(entries, name)
 
 
-def draw_chart(entry, path):
-    import matplotlib
+def filled(page: str, entries: Entries) -> str:
+    """Return the page with each of its blocks made anew."""
 
-    matplotlib.use("agg")
-    from matplotlib import pyplot
+    def fill(match: re.Match[str]) -> str:
+        return "\n\n".join([match[1], *paragraphs(entries, match[2]), "<!-- end -->"])
 
-    rows = cells(entry["tables"][0])
-    dense = {tokens: float(text) for tokens, text in rows["cuBLAS bf16"].items()}
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "fixed"}
-    pyplot.rcParams |= {"axes.spines.top": False, "axes.spines.right": False}
-    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
-    for name in filter(rows.get, ("quantplug", *PEER_NAMES)):
-        speeds = [dense[tokens] / float(text) for tokens, text in rows[name].items()]
-        width = 3 if name == "quantplug" else 1.3
-        axes.plot(list(map(int, dense)), speeds, marker="o", markersize=4, linewidth=width, label=name)
-    floor = dense["1"] / float(rows["floor"]["1"])
-    axes.axhline(1, color="grey", linestyle="--", linewidth=1, label="cuBLAS bf16")
-    axes.axhline(floor, color="grey", linestyle=":", linewidth=1, label="only reading the weights")
-    axes.set_xscale("log", base=2)
-    ticks = [4**power for power in range(7)]
-    axes.set_xticks(ticks, map(str, ticks))
-    axes.set(xlabel="Tokens in the batch", ylabel="Speed over cuBLAS bf16", ylim=(0, None))
-    axes.set_title(f"One Llama-3.1-8B layer, 4-bit weights, {entry['hardware'].partition(',')[0]}")
-    axes.legend(loc="upper right", bbox_to_anchor=(1, 0.94), frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+    return re.sub(r"^(<!-- ([\w-]+) -->)\n(?:(?!<!--).)*<!-- end -->", fill, page, flags=re.DOTALL | re.MULTILINE)
+
+
+def headline_entries(file: Path) -> Entries:
+    """Return the headline's entries from a release check's file. All must be from one GPU and one state of the code."""
+    steps = figures.read(file)
+    if missing := [name for name in HEADLINE_ROWS if not steps.get(name, {}).get("tables")]:
+        raise SystemExit(f"{file} has no figures for {', '.join(missing)}.")
+    if not all(figures.is_same_setting(steps[name], steps["hybrid"]) for name in HEADLINE_ROWS):
+        raise SystemExit(f"The figures in {file} are from different GPUs, versions or code.")
+    kept = ("command", *figures.SETTING, "commit", "tables", "absent")
+    return {name: {key: steps[name][key] for key in kept if key in steps[name]} for name in HEADLINE_ROWS}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("release_check_file", nargs="?", type=Path)
+    file = parser.parse_args().release_check_file
+    new = headline_entries(file) if file else {}
+    entries = figures.read(figures.FILE) | new
+    texts = {page: filled(page.read_text(), entries) for page in PAGES}  # first, since a figure may be missing
+    for name, entry in new.items():
+        figures.record(figures.FILE, name, entry)
+    for page, text in texts.items():
+        page.write_text(text)
+    if new and new["hybrid"]["code"] != figures.digest(figures.CODE):
+        print("Note that these figures are from other code than this copy has.")
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
-    measured = json.loads(FILE.read_text())
-    for each in PAGES:
-        each.write_text(filled(each.read_text(), measured))
-    draw_chart(measured["gemm"], FILE.with_name("speed.svg"))
+    main()

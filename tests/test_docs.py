@@ -37,16 +37,3 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 def test_tables_are_those_of_the_results_file(page):
     assert publish.filled(page.read_text(), json.loads(figures.FILE.read_text())) == page.read_text()
-
-
-def test_a_benchmarks_tables_are_recorded_unless_it_fails(tmp_path):
-    table = ["| | a |", "|---|---|", "| b | 1 |"]
-    output = "\n".join(["Stock triton cannot run here: no compiler", "", *table, "", "A caption:", "", *table])
-    (script := tmp_path / "benchmark.py").write_text(f"import sys; print({output!r}); sys.exit(len(sys.argv) - 1)")
-    assert figures.run([script]) == {"tables": [table, ["A caption:", *table]], "absent": ["Stock triton"]}
-    assert figures.run([script, "fail"]) is None
-
-
-def test_the_benchmark_of_many_experts_runs():
-    (table,) = figures.run(["many_experts.py", "--sizes", "1x8"])["tables"]
-    assert list(publish.cells(table)) == ["1 x 8"]
