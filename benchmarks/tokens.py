@@ -395,7 +395,7 @@ def sides_that_fit(sides: dict[str, Side], model: Shape, load: str, work: Path) 
     fitting = {}
     for name, side in sides.items():
         all_files = {each.files for each in (*fitting.values(), side)}
-        disk_bytes = 1.1 * sum(model.checkpoint_bytes(files.bits) for files in all_files)
+        disk_bytes = 1.03 * sum(model.checkpoint_bytes(files.bits) for files in all_files)  # with an MTP layer
         needs = {
             "GPU memory": (needed_bytes([side], model, load), torch.cuda.mem_get_info()[0]),
             "disk in TMPDIR": (disk_bytes, shutil.disk_usage(work).free),
