@@ -94,7 +94,7 @@ def stop(child: subprocess.Popen[bytes]) -> None:
     descendants = []
     if child.poll() is None:
         descendants = psutil.Process(child.pid).children(recursive=True)  # a server has a session of its own
-        child.send_signal(signal.SIGINT)
+        os.killpg(child.pid, signal.SIGINT)  # as Ctrl-C does
         with suppress(subprocess.TimeoutExpired):
             child.wait(GRACE_SECONDS)
     with suppress(ProcessLookupError):

@@ -78,12 +78,15 @@ def pytest_options(report: Path) -> list[str]:
     return ["--verbose", "--tb=short", f"--junitxml={report}", *parallel]
 
 
-def outcomes_in(report: Path) -> Entry:
+def outcomes_in(report: Path, output: str) -> Entry:
     """Return how many tests passed, how many were skipped for each reason, and why each of the others failed."""
+    if not report.exists():  # parallel workers that are stopped leave none
+        names = re.findall(r"%\] (?:FAILED|ERROR) (.*\S)", output)
+        return {"passed": output.count("%] PASSED "), "skipped": {}, "failed": dict.fromkeys(names, "")}
     passed = 0
     skipped = {}
     failed = {}
-    for case in ElementTree.parse(report).iterfind(".//testcase[@name]") if report.exists() else ():
+    for case in ElementTree.parse(report).iterfind(".//testcase[@name]"):
         if faults := case.findall("failure") + case.findall("error"):
             text = without_secrets(faults[0].text or faults[0].get("message", ""))
             failed[f"{case.get('classname')}::{case.get('name')}"] = text[-FAILURE_CHARACTERS:]
@@ -109,7 +112,7 @@ def run_step(step: Step) -> Entry:
         except KeyboardInterrupt:
             status = INTERRUPTED
         output = without_secrets(log.read_text(errors="replace"))
-        results = {"tests": outcomes_in(report)} if is_pytest else figures.results_in(output)
+        results = {"tests": outcomes_in(report, output)} if is_pytest else figures.results_in(output)
     if status == PASSED and is_pytest and not results["tests"]["passed"]:
         status = FAILED
         output += "\nNo test ran, so this step has checked nothing.\n"

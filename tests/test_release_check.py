@@ -125,6 +125,12 @@ def test_a_step_of_tests_passes_only_if_some_ran_and_none_failed(root, monkeypat
     assert [name for name, report in found["failed"].items() if "assert 1 == 2" in report] == failed
 
 
+def test_tests_that_were_cut_short_still_name_their_failures(tmp_path):
+    output = "[gw0] [ 10%] PASSED a.py::one \n[gw1] [ 20%] FAILED a.py::two[x y] \na.py::three"
+    found = release_check.outcomes_in(tmp_path / "absent.xml", output)
+    assert (found["passed"], list(found["failed"])) == (1, ["a.py::two[x y]"])
+
+
 def test_every_name_by_which_a_step_chooses_tests_exists():
     files = (figures.ROOT / "tests/serving").glob("test_*.py")
     known = " ".join(file.name + file.read_text() for file in files)
