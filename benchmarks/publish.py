@@ -65,8 +65,8 @@ SPEEDUPS = {  # the batch sizes, and for each row its entry, table and row there
     "experts": (
         ("1", "16", "256", "4096"),
         {
-            "gpt-oss-20b, MXFP4": ("float-experts", 0, SPEEDUP),
-            "Qwen3-30B-A3B, FP8 by block": ("float-experts", 1, SPEEDUP),
+            "gpt-oss-20b, MXFP4": ("experts", 0, SPEEDUP),
+            "Qwen3-30B-A3B, FP8 by block": ("experts", 1, SPEEDUP),
         },
     ),
 }
