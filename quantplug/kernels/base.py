@@ -26,7 +26,7 @@ ROTATION_SCALES = "rotation_scales"
 
 # A launch that is bound ahead and checks nothing. It takes `x`, the prepared tensors in order, and the bias.
 FastPath = Callable[[Tensor, list[Tensor], Tensor | None], Tensor]
-# A matmul whose input is made already. It takes the bias.
+# A matmul that has its input, but is not launched yet. Calling it with the bias does that.
 PendingMatmul = Callable[[Tensor | None], Tensor]
 
 _DTYPES = {str(dtype): dtype for dtype in (*FLOAT_DTYPES, FP8, E8M0, torch.float64, torch.uint8)}

@@ -17,7 +17,7 @@ from quantplug.errors import CheckpointError
 from quantplug.kernels import Spec, likely_kernel, prepare
 from quantplug.layers.parts import Part, Weight, apply_parts, prepare_parts, register_tensors
 from quantplug.module_names import EMBEDDING
-from quantplug.serving.fusion.modules import pending_matmul
+from quantplug.serving.fusion.modules import note_consumer, pending_matmul
 from quantplug.serving.layer import LayerLoader
 from quantplug.serving.sharding import (
     RowRange,
@@ -73,8 +73,10 @@ class QuantplugLinearMethod(LinearMethodBase):
         loader: LinearLoader = layer.quantplug
         if not loader.parts:
             raise CheckpointError(f"{loader.name}: the layer is called, but no weights were loaded into it")
-        if not torch.compiler.is_compiling() and (pending := pending_matmul(loader, x)):
-            return pending(bias)
+        if not torch.compiler.is_compiling():
+            note_consumer(loader, x)
+            if pending := pending_matmul(loader, x):
+                return pending(bias)
         parts = loader.parts[-1:] if loader.is_head_too else loader.parts
         all_gather = tensor_model_parallel_all_gather if loader.columns < loader.whole_columns else None
         return apply_parts(layer, parts, x, bias, all_gather)

@@ -55,7 +55,7 @@ class QuantplugLoader(BaseModelLoader):
         with state.building():
             model = build()
         if fuses_modules:
-            FirstPass(model)
+            FirstPass(model).attach()
         checks_dense_tensors = self.load_config.model_loader_extra_config.get("enable_weights_track") is not False
         ModelLoading(model, state, model_config, checks_dense_tensors).attach()
         if vllm_config.speculative_config is not None:

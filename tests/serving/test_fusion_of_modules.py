@@ -19,7 +19,7 @@ from quantplug import dequantize_model, encode, quantize_model, save_model
 from quantplug.kernels import KERNELS
 from quantplug.methods import BitBLASConfig
 from quantplug.serving.fusion import steps
-from quantplug.serving.fusion.modules import FirstPass, FusedStep
+from quantplug.serving.fusion.modules import FirstPass, FusedStep, _WatchedResult
 from quantplug.serving.fusion.steps import GateForm, NormForm, form_of_gate, form_of_norm
 from tests import children
 from tests.checkpoints import in_layers, write_gptq, write_lora
@@ -171,8 +171,7 @@ class Block(nn.Module):
 
 def fuse_and_check(block, before_check=lambda: None):
     """Fuse during a pass over zeros, as in the warm-up of a multimodal model. Return the names of the fused modules."""
-    own_forwards = [(module, module.forward) for module in block.children()]
-    FirstPass(block)
+    FirstPass(block).attach()
     with torch.inference_mode():
         block(*torch.zeros(2, 4, WIDTH))
     fused = [name for name, module in block.named_children() if isinstance(module.forward, FusedStep)]
@@ -180,8 +179,8 @@ def fuse_and_check(block, before_check=lambda: None):
     inputs = [torch.randn(2, 7, WIDTH), torch.randn(2, 0, WIDTH), torch.randn(2, WIDTH, 3).mT]
     with torch.inference_mode():
         results = [block(*each.clone()) for each in inputs]
-        for module, forward in own_forwards:
-            module.forward = forward
+        for module in block.children():
+            vars(module).pop("forward", None)
         for result, each in zip(results, inputs, strict=True):
             assert type(result) is torch.Tensor
             torch.testing.assert_close(result, block(*each), rtol=1e-4, atol=1e-4)
@@ -198,7 +197,7 @@ def test_steps_are_fused_and_the_log_tells_which(caplog):
 
 def test_the_layer_takes_the_copy_that_the_step_made():
     block = Block()
-    FirstPass(block)
+    FirstPass(block).attach()
     block(*torch.zeros(2, 4, WIDTH))
     with mock.patch("quantplug.serving.linear.apply_parts", return_value=0) as unfused:
         block(*torch.randn(2, 4, WIDTH))
@@ -235,7 +234,35 @@ def test_a_step_that_our_kernel_lacks_is_named(caplog):
     block = Block()
     block.gate = of_halves(lambda gate, up: gate.relu() * up)
     assert fuse_and_check(block) == ["norm"]
-    assert re.search("down +not fused: our kernel does not compute this Computes", caplog.text)
+    assert re.search("down +not fused: our kernel does not compute its Computes", caplog.text)
+
+
+def test_a_module_that_fails_on_the_sample_stays_as_it_is(caplog):
+    def gate_of_few_rows(x):
+        assert len(x) < 10, "too many rows"
+        return activation.SiluAndMul.forward_native(x)
+
+    caplog.set_level(logging.INFO)
+    block = Block()
+    block.gate = Computes(gate_of_few_rows)
+    assert fuse_and_check(block) == ["norm"]
+    assert re.search("down +not fused: its Computes fails on our sample with .*too many rows", caplog.text)
+
+
+def test_two_models_that_share_a_gate_each_get_their_own():
+    target, drafter = Block(), Block()
+    drafter.gate = shared = target.gate
+    FirstPass(drafter).attach()
+    assert fuse_and_check(target) == ["norm", "gate"]
+    drafter(*torch.zeros(2, 4, WIDTH))
+    assert isinstance(drafter.gate.forward, FusedStep) and not isinstance(shared.forward, FusedStep)
+
+
+def test_no_compiler_sees_a_watched_result():
+    seen = []
+    between = torch.compile(lambda y: y + 0, backend=lambda graph, inputs: seen.extend(map(type, inputs)) or graph)
+    assert fuse_and_check(Block(between)) == ["gate"]
+    assert torch.Tensor in seen and _WatchedResult not in seen
 
 
 def fused_layers(log):
@@ -304,10 +331,10 @@ def test_engine_serves_the_same_with_modules_fused(engines, kind, tmp_path):
         options |= {"enable_lora": True, "max_lora_rank": 8}
     is_coarse = HAS_GPU and kind in ("gemma3_text", "qwen3_5_text")  # vLLM refuses them in float16
     options |= {"dtype": "bfloat16"} if is_coarse else {}
-    if HAS_GPU:
-        options |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
-    else:
+    if not HAS_GPU:
         options |= {"enforce_eager": True, "additional_config": {"quantplug": {"fuse": True}}}
+    elif kind != "qwen3_5_text":  # which vLLM runs with no compiler anyway
+        options |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
     served, reloaded = engines.run(folder, IDS, [step, step | {"reload": folder}], **options)
     assert served == reloaded
 

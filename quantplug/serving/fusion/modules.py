@@ -9,6 +9,7 @@
 import copy
 import logging
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from quantplug.serving.summary import table_by_layer
 
 logger = logging.getLogger(__name__)
 
+_NOT_FUSED = "not fused"
 _LAYOUT_QUERIES = (
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
@@ -94,14 +96,15 @@ class FusedStep:
         return (result, step.residual_out) if isinstance(step, Norm) and step.residual is not None else result
 
 
-def pending_matmul(loader: LayerLoader[Any], x: Tensor) -> PendingMatmul | None:
-    """Return the rest of a layer's matmul, if the step that made `x` has begun it and `x` has not changed since.
-
-    Every uncompiled call of a layer passes here, so in the first forward pass it also notes where `x` came from.
-    """
+def note_consumer(loader: LayerLoader[Any], x: Tensor) -> None:
+    """Record that a layer has received `x`, if that is a watched result which nothing has used yet."""
     if isinstance(x, _WatchedResult) and not x.call.is_used:
         x.call.is_used = True
         x.call.consumer = loader
+
+
+def pending_matmul(loader: LayerLoader[Any], x: Tensor) -> PendingMatmul | None:
+    """Return a layer's matmul on the GEMM's own copy of `x`, if a step made one and `x` has not changed since."""
     made: _Copy | None = vars(x).get("quantplug_copy")
     return made.matmul if made and made.consumer is loader and made.version == x._version else None
 
@@ -110,17 +113,25 @@ class FirstPass:
     """Watches a model's next forward pass, and then fuses the steps that it found, and logs them."""
 
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._calls: defaultdict[nn.Module, list[_Call]] = defaultdict(list)
-        self._hooks = [
-            module.register_forward_hook(self._watch, with_kwargs=True)
-            for module in model.modules()
-            if _may_be_step(module)
-        ]
-        self._hooks.append(model.register_forward_hook(self._fuse))
+        self._watching = ExitStack()
+
+    def attach(self) -> None:
+        """Have the model call us before and after its next forward pass."""
+        self._watching.enter_context(self._model.register_forward_pre_hook(self._begin))
+        self._watching.enter_context(self._model.register_forward_hook(self._end))
+
+    def _begin(self, *_: Any) -> None:
+        """Hook each module that may be a step. A drafter can share modules, so the hooks last for this pass only."""
+        # vLLM compiles some helper functions in any case, and inductor cannot take a `_WatchedResult`.
+        self._watching.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in filter(_may_be_step, self._model.modules()):
+            self._watching.enter_context(module.register_forward_hook(self._watch, with_kwargs=True))
 
     def _watch(self, module: nn.Module, args: Arguments, kwargs: Any, results: Any) -> Any:
         """Put a `_WatchedResult` in the place of a module's result, if the call has the shapes of a step."""
-        if torch.compiler.is_compiling() or kwargs or not _has_shapes_of_step(module, args, results):
+        if kwargs or not _has_shapes_of_step(module, args, results):
             return None
         is_pair = isinstance(results, tuple)
         watched = (results[0] if is_pair else results).as_subclass(_WatchedResult)
@@ -128,35 +139,40 @@ class FirstPass:
         self._calls[module].append(watched.call)
         return (watched, results[1]) if is_pair else watched
 
-    def _fuse(self, model: nn.Module, *_: Any) -> None:
-        """End the watch, replace the `forward` of each module that is a step, and log each layer's outcome."""
-        for hook in self._hooks:
-            hook.remove()
-        outcomes = {loader: "not fused" for loader in layer_loaders(model) if _has_prologue(loader)}
-        fused = 0
+    def _end(self, *_: Any) -> None:
+        """Remove all hooks, fuse each module whose results all went straight to our layers, and log the outcome."""
+        self._watching.close()
+        outcomes = {loader: _NOT_FUSED for loader in layer_loaders(self._model) if _has_prologue(loader)}
         for module, calls in self._calls.items():
-            if any(call.consumer is None for call in calls):
-                continue
-            for call in calls:
-                if call.consumer not in outcomes:
-                    continue
-                form = _form_of(module, call)
-                if form is None:
-                    outcomes[call.consumer] = f"not fused: our kernel does not compute this {type(module).__name__}"
-                    continue
-                is_shared_gate = len(calls) > 1 and isinstance(form, GateForm)
-                own = _unshare(model, module, call.consumer.layer) if is_shared_gate else module
-                own.forward = FusedStep(own, form, call, call.consumer)
-                outcomes[call.consumer] = str(form)
-                fused += 1
+            if all(call.consumer for call in calls):
+                for call in calls:
+                    if call.consumer and call.consumer in outcomes:
+                        outcomes[call.consumer] = self._fuse(module, call, call.consumer)
+        fused = sum(not outcome.startswith(_NOT_FUSED) for outcome in outcomes.values())
         table = table_by_layer(("Step before",), {loader.name: (outcome,) for loader, outcome in outcomes.items()})
         logger.info("Fused %d norms and gated activations into %d matmuls:\n%s", fused, len(outcomes), table)
+
+    def _fuse(self, module: nn.Module, call: _Call, consumer: LayerLoader[Any]) -> str:
+        """Replace a module's `forward` if it computes one of our prologues. Return the outcome, for the log."""
+        name = type(module).__name__
+        if isinstance(module.forward, FusedStep):
+            return f"{_NOT_FUSED}: its {name} is fused into another layer"
+        try:
+            form = _form_of(module, call)
+        except Exception as error:  # The module is any model's own code, and it works unfused.
+            return f"{_NOT_FUSED}: its {name} fails on our sample with {error!r:.100}"
+        if form is None:
+            return f"{_NOT_FUSED}: our kernel does not compute its {name}"
+        own = _unshare(self._model, module, consumer.layer) if isinstance(form, GateForm) else module
+        own.forward = FusedStep(own, form, call, consumer)
+        return str(form)
 
 
 def _unshare(model: nn.Module, gate: nn.Module, layer: nn.Module) -> nn.Module:
     """Give the module that holds both a gate and a layer its own copy of the gate, and return that copy.
 
-    vLLM hands one instance of an activation to all of Gemma's layers, but a `FusedStep` serves a single layer.
+    vLLM hands one instance of an activation to all of Gemma's layers and its drafter's, but a `FusedStep` serves a
+    single layer.
     """
     own = copy.copy(gate)
     for parent in model.modules():

@@ -68,7 +68,6 @@ class MmaTile:
 class PairTile(MmaTile):
     """An `MmaTile` for a stack, whose blocks find their tokens in the unsorted expert ids. See csrc/pairs.cuh."""
 
-    by_pair: bool = True
     gated: bool = False  # whether half of a block's row tiles are the gate's, and half the up projection's
 
     @property
@@ -79,6 +78,10 @@ class PairTile(MmaTile):
     def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
         """Return the launch grid, as blocks of rows by pairs. `tokens` counts the pairs."""
         return ceil_div(row_tiles, self.tiles), tokens
+
+    def defines(self, encoding: Encoding) -> dict[str, int | str]:
+        """Return the macros that the kernel is compiled with."""
+        return super().defines(encoding) | {"BY_PAIR": 1}
 
 
 @dataclass(frozen=True)
