@@ -100,5 +100,5 @@ def describe_fp8(activation_limit: float | None, skipped: Iterable[str]) -> dict
         "modules_to_not_convert": list(skipped),
     }
     if activation_limit is None:
-        config["weight_only"] = True
+        config["weight_only"] = True  # our own key, for the recipe `fp8-weight-only`
     return config

@@ -1,4 +1,9 @@
-"""GPTQ files: layouts `gptq` (v1), `gptq_v2` and `gptq_p`."""
+"""GPTQ files: layouts `gptq` (v1), `gptq_v2` and `gptq_p`.
+
+v1 stores each zero-point less one, and writers disagree on how: `meta.quantizer` picks the rule in `_undo_v1_offset`.
+A wrong label is caught in a symmetric layer, but an asymmetric file whose `meta` was removed cannot be checked.
+auto-round exports a zero-point of 0 as 1, which no reader can undo.
+"""
 
 import logging
 from collections.abc import Collection, Hashable, Mapping

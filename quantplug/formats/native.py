@@ -2,6 +2,9 @@
 
 A reader that does not know them must fail. vLLM refuses the method by name. transformers only warns of it, so the
 codes are a flat `weight`, which fits no layer.
+
+A layer has the tensors that layers/state.py lists, with `weight_header` for `scheme`, and `weight` for `codes`.
+compressed-tensors could not hold a rotation, because its `transform_config` cannot express a scale for each column.
 """
 
 from collections import Counter

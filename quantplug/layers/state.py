@@ -1,4 +1,16 @@
-"""A weight in a state dict: the tensors of its canonical form, and its scheme as JSON. docs/python.md lists them."""
+"""A weight in a state dict: the tensors of its canonical form, and its scheme as JSON.
+
+Stored state dicts have these keys, so they must stay readable:
+
+    scheme                   JSON in uint8: `version`, `in_features` and the fields of `Scheme`. See serialization.py
+    codes                    uint8 [out, ceil(in * bits / 8)], from the lowest bit up
+    scales, zeros            [row groups, column groups]
+    row_group, column_group  int32, where groups are not consecutive
+    row_scale                NVFP4's global scale, by row
+    input_scales             a rotation's scales, by column
+
+In a fused layer with several schemes, the second part has the prefix `1.`. Experts have `0.gate.`, `0.up.` and so on.
+"""
 
 from collections.abc import MutableMapping
 

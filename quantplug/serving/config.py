@@ -264,6 +264,7 @@ def _head_is_quantized(state: ModelState, name: str, vllm_config: Any) -> bool:
     """Return whether the head needs our method. If the option `head` finds it dense, head.py makes a copy.
 
     A tied head stays dense: with a warning if the checkpoint's config says otherwise, and an error if the user does.
+    With a quantized method on a tied head, vLLM would serve empty text.
     """
     stored = state.index.is_quantized(name) if state.format else None
     is_quantized = state.targets.includes(name, Role.HEAD) if stored is None else stored
