@@ -1,4 +1,4 @@
-"""All that runs inside vLLM. docs/extend.md follows a weight through it, from a file to a kernel."""
+"""All that runs inside vLLM. docs/architecture.md follows a weight through it, from a file to a kernel."""
 
 import logging
 
