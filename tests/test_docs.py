@@ -1,14 +1,22 @@
-"""The manual's Python examples run as they stand, its links hold, and its tables are those that were measured."""
+"""The manual's Python examples run, its commands parse, its links hold, and its tables are the measured ones."""
 
 import json
 import re
+import shlex
+from dataclasses import fields
 from pathlib import Path
 
 import figures
 import publish
 import pytest
+import typer
 
-DOCS = Path(__file__).parent.parent / "docs"
+from quantplug import cli
+from quantplug.formats import FORMATS
+from quantplug.quantizers import Recipe
+
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
 EXAMPLES = {
     f"{page.name}-{index}": code
     for page in sorted(DOCS.glob("*.md"))
@@ -24,7 +32,44 @@ def test_example(name, tmp_path, monkeypatch):
     assert variables["y"].isfinite().all() if "y" in variables else list(tmp_path.glob("*/tokenizer.json"))
 
 
-@pytest.mark.parametrize("page", [*publish.PAGES, DOCS.parent / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_commands_parse(page):
+    commands = typer.main.get_command(cli.app).commands
+    for line in re.findall(r"^quantplug (.*)", "".join(page.read_text().split("```")[1::2]), re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_recipes_parse(page):
+    for recipe in re.findall(r"--recipe ([a-z][\w+-]*)(?=[\s`])", page.read_text()):
+        Recipe.parse(recipe)
+
+
+def test_every_format_is_listed():
+    listed = re.findall(r"^\| `([\w-]+)` \|", (DOCS / "formats.md").read_text(), re.MULTILINE)
+    built_in = [name for name, cls in FORMATS.items() if cls.__module__.startswith("quantplug.")]
+    assert sorted(listed) == sorted(built_in)
+
+
+def test_every_serving_option_is_listed():
+    options = pytest.importorskip("quantplug.serving.options")
+    page = (DOCS / "serve.md").read_text()
+    assert not [field.name for field in fields(options.Options) if f"\n| `{field.name}` |" not in page]
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert not [page.name for page in DOCS.glob("*.md") if f"](docs/{page.name})" not in readme]
+
+
+def test_pages_that_the_package_names_exist():
+    for file in (ROOT / "quantplug").rglob("*.py"):
+        for page in re.findall(r"docs/([\w-]+\.md)", file.read_text()):
+            assert (DOCS / page).exists(), file
+
+
+@pytest.mark.parametrize("page", [*publish.PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)
