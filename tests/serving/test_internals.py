@@ -55,7 +55,7 @@ PUBLIC_MODULES = {
     ),
 }
 TORCH_PRIVATES = {"_schema", "_C", "_disabled_torch_function_impl", "_make_wrapper_subclass"}
-TORCH_PRIVATES |= {"_to_copy", "_pin_memory", "_unsafe_view"}
+TORCH_PRIVATES |= {"_to_copy", "_pin_memory", "_unsafe_view", "_version"}
 PACKAGE = Path(quantplug.__file__).parent
 OTHER_FILES = [path for name in ("serving", "methods") for path in sorted((PACKAGE / name).rglob("*.py"))]
 OTHER_FILES = [path for path in OTHER_FILES if path.name != "internals.py"]

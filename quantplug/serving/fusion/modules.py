@@ -198,7 +198,7 @@ def _has_shapes_of_step(module: nn.Module, arguments: Arguments, results: Any) -
     x = given[0]
     weight = next(module.parameters(), None)
     if weight is None:
-        return len(given) == 1 and x.width % 2 == 0 and made == (x._replace(width=x.width // 2),)
+        return len(given) == 1 and x.width % 2 == 0 and made == (_Layout(x.width // 2, x.dtype, x.device),)
     is_norm = (given, made) in [((x,), (x,)), ((x, None), (x,)), ((x, x), (x, x))]
     return is_norm and _Layout(len(weight), weight.dtype, weight.device) == x
 
