@@ -215,6 +215,11 @@ def test_a_space_after_a_comma_is_text_unless_the_header_has_one(read):
     assert read("a.csv", b"id,text\n1,  indented\n") == "  indented"
 
 
+def test_a_closing_fence_is_text_unless_the_table_has_an_opening_one(read):
+    assert read("a.csv", b"```csv\ntext\na\nb\n```\n") == "a\n\nb"
+    assert read("a.csv", b"text\na\n```\n") == "a\n\n```"
+
+
 def test_a_folder_gives_its_data_files_by_name(tmp_path, caplog):
     (tmp_path / "b").mkdir()
     contents = {"a.txt": TEXTS[0].encode(), "b/1.jsonl": json_lines(RECORDS[1:9]), "c.parquet": parquet(RECORDS[9:])}

@@ -29,6 +29,7 @@ _BATCH_ROWS = 256
 _PARQUET_BUFFER_BYTES = 1 << 20
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 10  # A spreadsheet may have a few lines above its header.
+_MARKDOWN_FENCE = "```"
 _MAX_CELL_CHARACTERS = 1 << 28
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 # These describe a dataset, and are no part of it.
@@ -189,6 +190,7 @@ def _csv_records(lines: Iterator[str], column: str | None) -> Records:
     header_index, delimiter = _find_header(start, column)
     header = _cells(start[header_index], delimiter)
     is_spaced = f"{delimiter} " in start[header_index]  # Otherwise, a cell's leading spaces belong to its text.
+    is_fenced = start[0].startswith(_MARKDOWN_FENCE)  # The table was copied from a chat or a README.
     body = chain(start[header_index + 1 :], lines)
     rows = csv.reader(body, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
@@ -199,6 +201,8 @@ def _csv_records(lines: Iterator[str], column: str | None) -> Records:
             return
         except csv.Error as error:
             yield place, BadRecord(f"is not CSV: {error}")
+            continue
+        if is_fenced and row == [_MARKDOWN_FENCE]:
             continue
         if len(header) == 1:  # With one column, writers need not quote a delimiter.
             row = [delimiter.join(row)]
