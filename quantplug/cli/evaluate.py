@@ -22,10 +22,10 @@ from quantplug.tools.evaluate import Result, evaluate_models
 
 def evaluate(
     models: Annotated[list[str], typer.Argument(help="Folders or hub names, with the same tokenizer.")],
-    text: Annotated[
-        str, typer.Option(help="A file, a folder or a hub dataset. It may end in :column=NAME,split=NAME.")
-    ],
-    recipe: Annotated[list[str] | None, typer.Option(help="Also score each model so. May be repeated.")] = None,
+    text: Annotated[str, typer.Option(help="A file, a folder or a hub dataset. It may end in :column=NAME.")],
+    recipe: Annotated[
+        list[str] | None, typer.Option(help="Also score each model, quantized with this recipe. May be repeated.")
+    ] = None,
     kv_cache: Annotated[
         list[KVCache] | None, typer.Option(help="Also score each model with this KV cache. May be repeated.")
     ] = None,

@@ -84,7 +84,7 @@ def _print_summary(outcome: "Outcome", out: Path) -> None:
         shares = [(name, f"{kl / total_kl:.1%}") for name, kl in outcome.kl_estimates.items()]
         print()
         print_table(("Layers that suffer most", "Share of the divergence"), shares[:_WORST_LAYERS_SHOWN])
-    sizes = f"{size_text(written.bytes)}, from {size_text(outcome.source_bytes)}"
+    sizes = f"{size_text(written.bytes)} of weights, from {size_text(outcome.source_bytes)}"
     print(f"\nWrote {printable(str(out))} as {written.format}: {sizes}.")
     if measured := outcome.card.divergence:
         print(f"Its KL divergence from the source is {measured.kl_divergence:.4f} nats a token.")
