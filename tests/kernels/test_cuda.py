@@ -171,6 +171,13 @@ def test_negative_zero_and_tiny_scales_and_far_zero_points(kernel, dtype):
     check(replace(weight, zeros=weight.zeros * 300 - 2000), kernel)
 
 
+@pytest.mark.parametrize("zero", ["symmetric", "integer"])
+@pytest.mark.parametrize("scale", [2.0**18, -(2.0**18), 2.0**-80])
+def test_the_most_extreme_scales_in_bfloat16(kernel, scale, zero):
+    weight = gpu_weight(264, 640, zero=zero)
+    check(replace(weight, scales=torch.full_like(weight.scales, scale)), kernel)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_inputs_of_one_sign_keep_their_precision(kernel, dtype):
     weight = gpu_weight(256, 8192, zero="symmetric", dtype=dtype)

@@ -141,6 +141,7 @@ def test_act_order_shard_at_four_ranks_takes_at_most_half_as_much_again(shape, z
         (make_weight(8, 512, group=2), torch.float16, "smaller than 16"),
         (make_weight(1, 70000, shuffled=True), torch.float16, "reorders at most"),
         (replace(make_weight(1, 128), scales=torch.tensor([[1e5]])), torch.float16, "too large"),
+        (replace(make_weight(1, 128), scales=torch.tensor([[-1e6]])), torch.bfloat16, "scales of up to"),
     ],
 )
 def test_refusals(weight, dtype, reason):

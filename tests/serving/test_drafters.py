@@ -138,7 +138,8 @@ def write_pair(folder, kind, is_quantized):
 
 def write_pair_with_own_head(folder, method):
     """Write a GPTQ Llama, and a dense drafter with a head of its own: EAGLE-3, or a model of one layer."""
-    random_model("llama", 4).save_pretrained(dense := folder / "dense")  # EAGLE-3 reads three of its layers
+    layers = 7 if method == "eagle3" else 4  # EAGLE-3 reads layers 2, n // 2 and n - 3, which must differ.
+    random_model("llama", layers).save_pretrained(dense := folder / "dense")
     target = write_quantized(dense, folder / "target", lambda _: True)
     tensors = {key: tensor.clone() for key, tensor in load_file(dense / "model.safetensors").items()}
     tensors = {key: tensor for key, tensor in tensors.items() if ".layers." not in key or ".layers.0." in key}

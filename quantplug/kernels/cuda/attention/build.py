@@ -27,11 +27,17 @@ class Heads(NamedTuple):
     size: int
     dtype: torch.dtype
 
+    @property
+    def lane_channels(self) -> int:
+        """Return how many channels a lane writes or unpacks. The fewer they are, the sooner a small batch ends."""
+        return max(self.size // 32, 4)
+
 
 def build_tokens(heads: Heads, gpu: Gpu) -> bytes:
     """Return the cubin of `write_tokens` and `unpack_tokens`."""
     constants = {"CLIP": CLIP, "LARGEST_CODE": LARGEST_CODE, "KEY_LIMIT": KEY_LIMIT, "VALUE_LIMIT": VALUE_LIMIT}
-    return _build("tokens.cu", heads, gpu, THREADS=TOKEN_THREADS, **{key: repr(x) for key, x in constants.items()})
+    constants |= {"THREADS": TOKEN_THREADS, "LANE_CHANNELS": heads.lane_channels}
+    return _build("tokens.cu", heads, gpu, **{key: repr(x) for key, x in constants.items()})
 
 
 def build_decode(heads: Heads, tile: DecodeTile, has_softcap: bool, gpu: Gpu) -> bytes:

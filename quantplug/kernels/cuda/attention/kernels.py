@@ -24,7 +24,6 @@ from quantplug.kernels.cuda.runtime.device import Gpu, gpu_of
 from quantplug.packing import ceil_div
 
 _NO_WINDOW = 2**30
-_LANE_CHANNELS = 16  # of `Token` in csrc/tokens.cu
 _LEAST_MERGE_WARPS = 4  # in a block
 _RESIDENT_MERGE_WARPS = 32  # on a multiprocessor
 _PARTS_AT_ONCE = 4  # that a merging warp loads
@@ -105,8 +104,9 @@ def _move_tokens(
     if not rows:
         return
     structs = cache_struct(cache), batch, Tokens(rows_struct(keys), rows_struct(values), *driver.addresses(slots), rows)
-    grid = ceil_div(rows * size // _LANE_CHANNELS, TOKEN_THREADS), 2 * kv_heads
-    function = _token_function(name, Heads(size, keys.dtype), keys.device)
+    heads = Heads(size, keys.dtype)
+    grid = ceil_div(rows * size // heads.lane_channels, TOKEN_THREADS), 2 * kv_heads
+    function = _token_function(name, heads, keys.device)
     function.launch(grid, TOKEN_THREADS, 0, *map(ctypes.addressof, structs))
 
 

@@ -43,6 +43,7 @@ _MAX_PADDING = 3  # as a multiple of the real columns
 _MAX_EXPERTS = 1024  # The sort gives each expert one thread of a single block.
 _MAX_FP8_ZERO_POINT = 1024
 _MAX_INT8_COLUMNS = 1 << 17  # More columns could overflow the int32 sums.
+_MAX_INTEGER_SCALE = 2**18  # csrc/dequantize.cuh multiplies it by 2^109, in bfloat16.
 _MIN_FP8_GROUP_SCALE = 1e-20
 _MAX_FP8_GROUP_SCALE = 128
 _MIN_FP4_SCALE_IN_FLOAT16 = 2**-10  # If the largest scale reaches this, scales up to 64 times smaller stay exact.
@@ -273,6 +274,8 @@ def _rejects_values(weight: QuantWeight, dtype: torch.dtype) -> str | None:
         return reason
     if weight.scheme.code is Code.E2M1:
         return _rejects_fp4_scales(weight, dtype)
+    if weight.scheme.code is Code.INTEGER and weight.scales.abs().max().item() > _MAX_INTEGER_SCALE:
+        return f"it takes integer codes under scales of up to {_MAX_INTEGER_SCALE}"
     if is_fp8_by_row(weight.scheme) and (weight.scales.shape[1], weight.scales.dtype) != (1, torch.float32):
         return "it takes FP8 with one float32 scale a row, or in groups"
     if weight.scheme.fp8 and weight.scheme.group_size and weight.scales.abs().max().item() > _MAX_FP8_GROUP_SCALE:

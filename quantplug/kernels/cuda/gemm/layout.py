@@ -99,6 +99,12 @@ class Encoding:
         return self.scale_dtype == FP8
 
     @property
+    def has_subnormal_codes(self) -> bool:
+        """Return whether codes are unpacked as subnormal numbers, which takes the fewest instructions."""
+        has_whole_zeros = self.code is Code.INTEGER and self.zero_dtype in (None, torch.uint8)
+        return has_whole_zeros and self.activation_dtype == torch.bfloat16 and not self.quantized_x
+
+    @property
     def step_granules(self) -> int:
         """Return the number of granules in one step."""
         return len(GRANULE_WIDTHS[self.granule])
@@ -130,6 +136,7 @@ class Encoding:
             "GLOBAL_SCALES": int(self.has_global_scales),
             "FP8_X": int(self.quantized_x),  # Despite its name, this macro is set for an int8 `x` too.
             "INT8_X": int(self.int8_x),
+            "SUBNORMAL_CODES": int(self.has_subnormal_codes),
             "STACKED": int(self.stacked),
             "STEP_GROUPS": self.step_granules,
             "GROUP_STARTS": sum(1 << (start // 8) for start in granule_starts(self.granule)),  # a bit for 8 columns

@@ -1,18 +1,19 @@
 // Writes tokens to the cache, and unpacks them. A few lanes take one key or value.
-// Grid: (rows, 2 * KV heads). Compile-time: THREADS, and the constants of kernels/attention/.
+// Grid: (rows, 2 * KV heads). Compile-time: THREADS, LANE_CHANNELS, and the constants of kernels/attention/.
 #include "async.cuh"
 #include "cache.cuh"
 
-using Token = Vector<16>;
+using Token = Vector<LANE_CHANNELS>;
+constexpr int QUADS = LANE_CHANNELS / 4;  // A quad is the 16 bits that hold four adjacent channels' codes.
 
-// A lane's 16 channels of a rounded vector.
+// A lane's channels of a rounded vector.
 struct Coded {
-  u32 codes[2];
+  u32 quads[QUADS];
   u32 scale_and_offset;
 
   Token decoded() const {
     const float scale = scale_in(scale_and_offset), offset = offset_in(scale_and_offset);
-    return Token::of([&](int i) { return fmaf(to_float(u8(codes[i / 8] >> i % 8 * 4 & 15)), scale, offset); });
+    return Token::of([&](int i) { return fmaf(to_float(u8(quads[i / 4] >> i % 4 * 4 & 15)), scale, offset); });
   }
 };
 
@@ -33,7 +34,7 @@ inline Coded encode(const Token& x) {
   const float scale = scale_in(Bfloat::x2(covariance > 0 ? variance / covariance : 0, 0));
   Coded coded = {{}, Bfloat::x2(scale, mean - scale * mean_code)};
 #pragma unroll
-  for (int i = 0; i < 16; i++) coded.codes[i / 8] |= u32(codes[i]) << i % 8 * 4;
+  for (int i = 0; i < LANE_CHANNELS; i++) coded.quads[i / 4] |= u32(codes[i]) << i % 4 * 4;
   return coded;
 }
 
@@ -41,32 +42,26 @@ inline Coded encode(const Token& x) {
 struct Place {
   int kind, token;
 
-  // Of a key, in pairs of words.
-  int key_index() const { return (Token::lane() / 4 * 32 + token % 8 * 4 + Token::lane() % 4) * 2 + token / 8; }
-  // Of a value's channels `4 * quad` to `4 * quad + 3`, in half words.
-  int value_index(int quad) const {
-    const int lane = (Token::lane() % 4 * 2 + quad / 2) * 4 + token % 8 / 2;
-    return (Token::lane() / 4 * 32 + lane) * 8 + token / 8 * 4 + quad % 2 * 2 + token % 2;
+  // The index of one of the lane's quads, among the half words of the page's keys or values.
+  int index_of(int own_quad) const {
+    const int quad = Token::lane() * QUADS + own_quad;
+    const int tile = quad / 16, in_tile = quad % 16;
+    const int reader = kind == KEY ? token % 8 * 4 + in_tile / 4 : in_tile / 2 * 4 + token % 8 / 2;
+    const int in_pair_of_words = kind == KEY ? quad % 4 : quad % 2 * 2 + token % 2;
+    return (tile * 32 + reader) * 8 + token / 8 * 4 + in_pair_of_words;
   }
 
   Coded load(const Page& page) const {
-    const u32 scale_and_offset = page.scales[token % 8].words[token / 8][kind];
-    if (kind == KEY) {
-      const uint2 words = ((const uint2*)page.codes[KEY])[key_index()];
-      return {{words.x, words.y}, scale_and_offset};
-    }
-    auto quad = [&](int i) { return u32(((const u16*)page.codes[VALUE])[value_index(i)]); };
-    return {{quad(0) | quad(1) << 16, quad(2) | quad(3) << 16}, scale_and_offset};
+    Coded coded = {{}, page.scales[token % 8].words[token / 8][kind]};
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) coded.quads[i] = ((const u16*)page.codes[kind])[index_of(i)];
+    return coded;
   }
 
   void store(Page& page, const Coded& coded) const {
     if (Token::lane() == 0) page.scales[token % 8].words[token / 8][kind] = coded.scale_and_offset;
-    if (kind == KEY) {
-      ((uint2*)page.codes[KEY])[key_index()] = {coded.codes[0], coded.codes[1]};
-      return;
-    }
 #pragma unroll
-    for (int i = 0; i < 4; i++) ((u16*)page.codes[VALUE])[value_index(i)] = u16(coded.codes[i / 2] >> i % 2 * 16);
+    for (int i = 0; i < QUADS; i++) ((u16*)page.codes[kind])[index_of(i)] = coded.quads[i];
   }
 };
 

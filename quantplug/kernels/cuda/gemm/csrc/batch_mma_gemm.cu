@@ -80,11 +80,7 @@ inline void accumulate_step(float (&total)[TILES][TOKEN_TILES][4], const Stage& 
 }
 
 inline float row_scale(const Problem& p, int row) {
-  float scale = FP8_BY_ROW ? p.row_scales[row] : GLOBAL_SCALES ? p.global_scales[row] : 1;
-#if E2M1
-  scale *= SUM_SCALE;
-#endif
-  return scale;
+  return SUM_SCALE * (FP8_BY_ROW ? p.row_scales[row] : GLOBAL_SCALES ? p.global_scales[row] : 1);
 }
 
 extern "C" __global__ void __launch_bounds__(TEAMS * TEAM_THREADS, 1)

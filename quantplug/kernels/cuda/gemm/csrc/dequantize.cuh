@@ -2,6 +2,12 @@
 #pragma once
 #include "layout.cuh"
 
+inline u32 as_x2(RowPair<Unpacked> pair) { return *(const u32*)&pair; }
+template <typename T>
+inline u32 as_x2(RowPair<T> pair) {
+  return Unpacked::x2(to_float(pair.row[0]), to_float(pair.row[1]));
+}
+
 #if FP8_BY_ROW
 // With one scale a row, the sums are scaled instead, and the weights stay exact.
 struct Dequantizer {
@@ -37,7 +43,37 @@ struct Dequantizer {
     scales = times_power_of_two_x2(times_power_of_two_x2(raw, Unpacked::EXPONENT_BIAS - 7), SCALE_EXPONENT);
   }
 };
+#elif SUBNORMAL_CODES
+// The low byte of a bfloat16 counts in steps of 2^-133, so a masked code is a float with no bias. With symmetric codes,
+// one fma then gives `(code - zero) * scale`, rounded once. A scale has no room for all of 2^133, so these are the
+// weights over SUM_SCALE. kernel.py refuses scales that would overflow.
+constexpr int SUM_EXPONENT = 24, SCALE_EXPONENT = 133 - SUM_EXPONENT;
+constexpr float SUM_SCALE = power_of_two(SUM_EXPONENT);
+
+// Each member holds the upper row's value in its low half, and the lower row's in its high half.
+struct Dequantizer {
+  static constexpr int LOWER_POSITION = 2 * BITS <= 8 ? BITS : 0;  // above the upper row's code, to share its shift
+  u32 centerings, scales, rests;
+
+  void set(const LaneGroup& group) {
+    constexpr u32 FACTORS =
+        halves_of(power_of_two_x2(SCALE_EXPONENT), power_of_two_x2(SCALE_EXPONENT - LOWER_POSITION));
+    constexpr u32 MINUS_MIDDLE = SIGN_X2 | power_of_two_x2(BITS - 1 - SUM_EXPONENT);
+    scales = Unpacked::fma_x2(as_x2(group.scales), FACTORS, SIGN_X2);
+    rests = Unpacked::fma_x2(as_x2(group.scales), MINUS_MIDDLE, SIGN_X2);
+    centerings = SIGN_X2 | group.zeros.row[0] | group.zeros.row[1] << (16 + LOWER_POSITION);
+  }
+
+  u32 weights_x2(const LaneCodes& codes, int index) const {
+    const int row = index % 2;
+    const u32 raw = placed_x2(codes, index, row * LOWER_POSITION, 0);
+    if (ZERO_POINT == SYMMETRIC) return Unpacked::fma_x2(raw, splat_half(scales, row), splat_half(rests, row));
+    return Unpacked::fma_x2(add_x2(raw, splat_half(centerings, row)), splat_half(scales, row), SIGN_X2);
+  }
+};
 #else
+constexpr float SUM_SCALE = 1;
+
 // (code - whole) * scale + rest, where `whole` is the zero-point rounded. Within the range of the codes the difference
 // is exact, so a weight near zero stays near zero.
 // Each member holds the upper row's value in its low half, and the lower row's in its high half.
@@ -64,15 +100,9 @@ struct Dequantizer {
     return Unpacked::fma_x2(centered, splat_half(scales, row), rest);
   }
 
-  static u32 as_x2(RowPair<Unpacked> pair) { return *(const u32*)&pair; }
-  template <typename T>
-  static u32 as_x2(RowPair<T> pair) {
-    return Unpacked::x2(to_float(pair.row[0]), to_float(pair.row[1]));
-  }
-
   template <typename Scale>
   void set_zeros(RowPair<u8> zeros, RowPair<Scale>) {
-    centerings = centering_x2(zeros.row[0], 0) & 0xffff | centering_x2(zeros.row[1], 1) & 0xffff0000;
+    centerings = halves_of(centering_x2(zeros.row[0], 0), centering_x2(zeros.row[1], 1));
   }
 
   template <typename Zero, typename Scale>
@@ -91,7 +121,7 @@ struct Dequantizer {
   // The usual kind of float zero-point, both rows at once. Adding the bias is what rounds it.
   void set_zeros(RowPair<Unpacked> zero_pair, RowPair<Unpacked>) {
     const u32 zeros = as_x2(zero_pair), minus_one = SIGN_X2 | ONE_X2;
-    constexpr u32 minus_bias = minus_code_bias_x2(0) & 0xffff | minus_code_bias_x2(1) & 0xffff0000;
+    constexpr u32 minus_bias = halves_of(minus_code_bias_x2(0), minus_code_bias_x2(1));
     centerings = Unpacked::fma_x2(zeros, minus_one, minus_bias);
     const u32 wholes = Unpacked::fma_x2(centerings, minus_one, minus_bias);
     rests = Unpacked::fma_x2(Unpacked::fma_x2(zeros, minus_one, wholes), scales, SIGN_X2);

@@ -4,8 +4,6 @@
 // The bits of E4M3 and E2M1 only move into a 16-bit float's fields, whose exponent has a larger bias.
 #pragma once
 
-constexpr float power_of_two(int exponent) { return exponent ? 2 * power_of_two(exponent - 1) : 1; }
-
 // Byte n of the result is the byte of `low` and `high` that field n of `fields` names. A field's top bit asks for
 // that byte's sign instead.
 inline u32 permute_bytes(u32 low, u32 high, u32 fields) {
@@ -74,4 +72,4 @@ inline u32 codes_x2(const LaneCodes& codes, int index) {
 // A group's scale makes up for RAW_EXPONENT in the same multiplication. Beside E2M1, a scale of 448 has room for only
 // a part of it, and the sums get the rest.
 constexpr int SCALE_EXPONENT = E2M1 ? Unpacked::EXPONENT_BIAS - 8 : RAW_EXPONENT;
-constexpr float SUM_SCALE = power_of_two(RAW_EXPONENT - SCALE_EXPONENT);
+constexpr float SUM_SCALE = FP8_X ? 1 : power_of_two(RAW_EXPONENT - SCALE_EXPONENT);

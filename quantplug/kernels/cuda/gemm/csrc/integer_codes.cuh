@@ -21,22 +21,32 @@ inline u32 mask_into(u32 word, u32 mask, u32 base) {
   return word;
 }
 
-// Register `index % 4` of the A operand of 16-column fragment `index / 4`, as `code + code_bias(index % 2)`.
-// `index` must be known at compile time.
-inline u32 biased_x2(const LaneCodes& codes, int index) {
-  const int word = index * BITS / 16, offset = index * BITS % 16, position = code_position(index % 2);
-  const u32 base = power_of_two_x2(Unpacked::MANTISSA - position);
-  const u32 aligned =
-      offset >= position ? codes.words[word] >> (offset - position) : codes.words[word] << (position - offset);
-  if (!FITS_MANTISSA) {
-    // 8 bits in bfloat16: 128 + the low 7 bits, less 256 or 128 as the top bit flips the exponent.
-    const u32 top = mask_into(aligned, 0x80 * BOTH_HALVES, SIGN_X2 | power_of_two_x2(8));
-    return add_x2(mask_into(aligned, 0x7f * BOTH_HALVES, base), top);
-  }
+// `index` stands for register `index % 4` of the A operand of 16-column fragment `index / 4`, and must be known at
+// compile time. This is the word in which its two codes begin, shifted so that they begin at bit `position` of a half.
+inline u32 aligned_word(const LaneCodes& codes, int index, int position) {
+  const u32 word = codes.words[index * BITS / 16];
+  const int offset = index * BITS % 16;
+  return offset >= position ? word >> (offset - position) : word << (position - offset);
+}
+
+// Two codes at bit `position` of the halves of `base`.
+inline u32 placed_x2(const LaneCodes& codes, int index, int position, u32 base) {
+  const int word = index * BITS / 16, offset = index * BITS % 16;
   const int here = offset + BITS <= 16 ? BITS : 16 - offset;
   const u32 mask = (LARGEST_CODE << position) * BOTH_HALVES, mask_here = (((1 << here) - 1) << position) * BOTH_HALVES;
-  const u32 pair = mask_into(aligned, mask_here, base);
+  const u32 pair = mask_into(aligned_word(codes, index, position), mask_here, base);
   return here == BITS ? pair : mask_into(codes.words[word + 1] << (here + position), mask ^ mask_here, pair);
+}
+
+// Two codes as `code + code_bias(index % 2)`.
+inline u32 biased_x2(const LaneCodes& codes, int index) {
+  const int position = code_position(index % 2);
+  const u32 base = power_of_two_x2(Unpacked::MANTISSA - position);
+  if (FITS_MANTISSA) return placed_x2(codes, index, position, base);
+  // 8 bits in bfloat16: 128 + the low 7 bits, less 256 or 128 as the top bit flips the exponent.
+  const u32 aligned = aligned_word(codes, index, position);
+  const u32 top = mask_into(aligned, 0x80 * BOTH_HALVES, SIGN_X2 | power_of_two_x2(8));
+  return add_x2(mask_into(aligned, 0x7f * BOTH_HALVES, base), top);
 }
 
 // What to add to `biased_x2` to get exactly `code - zero`, for a whole zero-point in the range of the codes.

@@ -1,6 +1,6 @@
 // The weight as layout.py packs it. Shared by every kernel.
 // Compile-time: BITS; INTEGERS, FP8 or E2M1 for the code, or none of them for NF4; FP8_BY_ROW, GLOBAL_SCALES, FP8_X,
-// INT8_X, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
+// INT8_X, SUBNORMAL_CODES, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
 #pragma once
 #include "unpacked.cuh"
 

@@ -19,7 +19,7 @@ constexpr int WARP_ROWS = TILES * TILE_ROWS;
 constexpr int BOX_COLUMNS = 64;  // of 16 bits: the span of the 128-byte swizzle
 constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
 constexpr int STEP_BOXES = FP8_X ? 1 : 2, FRAGMENTS = 4 * STEP_BOXES;
-constexpr bool HAS_ROW_SCALES = FP8_BY_ROW || FP8_X || GLOBAL_SCALES, SCALES_SUMS = HAS_ROW_SCALES || E2M1;
+constexpr bool HAS_ROW_SCALES = FP8_BY_ROW || FP8_X || GLOBAL_SCALES, SCALES_SUMS = HAS_ROW_SCALES || SUM_SCALE != 1;
 
 // Outputs leave in pieces: one warp's rows by 16 tokens.
 constexpr int WARP_PIECES = TOKENS / 16, PIECES = WARPS * WARP_PIECES, RANK_PIECES = (PIECES + SPLIT - 1) / SPLIT;
@@ -175,9 +175,7 @@ struct Consumer {
         float scale = HAS_ROW_SCALES ? row_scales[tile][half] : 1;
         if (FP8_X && !FP8) scale = __fdividef(1, scale);
         if (FP8_X && GLOBAL_SCALES && row < p.rows) scale *= p.global_scales[first_row_of_expert(patch) + row];
-#if E2M1 && !FP8_X
         scale *= SUM_SCALE;
-#endif
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) {
           float& sum = total[tile][i / 2 * 4 + half * 2 + i % 2];
@@ -313,7 +311,8 @@ struct Consumer {
   void exchange(int pieces, const Schedule& schedule) {
     if (SPLIT > 1) {
       const int own_pieces = (pieces - schedule.rank + SPLIT - 1) / SPLIT;
-      if (threadIdx.x == 0) shared.delivered.arrive_expecting(own_pieces * sizeof(Inbox::sums[0]));
+      const u32 foreign_bytes = own_pieces * (WAYS - TEAMS) * sizeof(Inbox::sums[0][0]);
+      if (threadIdx.x == 0) shared.delivered.arrive_expecting(foreign_bytes);
       if (!OWN_INBOX) cluster_arrive();
       cluster_wait();
     } else if (!OWN_INBOX) {
@@ -330,12 +329,13 @@ struct Consumer {
           const float* sum = &total[tile][piece * 8 + half * 4];
           const float4 values = {sum[0], sum[1], sum[2], sum[3]};
           float4* to = &shared.inbox().sums[index / SPLIT][schedule.way][tile][half][lane];
-          if (SPLIT > 1) send_to_rank(index % SPLIT, to, values, shared.delivered);
-          else *to = values;
+          // Sending moves only 16 bytes a cycle, even to this block itself.
+          if (SPLIT == 1 || index % SPLIT == schedule.rank) *to = values;
+          else send_to_rank(index % SPLIT, to, values, shared.delivered);
         }
     }
+    sync_threads(1, 32 * CONSUMER_WARPS);
     if (SPLIT > 1) shared.delivered.wait(0);
-    else sync_threads(1, 32 * CONSUMER_WARPS);
   }
 
   // The teams' sums meet in a fixed order, so the same input gives the same bits.
