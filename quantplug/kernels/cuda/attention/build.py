@@ -29,8 +29,8 @@ class Heads(NamedTuple):
 
     @property
     def lane_channels(self) -> int:
-        """Return how many channels a lane writes or unpacks. The fewer they are, the sooner a small batch ends."""
-        return max(self.size // 32, 4)
+        """Return how many channels a lane writes or unpacks. More slow a small batch down, and fewer a prompt."""
+        return max(self.size // 32, 8)
 
 
 def build_tokens(heads: Heads, gpu: Gpu) -> bytes:

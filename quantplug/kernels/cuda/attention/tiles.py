@@ -28,6 +28,8 @@ class DecodeTile:
     """The pages that a warp has asked for at a time."""
     least_share: int = 4
     """The fewest pages that are worth a block."""
+    full_share: int = 8
+    """The pages that a block gets before its multiprocessor's other blocks get any."""
     request_cost: int = 8
     """What a block spends on starting and finishing a request, in pages."""
     prefetches: bool = True

@@ -56,7 +56,9 @@ struct Share {
 #pragma unroll 4
     for (int done = 0; done < batch.requests; done += 32) total += cost_of(done + lane);
     total = __reduce_add_sync(ALL_LANES, total);
-    size = max((total + gridDim.y - 1) / gridDim.y, LEAST_SHARE);
+    // Short shares go to one block of each multiprocessor, since further blocks would only add parts to merge.
+    const int even_size = (total + gridDim.y - 1) / gridDim.y;
+    size = max(max(even_size, min(even_size * BLOCKS, FULL_SHARE)), LEAST_SHARE);
     begin = blockIdx.y * size;
     end = min(begin + size, total);
     if (begin >= end) return;
