@@ -1,5 +1,6 @@
 // The activations of an MLP, in the order of FUSED_ACTIVATIONS in kernels/activations.py.
 #pragma once
+#include "numbers.cuh"
 
 inline float gated(float x, float up, int activation) {
   if (activation == 0) return __fdividef(x, 1 + __expf(-x)) * up;
@@ -8,4 +9,13 @@ inline float gated(float x, float up, int activation) {
   if (activation == 4) return x < 0 ? 0 : x * x;
   x = x > 7 ? 7 : x, up = up > 7 ? 7 : up < -7 ? -7 : up;  // unlike fminf, these keep a NaN
   return __fdividef(x, 1 + __expf(-1.702f * x)) * (up + 1);
+}
+
+// It branches once, so that the eight values' arithmetic overlaps.
+inline Octet gated(const Octet& x, const Octet& up, int activation) {
+  Octet result = {};
+#pragma unroll
+  for (int known = 0; known < 5; known++)
+    if (activation == known) result = Octet::of([&](int i) { return gated(x[i], up[i], known); });
+  return result;
 }

@@ -1,8 +1,10 @@
 // What surrounds the GEMMs of a stack of experts. A pair is a token and one of its slots. The GEMMs see the pairs
 // sorted by expert; the order within an expert varies, which changes no result.
 //
-// A GEMM reads the blocks before it waits. So the kernels that come just before one let it start only once they have
-// waited themselves. moe.py mirrors the structs, whose widths and strides count vectors of 8 values.
+// A GEMM on sorted rows reads the blocks before it waits, and `combine` reads the positions so. The kernels that come
+// just before such a GEMM therefore let it start only once they have waited themselves.
+//
+// moe.py mirrors the structs, whose widths and strides count vectors of 8 values.
 #include "activations.cuh"
 #include "gather.cuh"
 
@@ -10,7 +12,8 @@ struct Sorting {
   const int* expert_ids;  // by pair; one that names no expert is left out
   int* positions;         // by pair; -1 if left out
   int4* blocks;           // as TokenBlock in layout.cuh
-  int pairs, experts, block_tokens, most_blocks;
+  int* tokens;            // by position
+  int pairs, slots, experts, block_tokens, most_blocks;
 };
 
 // The block calls `store(i, load(i))` for each i below `count`. A thread has several loads in flight.
@@ -60,8 +63,11 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
     s.blocks[first_block + block] = {expert, first_pair + done, min(s.block_tokens, count - done), all_blocks};
   for (int block = all_blocks + threadIdx.x; block < s.most_blocks; block += blockDim.x) s.blocks[block] = {};
   __syncthreads();
-  for_each_loaded<8>(s.pairs, id_of,
-                     [&](int pair, u32 id) { s.positions[pair] = id < s.experts ? atomicAdd(&counts[id], 1) : -1; });
+  for_each_loaded<8>(s.pairs, id_of, [&](int pair, u32 id) {
+    const int position = id < s.experts ? atomicAdd(&counts[id], 1) : -1;
+    s.positions[pair] = position;
+    if (position >= 0) s.tokens[position] = u32(pair) / s.slots;
+  });
 }
 
 struct Dispatch {
@@ -111,7 +117,7 @@ extern "C" __global__ void gate(const __grid_constant__ Gating g) {
   if (index >= g.vectors) return;
   const i64 from = i64(index / g.width) * g.stride + index % g.width;
   const Octet gate = g.gate[from], up = g.up[from];
-  g.out[index] = Octet::of([&](int i) { return gated(gate[i], up[i], g.activation); });
+  g.out[index] = gated(gate, up, g.activation);
 }
 
 struct Combining {
@@ -125,19 +131,30 @@ struct Combining {
 
 // Each token's sum over its slots, in fp32 and in their order.
 extern "C" __global__ void combine(const __grid_constant__ Combining c) {
+  constexpr int AT_ONCE = 8;  // slots, whose loads are all under way together
   let_next_kernel_start();
-  wait_for_previous_kernel();
   const int token = blockIdx.x, index = blockIdx.y * blockDim.x + threadIdx.x;
   if (index >= c.width) return;
   float sums[8] = {};
-#pragma unroll 8
-  for (int slot = 0; slot < c.slots; slot++) {
-    const int pair = token * c.slots + slot, entry = (c.positions ? c.positions : c.expert_ids)[pair];
-    const int position = c.positions ? entry : u32(entry) < c.experts ? pair : -1;
-    const float weight = position < 0 ? 0 : c.weights ? c.weights[pair] : 1;
-    const Octet values = position < 0 ? Octet{} : c.rows[i64(position) * c.width + index];
+#pragma unroll 1
+  for (int first = token * c.slots, end = first + c.slots; first < end; first += AT_ONCE) {
+    int entries[AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < 8; i++) sums[i] += weight * values[i];
+    for (int n = 0; n < AT_ONCE; n++)
+      entries[n] = first + n < end ? load_past_l1((c.positions ? c.positions : c.expert_ids) + first + n) : -1;
+    wait_for_previous_kernel();
+    float weights[AT_ONCE] = {};
+    Octet values[AT_ONCE] = {};
+#pragma unroll
+    for (int n = 0; n < AT_ONCE; n++) {
+      const int position = c.positions ? entries[n] : u32(entries[n]) < c.experts ? first + n : -1;
+      if (position >= 0) weights[n] = c.weights ? c.weights[first + n] : 1;
+      if (position >= 0) values[n] = c.rows[i64(position) * c.width + index];
+    }
+#pragma unroll
+    for (int n = 0; n < AT_ONCE; n++)
+#pragma unroll
+      for (int i = 0; i < 8; i++) sums[i] += weights[n] * values[n][i];
   }
   c.y[i64(token) * c.width + index] = Octet::of([&](int i) { return sums[i]; });
 }
