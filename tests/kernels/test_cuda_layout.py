@@ -29,7 +29,6 @@ from quantplug.kernels.cuda.gemm.tile_choice import (
     stack_block_sizes,
     tiles_to_try,
     valid_tiles,
-    with_gate,
 )
 from quantplug.kernels.cuda.gemm.tiles import BatchMmaTile, WgmmaTile
 from quantplug.kernels.cuda.gemm.unpacking import build_unpack_rows, defines_for
@@ -250,12 +249,10 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     for each in (encoding, fp8, *FLOAT_ENCODINGS):
         offered = tiles_to_try(Shape(each, 6144, 32), 64, gpu)
         jobs += [(tile, each, gpu) for tile in offered if isinstance(tile, BatchMmaTile)][:1]
-    for each, is_first in ((encoding, True), (fp8, False)):
+    for each, gated in ((encoding, True), (fp8, False)):
         stack = Shape(replace(each, stacked=True), 1536, 16)
         tiles = [choose_stack_tile(stack, tokens, gpu) for tokens in stack_block_sizes(stack, gpu)[::-2]]
-        for tile in (*tiles, choose_pair_tile(stack, gpu)):
-            gated = with_gate(tile, stack) if is_first else None
-            jobs.append((gated or tile, replace(stack.encoding, unsorted_x=is_first, gated=bool(gated)), gpu))
+        jobs += [(tile, stack.encoding, gpu) for tile in (*tiles, choose_pair_tile(stack, gpu, gated))]
     configs = (
         PrologueConfig(torch.float16, 513, True, None, True, gpu.has_fp8, rotates=True, keeps_step=True),
         PrologueConfig(dtype, 1792, False, "gelu", False, False),

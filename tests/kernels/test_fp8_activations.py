@@ -133,9 +133,8 @@ def test_every_tile_that_tuning_tries(code, tokens, always):
 
 @each_kernel
 @pytest.mark.parametrize("kind", ["symmetric", "float zero-points", "act-order", "fp8"])
-@pytest.mark.parametrize("inner", [136, 144])  # With the second, the first GEMM can apply the gate.
-def test_odd_shapes_of_experts(kernel, kind, inner, always):
-    projections = [[weight.with_activations("fp8") for weight in each] for each in make_experts(kind, inner=inner)]
+def test_odd_shapes_of_experts(kernel, kind, always):
+    projections = [[weight.with_activations("fp8") for weight in each] for each in make_experts(kind)]
     layer = QuantExperts(*projections, torch.bfloat16, kernel)
     for tokens in (2, 150, 700):
         arguments = inputs(tokens, 264, 6)

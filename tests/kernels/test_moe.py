@@ -2,7 +2,6 @@
 
 import pickle
 from functools import partial
-from itertools import cycle
 from unittest import mock
 
 import pytest
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 from quantplug import CheckpointError, OptionError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.kernels.activations import gated
 from quantplug.kernels.cuda.gemm.layout import shape_of
-from quantplug.kernels.cuda.gemm.moe import Routing
 from quantplug.layers.stacks import apply_stacks
 from quantplug.weight import concat_rows
 from tests.support import (
@@ -112,23 +110,6 @@ def test_odd_shapes_with_biases_and_the_clamped_gate(kernel, kind):
         assert relative_error(y, reference(projections, *arguments, "swigluoai", biases)) <= 8e-3
 
 
-@on_each_kernel
-@pytest.mark.parametrize("kind", ["symmetric", "3-bit asymmetric", "fp8", "nvfp4", "mxfp4"])
-def test_odd_shapes_whose_first_gemm_reads_tokens_in_place_and_applies_the_gate(kernel, kind):
-    dtype = torch.float16 if len(kind) % 2 else torch.bfloat16
-    projections = make_experts(kind, inner=144, dtype=dtype)
-    layer = QuantExperts(*projections, dtype, kernel)
-    biases = [torch.randn(6, width, dtype=dtype, device=DEVICE) for width in (2 * 144, 264)]
-    for tokens, activation in zip((4, 20, 50, 110, 2500), cycle(kernels.GATES)):
-        x, ids, weights = inputs(tokens, 272, 6, dtype=dtype)
-        arguments = x[:, 8:], ids, weights, activation, biases if tokens > 20 else ()
-        with mock.patch.object(Routing, "_launch", autospec=True, side_effect=Routing._launch) as launch:
-            y = apply_stacks(layer, layer.parts, *arguments)
-        assert relative_error(y, reference(projections, *arguments)) <= 2 * TOLERANCE[dtype]
-        launched = {call.args[1] for call in launch.call_args_list}
-        assert "dispatch" not in launched and ("gate" not in launched or (kernel == "cuda" and tokens > 50))
-
-
 def by_pair_and_sorted(run, kernel):
     """Return a call's result. On a GPU, assert that it needs no sort, and that a sort gives the same bits."""
     with mock.patch("quantplug.kernels.cuda.gemm.moe.Routing", side_effect=AssertionError("the batch was sorted")):
@@ -170,9 +151,9 @@ def test_odd_shapes_with_the_most_pairs_that_need_no_sort(kernel):
 
 
 @on_each_kernel
-@pytest.mark.parametrize(("kind", "inner"), [("symmetric", 160), ("nvfp4", 136), ("act-order", 136)])
-def test_odd_shapes_with_no_gate(kernel, kind, inner):
-    _, up, down = make_experts(kind, inner=inner)
+@pytest.mark.parametrize("kind", ["symmetric", "nvfp4", "act-order"])
+def test_odd_shapes_with_no_gate(kernel, kind):
+    _, up, down = make_experts(kind)
     layer = QuantExperts([], up, down, torch.bfloat16, kernel, "relu2")
     for tokens in (3, 20, 300):
         x, ids, weights = inputs(tokens, 264, 6)

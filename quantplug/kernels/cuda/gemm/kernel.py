@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quantplug import settings
 from quantplug.errors import KernelError
+from quantplug.kernels.activations import gate_and_up
 from quantplug.kernels.base import TOLERANCE_8BIT, FastPath, Kernel, PendingMatmul, Prepared, Spec
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS, plan_columns
 from quantplug.kernels.cuda.gemm.layout import (
@@ -181,13 +182,13 @@ class CudaKernel(Kernel):
         # The GEMM with the fewest block sizes picks one, so that all the others have that size too.
         routing = min(gemms, key=lambda gemm: len(gemm.launchers)).route(expert_ids)
         stack_biases = [*biases[0].chunk(len(stacks) - 1, 1), biases[1]] if biases else [None] * len(stacks)
-        if len(stacks) == 2:
-            hidden, gate = gemms[0].first_projection(x, stacks[0], routing, stack_biases[0], gate_activation)
-        else:
-            hidden, up = (gemms[i](x, stacks[i], routing, stack_biases[i], stacks[i].rotation) for i in (0, 1))
-            gate = Gate(up, gate_activation)
+        results = [
+            gemm(x, stack, routing, bias, rotation=stack.rotation)
+            for gemm, stack, bias in zip(gemms[:-1], stacks, stack_biases, strict=False)
+        ]
+        gate, up = results if len(results) == 2 else gate_and_up(results[0], gate_activation)
         down = stacks[-1]
-        outputs = gemms[-1](hidden, down, routing, stack_biases[-1], down.rotation, gate, is_sorted=True)
+        outputs = gemms[-1](gate, down, routing, stack_biases[-1], Gate(up, gate_activation), down.rotation)
         return routing.combine(outputs, routing_weights, expert_ids.shape[1])
 
     def gemm_for(self, prepared: Prepared, tokens: int) -> Gemm:

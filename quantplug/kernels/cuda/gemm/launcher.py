@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache, lru_cache
 
 from torch import Tensor
@@ -12,8 +11,7 @@ from quantplug.kernels.base import FastPath
 from quantplug.kernels.cuda.gemm import SOURCES
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, Encoding, Shape
-from quantplug.kernels.cuda.gemm.tile_choice import with_gate
-from quantplug.kernels.cuda.gemm.tiles import MmaTile, Tile, WgmmaTile
+from quantplug.kernels.cuda.gemm.tiles import MmaTile, PairTile, Tile, WgmmaTile
 from quantplug.kernels.cuda.runtime import driver, jit
 from quantplug.kernels.cuda.runtime.device import Gpu
 
@@ -23,7 +21,7 @@ _TOKEN_BLOCK_BYTES = 16  # the size of `TokenBlock` in csrc/layout.cuh
 
 # This mirrors `Problem` in csrc/layout.cuh.
 _Problem = driver.structure(
-    pointers="codes groups x bias y sources blocks row_scales token_scales global_scales x_rows",
+    pointers="codes groups x bias y sources blocks row_scales token_scales global_scales",
     longs="x_stride",
     ints="tokens rows columns steps row_tiles stored_tiles group_stride slots activation",
 )
@@ -38,14 +36,13 @@ class Launcher:
         self.tile = tile
         self.function = gemm_function(tile, shape.encoding, gpu, device_index)
         self.gathers = isinstance(tile, MmaTile) and tile.gathered_steps > 0  # whether the kernel reorders `x` itself
-        self.is_gated = shape.encoding.gated
         self._device_index = device_index
         self._grid = lru_cache(1024)(lambda tokens: tile.grid(tokens, shape.row_tiles, gpu))
         self._threads = tile.threads
         # These two say whether the kernel reads `x` and the codes through TMA tensor maps.
         self._x_box_tokens = tile.tokens if isinstance(tile, WgmmaTile) else 0
         self._maps_codes = shape.encoding.is_row_major and tile.bulk
-        self._codes_box_rows = TILE_ROWS * tile.block_height // (2 if self.is_gated else 1)
+        self._codes_box_rows = TILE_ROWS * (tile.run_height if isinstance(tile, PairTile) else tile.block_height)
 
     def __call__(self, problem: ctypes.Structure, tokens: int) -> None:
         """Launch the kernel on `problem`, with a grid that covers `tokens`."""
@@ -104,16 +101,8 @@ class Launcher:
         return run
 
 
-def stack_launcher(tile: Tile, shape: Shape, gpu: Gpu, device_index: int, gates: bool) -> Launcher:
-    """Return the launcher of a stack's tile. With `gates`, it also applies a gated activation, if the tile can."""
-    gated_tile = with_gate(tile, shape) if gates else None
-    if gated_tile is None:
-        return Launcher(tile, shape, gpu, device_index)
-    return Launcher(gated_tile, replace(shape, encoding=replace(shape.encoding, gated=True)), gpu, device_index)
-
-
 def make_problem(shape: Shape, x: Tensor, tensors: Tensors, y: Tensor, **optional: Tensor | None) -> ctypes.Structure:
-    """Return the argument struct of a GEMM kernel. `optional` sets further pointers of `_Problem`, by name."""
+    """Return the argument struct of a GEMM kernel. `optional` may hold `bias`, `sources`, `blocks`, `token_scales`."""
     codes = tensors["qweight"]
     groups = tensors["scales"]
     tokens, columns = x.shape
@@ -131,7 +120,6 @@ def make_problem(shape: Shape, x: Tensor, tensors: Tensors, y: Tensor, **optiona
         0,  # row_scales
         0,  # token_scales
         0,  # global_scales
-        0,  # x_rows
         x.stride(0),
         tokens,
         shape.rows,

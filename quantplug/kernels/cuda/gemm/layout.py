@@ -82,8 +82,6 @@ class Encoding:
     quantized_x: bool = False  # whether `x` is quantized to FP8 or int8, for the 8-bit tensor cores
     fp8_groups: bool = False  # whether FP8 codes have scales by group, and not by row
     int8_x: bool = False  # whether a quantized `x` is int8, and not FP8
-    unsorted_x: bool = False  # whether a stack's `x` has a row for each token, and not for each sorted pair
-    gated: bool = False  # whether the rows are a gate above an up projection, and the result is their activation
 
     @property
     def is_row_major(self) -> bool:
@@ -140,8 +138,6 @@ class Encoding:
             "INT8_X": int(self.int8_x),
             "SUBNORMAL_CODES": int(self.has_subnormal_codes),
             "STACKED": int(self.stacked),
-            "UNSORTED_X": int(self.unsorted_x),
-            "GATED": int(self.gated),
             "STEP_GROUPS": self.step_granules,
             "GROUP_STARTS": sum(1 << (start // 8) for start in granule_starts(self.granule)),  # a bit for 8 columns
             "ZERO_POINT": ZeroPoint.stored_as(self.zero_dtype).name,

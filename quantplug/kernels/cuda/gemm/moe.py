@@ -4,17 +4,15 @@ A pair is a token and one of its top-k slots. The kernels count widths and strid
 """
 
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from quantplug.kernels.activations import FUSED_ACTIVATIONS, GATES, gate_and_up
+from quantplug.kernels.activations import FUSED_ACTIVATIONS
 from quantplug.kernels.base import Prepared
 from quantplug.kernels.cuda.gemm import SOURCES
-from quantplug.kernels.cuda.gemm.launcher import MAX_GRID_Y, Launcher, make_problem, stack_launcher
+from quantplug.kernels.cuda.gemm.launcher import MAX_GRID_Y, Launcher, make_problem
 from quantplug.kernels.cuda.gemm.layout import Shape
 from quantplug.kernels.cuda.gemm.prologue import InputQuantization, aligned, run_prologue
 from quantplug.kernels.cuda.gemm.tile_choice import choose_stack_tile, stack_block_sizes, stack_block_tokens
@@ -26,19 +24,20 @@ from quantplug.packing import ceil_div, round_up
 from quantplug.rotation import Rotation
 
 _THREADS = 256
-_COPYING_THREADS = 64  # for a dispatch that only copies rows
 _COMBINING_THREADS = 64
 
+_Dispatch = driver.structure(
+    pointers="x expert_ids positions sources out token_scales sorted_scales",
+    longs="x_stride",
+    ints="x_width out_width slots",
+)
 # The kernels of csrc/routing.cu, each with a mirror of its argument struct.
 _ARGUMENTS = {
     "sort_pairs": driver.structure(
-        pointers="expert_ids positions blocks tokens", ints="pairs slots experts block_tokens most_blocks"
+        pointers="expert_ids positions blocks", ints="pairs experts block_tokens most_blocks"
     ),
-    "dispatch": driver.structure(
-        pointers="x expert_ids positions sources out token_scales sorted_scales",
-        longs="x_stride",
-        ints="x_width out_width slots",
-    ),
+    "dispatch": _Dispatch,
+    "dispatch_reordered": _Dispatch,
     "gate": driver.structure(pointers="gate up out", ints="stride width vectors activation"),
     "combine": driver.structure(pointers="rows positions expert_ids weights y", ints="slots width experts"),
 }
@@ -58,15 +57,13 @@ class Routing:
         self._experts = experts
         self._gpu = gpu
         self._pairs = expert_ids.numel()
-        self.rows = self._pairs + block_tokens  # of a sorted tensor
         # At worst, the last block of every expert holds only one pair.
         self.most_blocks = (self._pairs + (block_tokens - 1) * min(experts, self._pairs)) // block_tokens
         self.blocks = self._ids.new_empty(self.most_blocks, 4)  # Each row is a `TokenBlock` of csrc/layout.cuh.
-        self.tokens = self._ids.new_empty(self._pairs)  # the token at each position
         self._positions = self._ids.new_empty(self._pairs)
         threads = min(round_up(max(experts, self._pairs), 32), 1024)
-        numbers = self._pairs, expert_ids.shape[1], experts, block_tokens, self.most_blocks
-        self._launch("sort_pairs", (1, 1), threads, (self._ids, self._positions, self.blocks, self.tokens), numbers)
+        numbers = self._pairs, experts, block_tokens, self.most_blocks
+        self._launch("sort_pairs", (1, 1), threads, (self._ids, self._positions, self.blocks), numbers)
 
     def dispatch(
         self, x: Tensor, token_scales: Tensor | None, sources: Tensor | None, is_sorted: bool
@@ -80,19 +77,17 @@ class Routing:
             return x, token_scales
         slots = 0 if is_sorted else self._pairs // len(x)
         x = aligned(x)
-        if sources is None:
-            out_columns = x.shape[1]
-            threads = _COPYING_THREADS
-            shared_bytes = 0
-        else:
-            out_columns = sources.shape[1]
-            threads = _THREADS
-            shared_bytes = 2 * x.shape[1] + 16  # one row of `x`, and a vector of zeros for the padding
-        out = x.new_empty(self.rows, out_columns)
+        out_columns = x.shape[1] if sources is None else sources.shape[1]
+        out = x.new_empty(self._pairs + self.block_tokens, out_columns)
         sorted_scales = None if token_scales is None else token_scales.new_empty(len(out))
         tensors = x, self._ids, self._positions, sources, out, token_scales, sorted_scales
         numbers = x.stride(0) // 8, x.shape[1] // 8, out_columns // 8, slots
-        self._launch("dispatch", (self._pairs, 1), threads, tensors, numbers, shared_bytes)
+        if sources is None:
+            threads = min(round_up(out_columns // 8, 32), 1024)
+            self._launch("dispatch", (len(x), 1), threads, tensors, numbers)
+        else:
+            shared_bytes = 2 * x.shape[1] + 16  # one row of `x`, and a vector of zeros for the padding
+            self._launch("dispatch_reordered", (self._pairs, 1), _THREADS, tensors, numbers, shared_bytes)
         return out, sorted_scales
 
     def gate(self, gate: Tensor, step: Gate) -> Tensor:
@@ -148,25 +143,13 @@ class GroupedGemm:
     """Multiplies every routed token by its expert in one launch. It holds no weights, so like stacks share it."""
 
     def __init__(self, shape: Shape, experts: int, gpu: Gpu, device_index: int, limit: float | None = None) -> None:
-        """Compile the routing kernels, and each block size's tile for sorted rows and for a layer's first GEMM.
-
-        A stack does not know its place in the layer. `limit` is `ActivationQuant.limit`.
-        """
+        """Compile a tile for each block size, and the routing kernels. `limit` is `ActivationQuant.limit`."""
         self.shape = shape
         self.experts = experts
         self.gpu = gpu
         self._quantization = InputQuantization.of(shape, limit)
         tiles = {tokens: choose_stack_tile(shape, tokens, gpu) for tokens in stack_block_sizes(shape, gpu)}
-        unsorted = replace(shape, encoding=replace(shape.encoding, unsorted_x=True))
-
-        def load(tokens: int, is_first: bool) -> Launcher:
-            return stack_launcher(tiles[tokens], unsorted if is_first else shape, gpu, device_index, gates=is_first)
-
-        with ThreadPoolExecutor() as pool:
-            plain = {tokens: pool.submit(load, tokens, False) for tokens in tiles}
-            first = {tokens: pool.submit(load, tokens, True) for tokens in tiles if not shape.gathers}
-        self.launchers = {tokens: future.result() for tokens, future in plain.items()}
-        self._first_launchers = {tokens: future.result() for tokens, future in first.items()}
+        self.launchers = {tokens: Launcher(tile, shape, gpu, device_index) for tokens, tile in tiles.items()}
         load_routing(shape.encoding.activation_dtype, gpu, device_index)
 
     def load_rotation(self, stack: Prepared) -> None:
@@ -187,15 +170,16 @@ class GroupedGemm:
         stack: Prepared,
         routing: Routing,
         bias: Tensor | None = None,
-        rotation: Rotation | None = None,
         gate: Gate | None = None,
-        is_sorted: bool = False,
+        rotation: Rotation | None = None,
     ) -> Tensor:
         """Apply any `gate` and `rotation` to `x`, multiply, and return a row for each pair, sorted by expert.
 
-        `x` has a row for each token, unless it `is_sorted`, as it must be for a `gate`. `bias` is `[experts, out]`.
+        `x` has a row for each token. With a `gate` it is the gate projection's result, and so is sorted already.
+        `bias` is `[experts, out]`.
         """
         sources = stack.tensors.get("gather")
+        is_sorted = gate is not None
         token_scales = None
         if rotation:
             x, _ = run_prologue(x, Rotated(rotation, gate), None, None, self.gpu)
@@ -207,45 +191,12 @@ class GroupedGemm:
         x, token_scales = routing.dispatch(x, token_scales, sources, is_sorted)
         if self._quantization and sources is not None:
             x, token_scales = run_prologue(x, None, None, self._quantization, self.gpu)
-        return self._multiply(self.launchers[routing.block_tokens], x, token_scales, stack, routing, bias)
-
-    def first_projection(
-        self, x: Tensor, stack: Prepared, routing: Routing, bias: Tensor | None, activation: str
-    ) -> tuple[Tensor, Gate | None]:
-        """Multiply by all that comes before a layer's `activation`, and return the down projection's sorted input.
-
-        If the GEMM could not apply the activation, also return the step that is left. The tokens are read where they
-        lie, except for act-order, and for experts with no gate whose rows could pass for a gate and an up projection.
-        """
-        launcher = self._first_launchers.get(routing.block_tokens)
-        if launcher is None or (launcher.is_gated and activation not in GATES):
-            y = self(x, stack, routing, bias, stack.rotation)
-        else:
-            rotating = Rotated(stack.rotation) if stack.rotation else None
-            x, token_scales = run_prologue(x, rotating, None, self._quantization, self.gpu)
-            y = self._multiply(launcher, x, token_scales, stack, routing, bias, FUSED_ACTIVATIONS.index(activation))
-            if launcher.is_gated:
-                return y, None
-        gate, up = gate_and_up(y, activation)
-        return gate, Gate(up, activation)
-
-    def _multiply(
-        self,
-        launcher: Launcher,
-        x: Tensor,
-        token_scales: Tensor | None,
-        stack: Prepared,
-        routing: Routing,
-        bias: Tensor | None,
-        activation: int = -1,
-    ) -> Tensor:
-        """Launch the GEMM on an `x` that has the form which it reads. Only a gated launcher uses `activation`."""
-        width = self.shape.rows // 2 if launcher.is_gated else self.shape.rows
-        y = x.new_empty(routing.rows, width, dtype=self.shape.encoding.activation_dtype)
+        y = x.new_empty(len(x), self.shape.rows, dtype=self.shape.encoding.activation_dtype)
         bias = None if bias is None else bias.contiguous()
-        pointers = {"bias": bias, "token_scales": token_scales, "blocks": routing.blocks, "x_rows": routing.tokens}
-        problem = make_problem(self.shape, x, stack.tensors, y, **pointers)
-        problem.activation = activation
+        problem = make_problem(
+            self.shape, x, stack.tensors, y, bias=bias, token_scales=token_scales, blocks=routing.blocks
+        )
+        launcher = self.launchers[routing.block_tokens]
         blocks = routing.most_blocks
         if blocks <= MAX_GRID_Y:
             launcher(problem, blocks * routing.block_tokens)
@@ -263,7 +214,7 @@ def build_routing(dtype: torch.dtype, gpu: Gpu) -> bytes:
 def load_routing(dtype: torch.dtype, gpu: Gpu, device_index: int) -> dict[str, driver.Function]:
     """Return the routing kernels by name, loaded on the device."""
     cubin = build_routing(dtype, gpu)
-    shared_bytes = dict.fromkeys(_ARGUMENTS, 16) | {"dispatch": gpu.shared_bytes_of_block()}
+    shared_bytes = dict.fromkeys(_ARGUMENTS, 16) | {"dispatch_reordered": gpu.shared_bytes_of_block()}
     return {
         name: driver.Function(cubin, name, device_index, size, overlap=gpu.overlaps_launches)
         for name, size in shared_bytes.items()

@@ -1,7 +1,7 @@
 """Runs a small batch through a layer's experts in three launches: two GEMMs, and the weighted sum.
 
 Each GEMM's blocks find their own tokens in the expert ids, and the first GEMM applies the activation. moe.py, which
-serves all other cases, sorts the tokens first. The two give the same bits.
+serves all other cases, sorts the tokens first and takes six launches. The two give the same bits.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantplug.kernels.activations import FUSED_ACTIVATIONS, GATES
 from quantplug.kernels.base import Prepared
-from quantplug.kernels.cuda.gemm.launcher import make_problem, stack_launcher
+from quantplug.kernels.cuda.gemm.launcher import Launcher, make_problem
 from quantplug.kernels.cuda.gemm.layout import Shape
 from quantplug.kernels.cuda.gemm.moe import combine
 from quantplug.kernels.cuda.gemm.prologue import aligned
@@ -28,9 +28,8 @@ class PairGemm:
         self.shape = shape
         self.experts = experts
         self.gpu = gpu
-        tile = choose_pair_tile(shape, gpu)
-        launchers = (stack_launcher(tile, shape, gpu, device_index, gates) for gates in (False, True))
-        self._launchers = {launcher.is_gated: launcher for launcher in launchers}
+        tiles = {gated: choose_pair_tile(shape, gpu, gated) for gated in (False, True)}
+        self._launchers = {gated: Launcher(tile, shape, gpu, device_index) for gated, tile in tiles.items() if tile}
 
     def takes(self, pairs: int, activation: str | None) -> bool:
         """Return whether to serve a batch. With more pairs than experts, a sort would save blocks that do nothing."""

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from quantplug.kernels.cuda.gemm.columns import STEP_COLUMNS
 from quantplug.kernels.cuda.gemm.layout import TILE_ROWS, Encoding, Shape
@@ -13,8 +13,6 @@ from quantplug.kernels.cuda.gemm.tiles import BatchMmaTile, MmaTile, PairTile, T
 from quantplug.kernels.cuda.runtime.device import Gpu
 from quantplug.packing import ceil_div
 from quantplug.scheme import Code, Scheme
-
-AnyTile = TypeVar("AnyTile", bound=Tile)
 
 _WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 # A batch runs on the tile chosen for the first bound that it does not exceed, or else for the last.
@@ -131,16 +129,17 @@ def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
     return _with_resident_blocks(mma_tile, encoding, gpu)
 
 
-def choose_pair_tile(shape: Shape, gpu: Gpu) -> PairTile:
-    """Return the tile for a stack's unsorted pairs. It adds in the same order as the sorted path's smallest tile."""
-    return PairTile(**asdict(choose_stack_tile(shape, _PAIR_BLOCK_TOKENS, gpu)))
+def choose_pair_tile(shape: Shape, gpu: Gpu, gated: bool) -> PairTile | None:
+    """Return the tile for a stack's unsorted pairs, or None if a block cannot hold like runs of gate and up.
 
-
-def with_gate(tile: AnyTile, shape: Shape) -> AnyTile | None:
-    """Return a stack's tile with room for like runs of the gate and the up projection, or None if it can have none."""
-    if isinstance(tile, BatchMmaTile) or tile.tiles < 2 or shape.rows % (2 * TILE_ROWS):
+    It has the warps of the sorted path's smallest tile, and so adds in the same order.
+    """
+    tile = PairTile(**asdict(choose_stack_tile(shape, _PAIR_BLOCK_TOKENS, gpu)))
+    if not gated:
+        return tile
+    if tile.tiles < 2 or shape.rows % (2 * TILE_ROWS):
         return None
-    return replace(tile, tiles=tile.tiles - tile.tiles % 2)
+    return replace(tile, tiles=tile.tiles - tile.tiles % 2, gated=True)
 
 
 def tiles_to_try(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:

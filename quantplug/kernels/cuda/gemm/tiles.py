@@ -61,12 +61,19 @@ class MmaTile:
 
     def defines(self, encoding: Encoding) -> dict[str, int | str]:
         """Return the macros that the kernel is compiled with."""
-        return {"BY_PAIR": 0} | _defines(self, encoding)
+        return {"BY_PAIR": 0, "GATED": 0} | _defines(self, encoding)
 
 
 @dataclass(frozen=True)
 class PairTile(MmaTile):
     """An `MmaTile` for a stack, whose blocks find their tokens in the unsorted expert ids. See csrc/pairs.cuh."""
+
+    gated: bool = False  # whether half of a block's row tiles are the gate's, and half the up projection's
+
+    @property
+    def run_height(self) -> int:
+        """Return the row tiles that one copy fetches."""
+        return self.tiles // 2 if self.gated else self.tiles
 
     def grid(self, tokens: int, row_tiles: int, gpu: Gpu) -> tuple[int, int]:
         """Return the launch grid, as blocks of rows by pairs. `tokens` counts the pairs."""

@@ -22,20 +22,13 @@ union Shared {
   float sums[TEAMS][TOKENS][ROWS + 4];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiles.py reserves too little shared memory");
-static_assert(!GATED && ROWS % 32 == 0 && TOKENS % (2 * WARPS) == 0);
+static_assert(ROWS % 32 == 0 && TOKENS % (2 * WARPS) == 0);
 
 // One thread's part in filling its team's stages.
 struct Fetcher {
   const Problem& p;
   const u32 thread;
   const int first_tile, first_token, end_token;
-  int x_rows[(TOKENS + 31) / 32];  // with UNSORTED_X: those of tokens `lane`, `lane + 32` and so on
-
-  void look_up_rows() {
-#pragma unroll
-    for (int first = 0; first < TOKENS; first += 32)
-      x_rows[first / 32] = p.x_rows[min(first_token + first + int(thread % 32), end_token - 1)];
-  }
 
   void weights(Stage& stage, int step) const {
 #if FP8
@@ -56,10 +49,8 @@ struct Fetcher {
     const u32 to = shared_address(&stage.x[thread / 16][thread % 16 ^ thread / 16 % 8]);
     const int tokens_left = column < p.columns ? end_token - first_token - int(thread / 16) : 0;
 #pragma unroll
-    for (int done = 0; done < TOKENS; done += TEAM_THREADS / 16, from += TEAM_THREADS / 16 * p.x_stride) {
-      if (UNSORTED_X) from = p.x + __shfl_sync(~0u, x_rows[done / 32], done % 32 + thread / 16) * p.x_stride + column;
+    for (int done = 0; done < TOKENS; done += TEAM_THREADS / 16, from += TEAM_THREADS / 16 * p.x_stride)
       copy_16_or_zeros((to ^ done % 8 * 16) + done * sizeof(Stage::x[0]), from, done < tokens_left);
-    }
   }
 };
 
@@ -97,7 +88,6 @@ batch_mma_gemm(const __grid_constant__ Problem p) {
   extern __shared__ Shared shared[];
   const int lane = threadIdx.x % 32, block_warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int team = block_warp / WARPS, warp = block_warp % WARPS;
-  if (UNSORTED_X) wait_for_previous_kernel();  // which may be the sort
   // Blocks that read the same weights run side by side. The last one steps back over its neighbour's rows, so that no
   // copy needs a bound.
   const TokenBlock block = STACKED ? p.block_at(blockIdx.x) : TokenBlock{0, int(blockIdx.x) * TOKENS};
@@ -105,8 +95,7 @@ batch_mma_gemm(const __grid_constant__ Problem p) {
   const int first_token = block.first_token, end_token = STACKED ? first_token + block.tokens : p.tokens;
   const int skipped_tiles = block.expert * p.row_tiles;  // those of earlier experts
   const int first_tile = min(int(blockIdx.y) * BLOCK_TILES, p.row_tiles - BLOCK_TILES);
-  Fetcher fetcher{p, threadIdx.x % TEAM_THREADS, skipped_tiles + first_tile, first_token, end_token};
-  if (UNSORTED_X) fetcher.look_up_rows();
+  const Fetcher fetcher{p, threadIdx.x % TEAM_THREADS, skipped_tiles + first_tile, first_token, end_token};
   Stage* ring = shared->rings[team];
 
 #pragma unroll 1

@@ -1,6 +1,6 @@
 // The weight as layout.py packs it. Shared by every kernel.
 // Compile-time: BITS; INTEGERS, FP8 or E2M1 for the code, or none of them for NF4; FP8_BY_ROW, GLOBAL_SCALES, FP8_X,
-// INT8_X, SUBNORMAL_CODES, STACKED, UNSORTED_X, GATED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
+// INT8_X, SUBNORMAL_CODES, STACKED, STEP_GROUPS, GROUP_STARTS, ZERO_POINT, SCALE_TYPE, ZERO_TYPE.
 #pragma once
 #include "unpacked.cuh"
 
@@ -8,8 +8,6 @@ constexpr int TILE_ROWS = 16, STEP_COLUMNS = 128;
 constexpr int STEP_FRAGMENTS = STEP_COLUMNS / 16;
 constexpr int MIDDLE_CODE = 1 << (BITS - 1), LARGEST_CODE = (1 << BITS) - 1;
 constexpr int SYMMETRIC_ZERO = INTEGERS ? MIDDLE_CODE : 0;
-// With GATED, a block owns two runs of row tiles: one of the gate, and the same one of the up projection.
-constexpr int RUNS = GATED ? 2 : 1;
 enum ZeroPoint { SYMMETRIC, INTEGER, FLOAT };
 
 // A step's columns form STEP_GROUPS groups, and bit b of GROUP_STARTS is set if one starts at column 8b.
@@ -63,13 +61,12 @@ struct Problem {
   Activation* y;
   const u16* sources;       // for a kernel that gathers x itself; see gather.cuh
   union {
-    const TokenBlock* blocks;  // if STACKED; complete before the kernel starts, except with UNSORTED_X
+    const TokenBlock* blocks;  // if STACKED; complete before the kernel starts
     const int* expert_ids;     // with BY_PAIR; see pairs.cuh
   };
   const float* row_scales;   // with FP8_BY_ROW or FP8_X; by stored row
   const float* token_scales;  // with FP8_X
   const float* global_scales;  // with GLOBAL_SCALES; by stored row
-  const int* x_rows;           // with UNSORTED_X: the row of x for each sorted token
   i64 x_stride;
   int tokens, rows;
   int columns;  // a multiple of 8
@@ -77,7 +74,7 @@ struct Problem {
   int stored_tiles;  // row_tiles, times the experts of a stack
   int group_stride;  // stored_tiles, or 0 when all steps share their scales
   int slots;         // with BY_PAIR: the pairs that share a row of x
-  int activation;    // with BY_PAIR or GATED: what y passes through, as in activations.cuh, or -1
+  int activation;    // with BY_PAIR: what y passes through, as in activations.cuh, or -1
 
   // For FP8, the tile's first row; the others follow at `row_bytes()`.
   const CodeTile* tile_at(int step, int tile) const {

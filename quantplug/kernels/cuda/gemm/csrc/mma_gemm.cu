@@ -10,7 +10,7 @@
 // With GATHERED_STEPS, the one token is gathered here: a stage receives the sources in place of x.
 //
 // With BY_PAIR, a stack's block finds its tokens as pairs.cuh tells, y has a row for each pair, and an activation may
-// follow.
+// follow. With GATED too, the block owns two runs of row tiles: one of the gate, and the same of the up projection.
 #include "activations.cuh"
 #include "dequantize.cuh"
 #include "gather.cuh"
@@ -18,8 +18,7 @@
 #include "pairs.cuh"
 
 constexpr int ROWS = TILES * TILE_ROWS, TOKEN_TILES = (TOKENS + 7) / 8;
-constexpr int RUN_TILES = TILES / RUNS, RUN_ROWS = ROWS / RUNS;
-constexpr bool LOOKS_UP_ROWS = BY_PAIR || UNSORTED_X;
+constexpr int RUNS = GATED ? 2 : 1, RUN_TILES = TILES / RUNS, RUN_ROWS = ROWS / RUNS;
 static_assert(TILES % RUNS == 0 && (!BY_PAIR || TOKENS == BLOCK_PAIRS));
 // A code's bias comes off either each weight, or each sum by way of the group's sum of x. The latter is
 // cheaper, but float16's bias is so large that the sums would lose bits.
@@ -51,8 +50,8 @@ struct Fetcher {
   const Problem& p;
   const TensorMap* fp8_codes;
   WarpMemory& memory;
+  const PairBlock pairs;
   const int lane, tokens, first_row;
-  const int x_row;  // with LOOKS_UP_ROWS: that of token `lane`
   int step;
   const CodeTile* codes;
   const GroupTile* groups;
@@ -62,13 +61,12 @@ struct Fetcher {
   const u64 policy = cache_policy(STACKED || gridDim.y == 1);
 
   Fetcher(const Problem& p, const TensorMap* fp8_codes, WarpMemory& memory, int lane, int step, int first_tile,
-          int first_token, int tokens, int x_row)
-      : p(p), fp8_codes(fp8_codes), memory(memory), lane(lane), tokens(tokens),
-        first_row(first_tile * TILE_ROWS), x_row(x_row), step(step),
+          int first_token, int tokens, PairBlock pairs)
+      : p(p), fp8_codes(fp8_codes), memory(memory), pairs(pairs), lane(lane), tokens(tokens),
+        first_row(first_tile * TILE_ROWS), step(step),
         codes(p.tile_at(step, first_tile)),
         groups(p.groups + i64(step) * p.group_stride + first_tile),
-        x(GATHERED_STEPS ? (const Activation*)p.sources
-                         : p.x + (LOOKS_UP_ROWS ? 0 : first_token + lane / 16) * p.x_stride),
+        x(GATHERED_STEPS ? (const Activation*)p.sources : BY_PAIR ? p.x : p.x + (first_token + lane / 16) * p.x_stride),
         columns_left(GATHERED_STEPS ? GATHERED_STEPS * STEP_COLUMNS : p.columns) {
     skip_columns(step * STEP_COLUMNS + lane % 16 * 8);
 #if BULK
@@ -118,11 +116,11 @@ struct Fetcher {
   void next_x() {
     const u32 to = shared_address(&memory.stage.x[lane / 16][lane % 16 ^ lane / 16]);
 #pragma unroll
-    for (int token = 0; token < TOKENS; token += 2) {
-      const int row = LOOKS_UP_ROWS ? __shfl_sync(~0u, x_row, token + lane / 16) : token;
-      if (token + lane / 16 < tokens)
+    for (int token = 0; token < TOKENS; token += 2)
+      if (token + lane / 16 < tokens) {
+        const int row = BY_PAIR ? u32(pairs.pair_at(token + lane / 16)) / p.slots : token;
         copy_16_or_zeros((to ^ token % 8 * 16) + token * sizeof(Stage::x[0]), x + row * p.x_stride, columns_left > 0);
-    }
+      }
     skip_columns(WARPS * STEP_COLUMNS);
   }
 
@@ -251,9 +249,9 @@ mma_gemm(const __grid_constant__ Problem p) {
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   // The last block steps back over its neighbour's rows, so that no copy needs a bound.
   const int first_tile = min(int(blockIdx.x) * RUN_TILES, p.row_tiles / RUNS - RUN_TILES);
-  // A layer's first GEMM may come right after the router or the sort. It lets the next start only once it has waited.
-  if (UNSORTED_X || (BY_PAIR && p.activation >= 0)) wait_for_previous_kernel();
 #if BY_PAIR
+  // The GEMM with the activation comes right after the router. It lets the other one start only once it has waited.
+  if (p.activation >= 0) wait_for_previous_kernel();
   const PairBlock pairs = find_pairs(p, blockIdx.y, lane);
   const TokenBlock block = {pairs.expert, 0, pairs.tokens};
 #else
@@ -264,10 +262,7 @@ mma_gemm(const __grid_constant__ Problem p) {
   if (STACKED && block.tokens == 0) return wait_for_previous_kernel();  // the next one relies on that
   const int first_token = block.first_token, tokens = TOKENS == 1 ? 1 : block.tokens;
   const int stored_tile = block.expert * p.row_tiles + first_tile;
-  int x_row = 0;
-  if (LOOKS_UP_ROWS && lane < tokens)
-    x_row = BY_PAIR ? u32(pairs.pair_at(lane)) / p.slots : p.x_rows[first_token + lane];
-  Fetcher fetcher(p, fp8_codes, warps[warp], lane, warp, stored_tile, first_token, tokens, x_row);
+  Fetcher fetcher(p, fp8_codes, warps[warp], lane, warp, stored_tile, first_token, tokens, pairs);
   if (warp < p.steps) fetcher.next_weights();
 #if GLOBAL_SCALES
   const float* global_scales = (const float*)((const u8*)warps + SHARED_BYTES) - ROWS;
@@ -336,7 +331,7 @@ mma_gemm(const __grid_constant__ Problem p) {
   for (u32 i = threadIdx.x; i < tokens * RUN_ROWS; i += WARPS * 32) {
     const int token = i / RUN_ROWS, row = first_tile * TILE_ROWS + i % RUN_ROWS;
     if (row < blockIdx.x * RUN_ROWS || row >= y_width) continue;
-    // Rounded before any activation, so that a token gets the same bits as from a separate launch.
+    // Rounded before any activation, so that a token gets the same bits as when its batch is sorted.
     auto result_of = [&](int run) {
       const u32 place = run * RUN_ROWS + i % RUN_ROWS;
       float sum = 0;
@@ -352,7 +347,7 @@ mma_gemm(const __grid_constant__ Problem p) {
       return Activation{u16(splat_x2(sum))};
     };
     Activation result = result_of(0);
-    if (GATED || (BY_PAIR && p.activation >= 0))
+    if (BY_PAIR && p.activation >= 0)
       result.bits = u16(splat_x2(gated(to_float(result), to_float(result_of(RUNS - 1)), p.activation)));
     p.y[i64(BY_PAIR ? pairs.pair_at(token) : first_token + token) * y_width + row].bits = result.bits;
   }

@@ -1,8 +1,11 @@
 // What surrounds the GEMMs of a stack of experts. A pair is a token and one of its slots. The GEMMs see the pairs
 // sorted by expert; the order within an expert varies, which changes no result.
 //
-// A GEMM on sorted rows reads the blocks before it waits, and `combine` reads the positions so. The kernels that come
-// just before such a GEMM therefore let it start only once they have waited themselves.
+// A GEMM reads the blocks before it waits, and `combine` reads the positions so. The kernels that come just before a
+// GEMM therefore let it start only once they have waited themselves.
+//
+// Copying the tokens and gating in launches of their own takes no longer than doing both inside the first GEMM, whose
+// tensor cores then stand still.
 //
 // moe.py mirrors the structs, whose widths and strides count vectors of 8 values.
 #include "activations.cuh"
@@ -12,8 +15,7 @@ struct Sorting {
   const int* expert_ids;  // by pair; one that names no expert is left out
   int* positions;         // by pair; -1 if left out
   int4* blocks;           // as TokenBlock in layout.cuh
-  int* tokens;            // by position
-  int pairs, slots, experts, block_tokens, most_blocks;
+  int pairs, experts, block_tokens, most_blocks;
 };
 
 // The block calls `store(i, load(i))` for each i below `count`. A thread has several loads in flight.
@@ -53,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
   }
   if (lane == 31) warp_totals[expert / 32] = through;
   __syncthreads();
-  for (int warp = 0; warp < blockDim.x / 32; warp++) {
+  for (int warp = 0; 32 * warp < s.experts; warp++) {
     all += warp_totals[warp];
     if (warp < expert / 32) through += warp_totals[warp];
   }
@@ -63,18 +65,15 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
     s.blocks[first_block + block] = {expert, first_pair + done, min(s.block_tokens, count - done), all_blocks};
   for (int block = all_blocks + threadIdx.x; block < s.most_blocks; block += blockDim.x) s.blocks[block] = {};
   __syncthreads();
-  for_each_loaded<8>(s.pairs, id_of, [&](int pair, u32 id) {
-    const int position = id < s.experts ? atomicAdd(&counts[id], 1) : -1;
-    s.positions[pair] = position;
-    if (position >= 0) s.tokens[position] = u32(pair) / s.slots;
-  });
+  for_each_loaded<8>(s.pairs, id_of,
+                     [&](int pair, u32 id) { s.positions[pair] = id < s.experts ? atomicAdd(&counts[id], 1) : -1; });
 }
 
 struct Dispatch {
   const uint4* x;
   const int* expert_ids;
   const int* positions;
-  const uint4* sources;  // [experts, out_width], as in gather.cuh; may be null
+  const uint4* sources;  // [experts, out_width], as in gather.cuh; only for `dispatch_reordered`
   uint4* out;
   const float* token_scales;  // if x is quantized; else null
   float* sorted_scales;
@@ -83,23 +82,36 @@ struct Dispatch {
   int slots;  // the pairs of a row of x, or 0 if x is sorted already
 };
 
+// A block copies one token to the sorted places of all its pairs. With a block for each pair, a prompt would be bound
+// by the rate at which blocks start.
+extern "C" __global__ void __launch_bounds__(1024) dispatch(const __grid_constant__ Dispatch d) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int token = blockIdx.x;
+  auto for_each_position = [&](auto store) {
+#pragma unroll 8
+    for (int slot = 0; slot < d.slots; slot++)
+      if (const int position = d.positions[token * d.slots + slot]; position >= 0) store(position);
+  };
+  const uint4* x = d.x + token * d.x_stride;
+  const float scale = d.token_scales ? d.token_scales[token] : 0;
+  for (int i = threadIdx.x; i < d.out_width; i += blockDim.x) {
+    const uint4 vector = x[i];
+    for_each_position([&](int position) { d.out[i64(position) * d.out_width + i] = vector; });
+  }
+  if (d.token_scales && threadIdx.x == 0) for_each_position([&](int position) { d.sorted_scales[position] = scale; });
+}
+
 // A block copies one pair's input to its sorted place, in its expert's order of columns.
-extern "C" __global__ void dispatch(const __grid_constant__ Dispatch d) {
+extern "C" __global__ void dispatch_reordered(const __grid_constant__ Dispatch d) {
   extern __shared__ __align__(128) uint4 staged[];
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int pair = blockIdx.x, position = d.positions[pair];
   if (position < 0) return;
   const int token = d.slots ? pair / d.slots : position;
-  const uint4* x = d.x + token * d.x_stride;
   uint4* out = d.out + i64(position) * d.out_width;
-  if (!d.sources) {
-    const float scale = d.token_scales ? d.token_scales[token] : 0;
-    for_each_loaded<4>(d.out_width, [&](int i) { return x[i]; }, [&](int i, uint4 vector) { out[i] = vector; });
-    if (d.token_scales && threadIdx.x == 0) d.sorted_scales[position] = scale;
-    return;
-  }
-  stage_token(staged, x, d.x_width);
+  stage_token(staged, d.x + token * d.x_stride, d.x_width);
   for (int i = threadIdx.x; i < d.out_width; i += blockDim.x)
     out[i] = gather_x8(staged, d.sources[i64(d.expert_ids[pair]) * d.out_width + i]);
 }

@@ -5,7 +5,7 @@
 #pragma once
 #include "layout.cuh"
 
-constexpr int WAYS = SPLIT * TEAMS, BLOCK_TILES = 4 * WARPGROUPS * TILES, RUN_TILES = BLOCK_TILES / RUNS;
+constexpr int WAYS = SPLIT * TEAMS, BLOCK_TILES = 4 * WARPGROUPS * TILES;
 static_assert(!STACKED || WAYS == 1);
 
 struct Patch {
@@ -33,7 +33,7 @@ struct Schedule {
   Patch patch(int index) const {
     if (STACKED) {
       const TokenBlock block = p.block_at(index / row_blocks);
-      const int tile = index % row_blocks * RUN_TILES;
+      const int tile = index % row_blocks * BLOCK_TILES;
       return {tile, block.first_token, block.first_token + block.tokens, block.expert * p.row_tiles + tile};
     }
     if (token_blocks == 1) return {index * BLOCK_TILES, 0, p.tokens, index * BLOCK_TILES};

@@ -10,10 +10,6 @@
 // and the codes are multiplied as they are.
 //
 // Teams that share a patch of the output (see schedule.cuh) add their sums through shared memory.
-//
-// With UNSORTED_X, a patch's tokens lie anywhere in x. The copy engine cannot fetch those, so the three warps beside
-// the producer do. With GATED, a warp has one row tile of the gate and one of the up projection.
-#include "activations.cuh"
 #include "dequantize.cuh"
 #include "hopper.cuh"
 #include "schedule.cuh"
@@ -24,9 +20,6 @@ constexpr int BOX_COLUMNS = 64;  // of 16 bits: the span of the 128-byte swizzle
 constexpr int PREFETCH = 2;      // steps fetched before the previous kernel ends; more delay the first x
 constexpr int STEP_BOXES = FP8_X ? 1 : 2, FRAGMENTS = 4 * STEP_BOXES;
 constexpr bool HAS_ROW_SCALES = FP8_BY_ROW || FP8_X || GLOBAL_SCALES, SCALES_SUMS = HAS_ROW_SCALES || SUM_SCALE != 1;
-constexpr int GATHERERS = UNSORTED_X ? 96 : 0;  // threads
-static_assert(STACKED || !(UNSORTED_X || GATED));
-static_assert(!GATED || (UNSORTED_X && TILES == 2));
 
 // Outputs leave in pieces: one warp's rows by 16 tokens.
 constexpr int WARP_PIECES = TOKENS / 16, PIECES = WARPS * WARP_PIECES, RANK_PIECES = (PIECES + SPLIT - 1) / SPLIT;
@@ -75,26 +68,22 @@ inline void produce(const Problem& p, const TensorMap& x, const TensorMap& fp8_c
   const Schedule schedule(p, team);
   const int first_slot = team * DEPTH;
   const u64 policy = cache_policy(STACKED ? TOKENS <= 32 : schedule.token_blocks == 1);
-  const u32 x_bytes = UNSORTED_X ? 0 : min(TOKENS, p.tokens) * STEP_BOXES * BOX_COLUMNS * 2;
+  const u32 x_bytes = min(TOKENS, p.tokens) * STEP_BOXES * BOX_COLUMNS * 2;
   RingCursor at;
   bool started = false;
   schedule.for_each_patch([&](Patch patch) {
     // Tiles past the last row, and absent tokens, keep stale bytes; their results are dropped.
-    const int tiles = min(RUN_TILES, p.row_tiles / RUNS - patch.first_tile);
+    const int tiles = min(BLOCK_TILES, p.row_tiles - patch.first_tile);
     auto fetch_weights = [&](int slot, int step) {
       Barrier& filled = shared.filled[slot];
-      const u32 code_bytes = (FP8 ? RUN_TILES : tiles) * sizeof(CodeTile);
+      const u32 code_bytes = (FP8 ? BLOCK_TILES : tiles) * sizeof(CodeTile);
       const u32 group_bytes = FP8_BY_ROW ? 0 : tiles * sizeof(GroupTile);
-      filled.arrive_expecting(RUNS * (code_bytes + group_bytes) + x_bytes);
-#pragma unroll
-      for (int run = 0; run < RUNS; run++) {
-        const int tile = patch.stored_tile + run * (p.row_tiles / RUNS);
-        CodeTile* codes = shared.ring.codes[slot] + run * RUN_TILES;
-        if (FP8) fp8_codes.copy(codes, step * BOX_COLUMNS, tile * TILE_ROWS, filled, policy);
-        else copy_bulk(codes, p.tile_at(step, tile), code_bytes, filled, policy);
-        const GroupTile* groups = p.groups + i64(step) * p.group_stride + tile;
-        if (!FP8_BY_ROW) copy_bulk(shared.ring.groups[slot] + run * RUN_TILES, groups, group_bytes, filled, policy);
-      }
+      filled.arrive_expecting(code_bytes + group_bytes + x_bytes);
+      CodeTile* codes = shared.ring.codes[slot];
+      if (FP8) fp8_codes.copy(codes, step * BOX_COLUMNS, patch.stored_tile * TILE_ROWS, filled, policy);
+      else copy_bulk(codes, p.tile_at(step, patch.stored_tile), code_bytes, filled, policy);
+      const GroupTile* groups = p.groups + i64(step) * p.group_stride + patch.stored_tile;
+      if (!FP8_BY_ROW) copy_bulk(shared.ring.groups[slot], groups, group_bytes, filled, policy);
     };
     int prefetched_end = schedule.first_step;
     if (!started) {
@@ -112,44 +101,11 @@ inline void produce(const Problem& p, const TensorMap& x, const TensorMap& fp8_c
         fetch_weights(slot, step);
       }
 #pragma unroll
-      for (int box = 0; box < (UNSORTED_X ? 0 : STEP_BOXES); box++)
+      for (int box = 0; box < STEP_BOXES; box++)
         x.copy(shared.ring.x[slot][box], (step * STEP_BOXES + box) * BOX_COLUMNS, patch.first_token,
                shared.filled[slot]);
     }
   });
-}
-
-// Copies the tokens of each step into the ring, swizzled as the copy engine would. Eight threads take one token.
-inline void gather_tokens(const Problem& p, Shared& shared, u32 thread) {
-  constexpr int AT_ONCE = GATHERERS ? GATHERERS / 8 : 1, ROUNDS = (TOKENS + AT_ONCE - 1) / AT_ONCE;
-  const u32 row_bytes = 2 * p.x_stride;
-  RingCursor at;
-  Schedule(p, 0).for_each_patch([&](Patch patch) {
-    u32 rows[ROUNDS];
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++)  // Absent tokens repeat the last one.
-      rows[round] = p.x_rows[min(patch.first_token + round * AT_ONCE + int(thread / 8), patch.end_token - 1)];
-#pragma unroll 1
-    for (int step = 0; step < p.steps; step++, at.advance()) {
-      shared.emptied[at.slot].wait(at.parity ^ 1);
-#pragma unroll 1
-      for (int box = 0; box < STEP_BOXES; box++) {
-        const int column = (step * STEP_BOXES + box) * BOX_COLUMNS + thread % 8 * 8;
-        const u8* from = (const u8*)(p.x + column);
-        const u32 to = shared_address(&shared.ring.x[at.slot][box][thread / 8][(thread ^ thread / 8) % 8 * 8]);
-#pragma unroll
-        for (int round = 0; round < ROUNDS; round++) {
-          const int ahead = round * AT_ONCE;  // tokens
-          const u32 own = (to ^ ahead % 8 * 16) + ahead * sizeof(Ring::x[0][0][0]);  // `ahead % 8` is 0 or 4
-          pin(rows[round]);  // or else each row's address would take registers, of which a producer has few
-          if (ahead + AT_ONCE <= TOKENS || ahead + thread / 8 < TOKENS)
-            copy_16_or_zeros(own, from + u64(rows[round]) * row_bytes, FP8_X || column < p.columns);
-        }
-      }
-      shared.filled[at.slot].arrive_after_copies();
-    }
-  });
-  wait_for_copies();
 }
 
 struct Consumer {
@@ -172,24 +128,18 @@ struct Consumer {
     if (slot >= 0) shared.emptied[slot].arrive();
   }
 
-  // Where one of this warp's row tiles lies in a stage.
-  int place_of(int tile) const { return GATED ? tile * RUN_TILES + warp : warp * TILES + tile; }
-
   int row_of(Patch patch, int tile, int half) const {
-    const int skipped = GATED ? tile * (p.row_tiles / RUNS) + warp : place_of(tile);
-    return (patch.first_tile + skipped) * TILE_ROWS + half * 8 + lane / 4;
+    return (patch.first_tile + warp * TILES + tile) * TILE_ROWS + half * 8 + lane / 4;
   }
 
   static int first_row_of_expert(Patch patch) { return (patch.stored_tile - patch.first_tile) * TILE_ROWS; }
 
   void start_from(const Activation* bias, Patch patch) {
 #if FP8_X
-    int x_rows[(TOKENS + 31) / 32];
 #pragma unroll
-    for (int first = 0; first < TOKENS; first += 32) {
-      const int token = min(patch.first_token + first + lane, patch.end_token - 1);
-      x_rows[first / 32] = UNSORTED_X ? p.x_rows[token] : token;
-    }
+    for (int token = lane; token < TOKENS; token += 32)
+      copy_4(shared_address(&shared.token_scales[team * WARPS + warp][token]),
+             p.token_scales + min(patch.first_token + token, p.tokens - 1));
 #endif
     const float* scales = (GLOBAL_SCALES && !FP8_X ? p.global_scales : p.row_scales) + first_row_of_expert(patch);
 #pragma unroll
@@ -203,13 +153,6 @@ struct Consumer {
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) total[tile][i / 2 * 4 + half * 2 + i % 2] = start;
       }
-#if FP8_X
-    float* token_scales = shared.token_scales[team * WARPS + warp];
-#pragma unroll
-    for (int first = 0; first < TOKENS; first += 32)
-      if (first + lane < TOKENS)
-        copy_4(shared_address(token_scales + first + lane), p.token_scales + x_rows[first / 32]);
-#endif
     pin_all(total);
   }
 
@@ -246,7 +189,7 @@ struct Consumer {
     float ratios[TILES][2];
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++) {
-      const float scale = groups[place_of(i / 2)].groups[0].of_lane(lane).scale(i % 2);
+      const float scale = groups[i / 2].groups[0].of_lane(lane).scale(i % 2);
       ratios[i / 2][i % 2] = __fdividef(row_scales[i / 2][i % 2], scale);
       row_scales[i / 2][i % 2] = scale;
     }
@@ -271,13 +214,12 @@ struct Consumer {
     for (int step = 0; step < steps; step++, at.advance()) {
       const int slot = team * DEPTH + at.slot;
       shared.filled[slot].wait(at.parity);
-      if (UNSORTED_X) fence_for_copy_engine();
-      if (FP8 && FP8_X && !FP8_BY_ROW) rescale_to(shared.ring.groups[slot]);
+      if (FP8 && FP8_X && !FP8_BY_ROW) rescale_to(&shared.ring.groups[slot][warp * TILES]);
 #if !(FP8 && FP8_X)
       LaneCodes codes[TILES];
       Dequantizer dequantizers[TILES];
 #pragma unroll
-      for (int tile = 0; tile < TILES; tile++) codes[tile] = shared.ring.codes[slot][place_of(tile)].of_lane(lane);
+      for (int tile = 0; tile < TILES; tile++) codes[tile] = shared.ring.codes[slot][warp * TILES + tile].of_lane(lane);
 #endif
       const u32 x = operand_address(shared.ring.x[slot]);
 #if A_IN_SHARED
@@ -298,9 +240,9 @@ struct Consumer {
           for (int tile = 0; tile < TILES; tile++) {
 #if FP8 && FP8_X
             // Not the whole step ahead: that would overwrite the registers of a wgmma that still runs.
-            shared.ring.codes[slot][place_of(tile)].load_four(a[f - first][tile], lane, f);
+            shared.ring.codes[slot][warp * TILES + tile].load_four(a[f - first][tile], lane, f);
 #else
-            const GroupTile& groups = shared.ring.groups[slot][place_of(tile)];
+            const GroupTile& groups = shared.ring.groups[slot][warp * TILES + tile];
             unpack_fragment(a[f - first][tile], f, codes[tile], groups, lane, row_scales[tile], dequantizers[tile]);
 #endif
 #pragma unroll
@@ -331,34 +273,21 @@ struct Consumer {
 #endif
   }
 
-  Staging& staging() { return shared.staging[team * WARPS + warp]; }
-
   // The accumulators hold y transposed, so a piece turns over in shared memory on its way out.
-  void stage(const float (&sums)[TILES][8]) {
+  void store_piece(const float (&sums)[TILES][8], int first_row, int first_token, int end_token) {
+    Staging& staging = shared.staging[team * WARPS + warp];
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
       u32 matrices[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) matrices[i] = Activation::x2(sums[tile][2 * i], sums[tile][2 * i + 1]);
-      store_transposed(&staging().y[lane / 16 * 8 + lane % 8][tile * TILE_ROWS + lane / 8 % 2 * 8], matrices);
+      store_transposed(&staging.y[lane / 16 * 8 + lane % 8][tile * TILE_ROWS + lane / 8 % 2 * 8], matrices);
     }
     __syncwarp();
-  }
-
-  void stage_own(int piece) {
-    float sums[TILES][8];
-#pragma unroll
-    for (int tile = 0; tile < TILES; tile++)
-#pragma unroll
-      for (int i = 0; i < 8; i++) sums[tile][i] = total[tile][piece * 8 + i];
-    stage(sums);
-  }
-
-  void store_staged(int first_row, int first_token, int end_token) {
 #pragma unroll
     for (int pass = 0; pass < TILES; pass++) {
       const int token = (pass * 32 + lane) / (WARP_ROWS / 8), row = (pass * 32 + lane) % (WARP_ROWS / 8) * 8;
-      const uint4 values = *(const uint4*)&staging().y[token][row];
+      const uint4 values = *(const uint4*)&staging.y[token][row];
       if (first_token + token < end_token && first_row + row < p.rows)
         *(uint4*)(p.y + i64(first_token + token) * p.rows + first_row + row) = values;
     }
@@ -368,24 +297,13 @@ struct Consumer {
   void store(Patch patch) {
 #pragma unroll
     for (int piece = 0; piece < WARP_PIECES; piece++) {
-      stage_own(piece);
-      store_staged(patch.first_tile * TILE_ROWS + warp * WARP_ROWS, patch.first_token + piece * 16, patch.end_token);
-    }
-  }
-
-  // The loop stays rolled up, since the activations are long.
-  void store_gated(Patch patch) {
-    const int width = p.rows / RUNS, row = (patch.first_tile + warp) * TILE_ROWS + lane % 2 * 8;
-#pragma unroll 1
-    for (int first_token = patch.first_token; first_token < patch.end_token; first_token += 16) {
+      float sums[TILES][8];
 #pragma unroll
-      for (int piece = 0; piece < WARP_PIECES; piece++)
-        if (first_token - patch.first_token == piece * 16) stage_own(piece);
-      const Octet* gate = (const Octet*)staging().y[lane / 2] + lane % 2;
-      const Octet result = gated(Octet(gate[0]), Octet(gate[TILE_ROWS / 8]), p.activation);
-      const int token = first_token + lane / 2;
-      if (token < patch.end_token && row < width) *(Octet*)(p.y + i64(token) * width + row) = result;
-      __syncwarp();
+      for (int tile = 0; tile < TILES; tile++)
+#pragma unroll
+        for (int i = 0; i < 8; i++) sums[tile][i] = total[tile][piece * 8 + i];
+      const int first_row = patch.first_tile * TILE_ROWS + warp * WARP_ROWS;
+      store_piece(sums, first_row, patch.first_token + piece * 16, patch.end_token);
     }
   }
 
@@ -438,8 +356,7 @@ struct Consumer {
             sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
           }
       const int first_row = patch.first_tile * TILE_ROWS + index % WARPS * WARP_ROWS;
-      stage(sums);
-      store_staged(first_row, patch.first_token + index / WARPS * 16, patch.end_token);
+      store_piece(sums, first_row, patch.first_token + index / WARPS * 16, patch.end_token);
     }
   }
 };
@@ -449,19 +366,17 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
                const __grid_constant__ TensorMap fp8_codes) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
-  if (!UNSORTED_X) let_next_kernel_start();
+  let_next_kernel_start();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp == 0 && elect_one()) {
-    for (Barrier& filled : shared.filled) filled.init(1 + GATHERERS);
+    for (Barrier& filled : shared.filled) filled.init(1);
     for (Barrier& emptied : shared.emptied) emptied.init(32 * WARPS);
     shared.delivered.init(1);
     if (SPLIT > 1) fence_barriers_for_cluster();
     fence_for_copy_engine();
   }
-  if (!UNSORTED_X && threadIdx.x == 32 * CONSUMER_WARPS) x.prefetch();
+  if (threadIdx.x == 32 * CONSUMER_WARPS) x.prefetch();
   __syncthreads();
-  // The previous kernel may be the sort, whose blocks the next one reads before it waits.
-  if (UNSORTED_X) wait_for_previous_kernel(), let_next_kernel_start();
   // The producers too: compute-sanitizer blocks here, and would wait for their exit.
   if (SPLIT > 1 && OWN_INBOX) cluster_arrive();
 
@@ -469,7 +384,6 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
     shrink_registers<PRODUCER_REGISTERS>();
     const int team = warp - CONSUMER_WARPS;
     if (team < TEAMS && elect_one()) produce(p, x, fp8_codes, shared, team);
-    if (UNSORTED_X && team > 0) gather_tokens(p, shared, threadIdx.x % 128 - 32);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     const int team = TEAMS == 1 ? 0 : warp / WARPS;
@@ -482,8 +396,7 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
       consumer.start_from(SCALES_SUMS ? nullptr : bias, patch);
       consumer.multiply(schedule.end_step - schedule.first_step);
       if (SCALES_SUMS) consumer.scale_and_add(bias, patch);
-      if (GATED) consumer.store_gated(patch);
-      else if (WAYS == 1) consumer.store(patch);
+      if (WAYS == 1) consumer.store(patch);
       else consumer.reduce_and_store(patch, schedule);
     });
   }

@@ -77,10 +77,6 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
   void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-  // Arrives once this thread's copies by `copy_16` and its kin have landed.
-  void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
   void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -98,7 +94,7 @@ inline bool elect_one() {
   return elected;
 }
 
-// Orders this thread's use of shared memory, barriers included, before that of the copy engine or of `wgmma`.
+// Orders this thread's use of shared memory, barriers included, before the copy engine's.
 inline void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& done, u64 policy) {
