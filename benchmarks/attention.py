@@ -209,6 +209,7 @@ def other_tiles(case):
     changes = [{"stages": stages} for stages in (2, 3, 4, 5, 8)]
     changes += [{"blocks": max(chosen.blocks + step, 1)} for step in (-2, -1, 1)]
     changes += [{"warps": 8, "blocks": max(chosen.blocks // 2, 1)}, {"warps": 2, "blocks": 2 * chosen.blocks}]
+    changes += [{"warps": 1, "blocks": 3 * chosen.blocks}]
     changes += [{"least_share": 8}, {"full_share": 4}, {"full_share": 16}, {"request_cost": 2}, {"request_cost": 24}]
     changes += [{"prefetches": False}, {"tiles": 1}]
     tiles = {f"{OURS} with {change}": replace(chosen, **change) for change in changes}

@@ -244,11 +244,13 @@ def graph_microseconds(kernels: list[Kernel]) -> float:
 
 
 def layer_microseconds(kernels: list[Kernel], layers: int) -> float:
-    """Return the time for one layer in the median step. The log gets each kernel's share of a whole step."""
+    """Return the time for one layer in the median step. The log gets each kernel's share of all layers but one."""
     marks = [index for index, kernel in enumerate(kernels) if any(each in kernel.name for each in CACHE_WRITERS)]
-    busy_microseconds(kernels[marks[-2 * layers] : marks[-layers]])
     steps = zip(marks[::layers], marks[layers - 1 :: layers], strict=True)
-    return statistics.median(kernels[last].end - kernels[first].end for first, last in steps) / (layers - 1)
+    by_duration = sorted((kernels[last].end - kernels[first].end, first, last) for first, last in steps)
+    duration, first, last = statistics.median_low(by_duration)
+    busy_microseconds(kernels[first:last])
+    return duration / (layers - 1)
 
 
 def seconds(run: Run) -> float:

@@ -1,4 +1,4 @@
-"""Runs a function in a process of its own. On a CPU it forks from one that has imported vLLM and transformers."""
+"""Runs a function in a process of its own. It forks from one that has already imported the slowest libraries."""
 
 import os
 import runpy
@@ -14,14 +14,9 @@ ENVIRONMENT = PRIVATE_ENVIRONMENT | ({} if HAS_GPU else CPU_ENVIRONMENT)
 _BEFORE_ANY_TEST = dict(os.environ)  # the test that first needs a child may have set variables of its own
 
 
-def context():
-    # With a GPU, importing vLLM starts CUDA, which does not survive a fork.
-    return get_context("spawn") if HAS_GPU else _forkserver()
-
-
 @cache
-def _forkserver():
-    forkserver.set_forkserver_preload(["tests.preload"])
+def context():
+    forkserver.set_forkserver_preload(["tests.preload_for_gpu" if HAS_GPU else "tests.preload"])
     paths = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONDONTWRITEBYTECODE": ""}
     with mock.patch.dict(os.environ, _BEFORE_ANY_TEST | ENVIRONMENT | paths, clear=True):
         forkserver.ensure_running()
@@ -31,7 +26,8 @@ def _forkserver():
 def start(function, *arguments, log=None):
     """Gives the process, and a pipe that will hold its result or its error."""
     results, pipe = context().Pipe(duplex=False)
-    process = context().Process(target=_main, args=(function, arguments, log, pipe))
+    own_variables = dict(os.environ.items() - _BEFORE_ANY_TEST.items())
+    process = context().Process(target=_main, args=(function, arguments, own_variables, log, pipe))
     process.start()
     pipe.close()
     return process, results
@@ -67,8 +63,8 @@ def run_module(module, arguments, variables):
     runpy.run_module(module, run_name="__main__")
 
 
-def _main(function, arguments, log, pipe):
-    os.environ |= ENVIRONMENT
+def _main(function, arguments, variables, log, pipe):
+    os.environ |= variables | ENVIRONMENT
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
     if log:
