@@ -41,6 +41,13 @@ def isolated(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Tests run side by side on one GPU, so none may keep what it no longer uses."""
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def cublas(request, monkeypatch):
     def scaled_mm(x, weight, x_scales, scales, out_dtype, use_fast_accum):
         return (x.double() @ weight.double() * x_scales * scales).to(out_dtype)
