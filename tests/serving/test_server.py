@@ -2,6 +2,7 @@
 
 import json
 import re
+from statistics import fmean
 
 import pytest
 import torch
@@ -135,4 +136,7 @@ def test_stock_vllm_serves_what_quantize_writes(engines, dtype, options, tmp_pat
         dense.save_pretrained(tmp_path / "dense")
         (control,) = engines.run(tmp_path / "dense", ids, dtype=dtype, enforce_eager=True, max_model_len=512)
         limit = largest_gap(control, logits_of(dense, ids)) + LOGPROB_TOLERANCE
+        exact = logits_of(dense, ids).log_softmax(-1)
+        means = [fmean(abs(own[place] - exact[place].item()) for place in own) for own in (served, control)]
+        print(f"mean gaps, quantized and dense: {means}")  # They tell a misread file from one unlucky token.
     assert gap <= limit
