@@ -106,6 +106,7 @@ MTP = {"method": "mtp", "num_speculative_tokens": 3}
 MTP |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3.0}  # random weights draft badly
 BOTH_OPTIONS = ours("4 bits, both options", INT4, activations="fp8", head="int8")
 STOCK_FP8 = Side("Stock FP8 weights", FP8)
+ONLINE_FP8 = Side("Stock FP8 weights, from dense files", DENSE, {"quantization": "fp8_per_channel"})
 HUMMING = Side("Stock Humming", INT4, {"quantization": "humming"})
 HUMMING_A8 = Side(
     "Stock Humming, FP8 activations",
@@ -139,7 +140,8 @@ SIDES = {
     "fp8-kv8": with_cache(STOCK_FP8, "fp8"),
     "fp8-head-kv8": with_cache(with_head(STOCK_FP8), "fp8"),
     "fp8-triton": with_options(STOCK_FP8, "Triton's experts", moe_backend="triton"),
-    "fp8-online": Side("Stock FP8 weights, from dense files", DENSE, {"quantization": "fp8_per_channel"}),
+    "fp8-online": ONLINE_FP8,
+    "fp8-online-triton": with_options(ONLINE_FP8, "Triton's experts", moe_backend="triton"),
     **ONLY_WITH_MTP,
 }
 SIDES_BY_LOAD = {
@@ -147,7 +149,7 @@ SIDES_BY_LOAD = {
     "requests": ["quantplug-a8", "fp8-head", "humming-head", "fp8"],
     "long": ["quantplug-a8", "quantplug-a8-kv4", "fp8-kv8"],
     "crowded": ["quantplug-a8-kv4", "fp8-kv8"],
-    "layers": ["quantplug-a8", "fp8-online", "gptq", "humming", "humming-a8"],
+    "layers": ["quantplug-a8", "fp8-online", "fp8-online-triton", "gptq", "humming", "humming-a8"],
 }
 REQUESTS = {"chat": 64, "requests": 16, "long": 64, "crowded": 256, "layers": 64}  # at once, by load
 BATCHES = (1, 16, 64)
