@@ -24,7 +24,7 @@ _LARGEST_BATCH_MMA_BATCH = 320
 _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
 _LARGEST_FP8_WEIGHT_BATCH = 256  # Past this, cuBLAS is faster, since it has nothing to unpack.
 _PAIR_BLOCK_TOKENS = 8  # as in csrc/pairs.cuh
-_BATCH_MMA_BLOCK_TOKENS = 64  # of a stack's largest blocks, where there is no `wgmma`
+_BATCH_MMA_BLOCK_TOKENS = (32, 64)  # the blocks of a stack in which warps share `x`, where there is no `wgmma`
 
 _WGMMA_HEIGHTS = ((1, 1), (2, 1), (3, 1), (2, 2))  # as (warpgroups, row tiles per warp)
 # The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
@@ -99,7 +99,7 @@ def stack_block_sizes(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
         return (32, 64, 96) if gpu.batch_invariant else (8, 16, 32, 64, 96)
     if gpu.batch_invariant:
         return (32,)
-    return (8, 16, 32, _BATCH_MMA_BLOCK_TOKENS) if _stack_batch_mma_tiles(shape, gpu) else (8, 16, 32)
+    return (8, 16, 32, 64) if _stack_batch_mma_tiles(shape, 64, gpu) else (8, 16, 32)
 
 
 def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
@@ -121,8 +121,10 @@ def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
             for depth in (4, 3)
         )
         return next(tile for tile in options if tile.fits(encoding, gpu))
-    if tokens == _BATCH_MMA_BLOCK_TOKENS:
-        return _stack_batch_mma_tiles(shape, gpu)[0]
+    if tokens in _BATCH_MMA_BLOCK_TOKENS and not gpu.batch_invariant:
+        batch_tiles = _stack_batch_mma_tiles(shape, tokens, gpu)
+        if batch_tiles:
+            return batch_tiles[0]
     warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
     height = min(_mma_heights(shape, tokens)[-1], 4)
     mma_tile = _make_mma_tile(shape, tokens, gpu, height, warps, _resident_warps(tokens) // warps)
@@ -268,13 +270,13 @@ def _batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
     return sorted(_fitting_batch_mma_tiles(shape, block_sizes, gpu), key=nanoseconds)
 
 
-def _stack_batch_mma_tiles(shape: Shape, gpu: Gpu) -> list[BatchMmaTile]:
-    """Return the tiles for a stack's largest blocks, the likely fastest first. The experts fill all waves."""
+def _stack_batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
+    """Return the tiles for a stack's blocks of this size, the likely fastest first. The experts fill all waves."""
 
     def nanoseconds(tile: BatchMmaTile) -> float:
         return ceil_div(shape.row_tiles, tile.block_height) * _batch_mma_nanoseconds(tile, shape)
 
-    return sorted(_fitting_batch_mma_tiles(shape, [_BATCH_MMA_BLOCK_TOKENS], gpu), key=nanoseconds)
+    return sorted(_fitting_batch_mma_tiles(shape, [tokens], gpu), key=nanoseconds)
 
 
 def _fitting_batch_mma_tiles(shape: Shape, block_sizes: Sequence[int], gpu: Gpu) -> list[BatchMmaTile]:
