@@ -70,7 +70,7 @@ def test_every_group_size(kernel, few_tiles, group, zero):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("shape", [(1000, 1100), (4096, 4096), (6144, 1024), (28672, 512)])
 def test_both_sides_of_every_threshold(kernel, shape, dtype):
-    """The largest batch comes first, so that the others reuse its memory. In rising order they take 47 GiB."""
+    """The largest batch comes first, so that the others reuse its memory."""
     check(gpu_weight(*shape, dtype=dtype), kernel, AROUND_THRESHOLDS[::-1], biased=True)
 
 
