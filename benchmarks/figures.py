@@ -34,7 +34,9 @@ ROOT = Path(__file__).resolve().parent.parent
 FILE = ROOT / "docs/figures.json"
 HEADLINE = {
     "hybrid": "tokens.py --model Qwen3.5-27B --load requests --mtp",
-    "mixture": "tokens.py --model Qwen3-30B-A3B --load requests --sides quantplug-a8 fp8-head humming-head fp8-triton",
+    "mixture": (
+        "tokens.py --model Qwen3-30B-A3B --load requests --sides quantplug-a8 fp8-head humming-head fp8-head-triton"
+    ),
     "long-answers": "tokens.py --load long --sides quantplug-a8-kv4 fp8-kv8 fp8-head-kv8",
 }
 COMMANDS = {

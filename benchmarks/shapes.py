@@ -5,6 +5,7 @@ seed of its own, so that the checkpoints and the reference get the same weights.
 """
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -223,6 +224,19 @@ def unstacked(tensors):
     return results
 
 
+def encode_together(matrices, recipe, format):
+    """Return the stored tensors of matrices of one shape, and the config. A mixture has too many to encode singly."""
+    together, stated = encode(torch.cat(list(matrices.values())), recipe, format)
+    row_axis = 1 if format == "gptq" else 0
+    stored = {}
+    for leaf, tensor in together.items():
+        tensor = tensor.cpu()
+        pieces = [tensor] * len(matrices) if leaf == "g_idx" else tensor.chunk(len(matrices), row_axis)
+        for name, piece in zip(matrices, pieces, strict=True):
+            stored[name.removesuffix("weight") + leaf] = piece.clone()
+    return stored, stated
+
+
 def encode_layer(shape, tensors, recipes, format):
     """Return the tensors as a file has them after each of the recipes in turn, and the `quantization_config`."""
     for recipe in recipes[:-1]:
@@ -230,6 +244,7 @@ def encode_layer(shape, tensors, recipes, format):
     if shape.model_type != "gpt_oss":
         tensors = unstacked(tensors)
     stored, stated = dict(tensors), None
+    by_shape = defaultdict(dict)
     for name in filter(shape.quantizes, tensors) if format != "dense" else ():
         tensor = stored.pop(name)
         if shape.model_type == "gpt_oss":
@@ -238,8 +253,10 @@ def encode_layer(shape, tensors, recipes, format):
             stored[f"{name}_scales"] = weight.scales.view(torch.uint8).view(*tensor.mT.shape[:2], -1)
             stated = {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn", "router", "lm_head"]}
         else:
-            own, stated = encode(tensor, recipes[-1], format)
-            stored |= {name.removesuffix("weight") + leaf: each for leaf, each in own.items()}
+            by_shape[tensor.shape][name] = tensor
+    for matrices in by_shape.values():
+        own, stated = encode_together(matrices, recipes[-1], format)
+        stored |= own
     return {name: tensor.contiguous() for name, tensor in stored.items()}, stated
 
 

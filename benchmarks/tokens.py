@@ -97,6 +97,8 @@ def for_model(side: Side, model: Shape, drafts: bool) -> Side:
     options = dict(side.options)
     if model.is_hybrid:  # vLLM's default needs a CUDA compiler
         options["additional_config"] = options.get("additional_config", {}) | {"gdn_prefill_backend": "triton"}
+    if model.model_type == "gpt_oss" and options.get("quantization") == "humming":  # vLLM refuses that flag for it
+        options["moe_backend"] = options.pop("quantization")
     if drafts:
         options["speculative_config"] = MTP | options.get("speculative_config", {})
     return replace(side, options=options)
@@ -139,7 +141,7 @@ SIDES = {
     "fp8-head": with_head(STOCK_FP8),
     "fp8-kv8": with_cache(STOCK_FP8, "fp8"),
     "fp8-head-kv8": with_cache(with_head(STOCK_FP8), "fp8"),
-    "fp8-triton": with_options(STOCK_FP8, "Triton's experts", moe_backend="triton"),
+    "fp8-head-triton": with_options(with_head(STOCK_FP8), "Triton's experts", moe_backend="triton"),
     "fp8-online": ONLINE_FP8,
     "fp8-online-triton": with_options(ONLINE_FP8, "Triton's experts", moe_backend="triton"),
     **ONLY_WITH_MTP,
@@ -160,7 +162,7 @@ LONG_ANSWER_TOKENS = 2048
 PROFILED_TOKENS = 128  # decoded around LONG_PROMPT_TOKENS, so that the median step has the whole batch and no prompt
 CHECKED_TOKENS = 300
 FEW_LAYERS = {"layers": 4, "vocabulary": 32768}  # of the load `layers`
-CONTEXTS = {1: 200, 16: 1100, 64: 1100}  # of the load `layers`, by batch size
+CONTEXTS = {1: 200, 16: 1100, 64: 1100}  # of the profiled steps, by batch size
 CROWDED_BYTES = 24 * GIB  # for a whole engine
 ENGINE_BYTES = 2.2 * GIB  # that a waiting engine holds beside its weights. A running one needs as much again
 CACHE_SHARES = {"auto": 1, "fp8": 1 / 2, "quantplug_int4": 1 / 3.3}  # of a 16-bit cache's bytes, at most
@@ -334,6 +336,9 @@ class Engine:
         batch = REQUESTS["requests"]
         self.random_requests(batch, PROMPT_TOKENS, 8)()  # a single run may be timed, so it must compile nothing
         yield f"{batch} requests, tokens/s", self.tokens_a_second(batch, PROMPT_TOKENS, ANSWER_TOKENS)
+        for size in (1, batch):
+            microseconds = graph_microseconds(self.trace(self.random_requests(size, CONTEXTS[size], 30)))
+            yield f"GPU ms for all layers, batch {size}", f"{microseconds / 1e3:.2f}"
 
     def long(self) -> Figures:
         batch = REQUESTS["long"]

@@ -1,3 +1,3 @@
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 TESTED_VLLM = ("0.35", "0.36")  # oldest first. The `vllm` extra in pyproject.toml names the same range

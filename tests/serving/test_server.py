@@ -2,11 +2,13 @@
 
 import json
 import re
+from functools import partial
 from statistics import fmean
 
 import pytest
 import torch
 from local_server import HAS_GPU, serve
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import quantplug
@@ -140,3 +142,29 @@ def test_stock_vllm_serves_what_quantize_writes(engines, dtype, options, tmp_pat
         means = [fmean(abs(own[place] - exact[place].item()) for place in own) for own in (served, control)]
         print(f"mean gaps, quantized and dense: {means}")  # They tell a misread file from one unlucky token.
     assert gap <= limit
+
+
+def check_weights(dense_file, model):
+    """Compare the weights that each projection multiplies by with the file's. Return how many were compared."""
+    stored = load_file(dense_file)
+    fused = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+    layers = {name: layer for name, layer in model.named_modules() if name.endswith("_proj")}
+    for name, layer in layers.items():
+        parent, _, leaf = name.rpartition(".")
+        expected = torch.cat([stored[f"{parent}.{part}.weight"] for part in fused.get(leaf, [leaf])])
+        identity = torch.eye(layer.input_size, dtype=torch.bfloat16, device="cuda")
+        used = layer.quant_method.apply(layer, identity).T.float().cpu()
+        torch.testing.assert_close(used, expected, rtol=2**-7, atol=0)  # the scale is rounded, and then the product
+    return len(layers)
+
+
+@pytest.mark.gpu
+def test_stock_vllm_has_the_files_weights_in_bfloat16(engines, tmp_path, monkeypatch):
+    """In that type, two correct engines differ by 0.1 or more in some logprob, so this looks at the weights."""
+    command("quantize", SMOLLM, folder := tmp_path / "model", "--format", "gptq")
+    dense = dequantized(folder)
+    dense.save_pretrained(tmp_path / "dense")
+    monkeypatch.setenv("VLLM_PLUGINS", "")
+    steps = [{"ask": partial(check_weights, tmp_path / "dense/model.safetensors")}]
+    (compared,) = engines.run(folder, [], steps, dtype="bfloat16", enforce_eager=True)
+    assert compared == 4 * dense.config.num_hidden_layers and "quantplug serves" not in engines.log
