@@ -33,7 +33,10 @@ Entry = dict[str, Any]
 ROOT = Path(__file__).resolve().parent.parent
 FILE = ROOT / "docs/figures.json"
 HEADLINE = {
-    "hybrid": "tokens.py --model Qwen3.5-27B --load requests --mtp",
+    "hybrid": (
+        "tokens.py --model Qwen3.5-27B --load requests --mtp"
+        " --sides quantplug-a8 quantplug-a8-stored fp8-head humming-head fp8"
+    ),
     "mixture": (
         "tokens.py --model Qwen3-30B-A3B --load requests --sides quantplug-a8 fp8-head humming-head fp8-head-triton"
     ),

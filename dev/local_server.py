@@ -32,7 +32,7 @@ OPTIONS = {
     "max_model_len": 256,
     "max_num_seqs": 16,
     "kv_cache_memory_bytes": 200_000_000,
-    "gpu_memory_utilization": 0.1,
+    "gpu_memory_utilization": 0.03,
 }
 CPU_OPTIONS = {"dtype": "float32", "enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
 

@@ -106,7 +106,8 @@ def stock_methods(step, folder):
     from vllm.model_executor.kernels.linear.mixed_precision.machete import MacheteLinearKernel
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    options, model, sides = tokens.parse([word for word in figures.HEADLINE[step].split()[1:] if word != "--mtp"])
+    arguments = [word for word in figures.HEADLINE[step].split()[1:] if word != "--mtp"]
+    options, model, sides = tokens.parse([*arguments, "--sides", "fp8-head"])
     write_checkpoint(folder, model.toy(), FP8.recipes, FP8.format)
     given = tokens.engine_options(sides["fp8-head"], model.toy(), options.load)
     with (
