@@ -156,6 +156,7 @@ SIDES_BY_LOAD = {
 REQUESTS = {"chat": 64, "requests": 16, "long": 64, "crowded": 256, "layers": 64}  # at once, by load
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS = 1024
+SHORT_PROMPT_TOKENS = 16  # so that only decoding is timed
 ANSWER_TOKENS = 256
 LONG_PROMPT_TOKENS = 4096
 LONG_ANSWER_TOKENS = 2048
@@ -319,13 +320,13 @@ class Engine:
         if list(counting()[0].outputs[0].token_ids) != expected and not accepts_anything:
             raise RuntimeError("The engine decodes the wrong tokens.")
         if load != "layers":
-            yield "Tokens/s, batch 1", f"{ANSWER_TOKENS / seconds(counting):.0f}"
+            yield "Tokens/s, batch 1", self.tokens_a_second(1, SHORT_PROMPT_TOKENS, ANSWER_TOKENS)
         yield from getattr(self, load)()
         yield "Loaded weights, GiB", self.logged(r"Model loading took (\S+) GiB")
 
     def chat(self) -> Figures:
         for batch in BATCHES[1:]:
-            yield f"Tokens/s, batch {batch}", self.tokens_a_second(batch, 16, ANSWER_TOKENS)
+            yield f"Tokens/s, batch {batch}", self.tokens_a_second(batch, SHORT_PROMPT_TOKENS, ANSWER_TOKENS)
         yield self.long_prompt()
         yield "Chat load, tokens/s", self.tokens_a_second(REQUESTS["chat"], PROMPT_TOKENS, ANSWER_TOKENS)
         for batch in (1, REQUESTS["chat"]):
@@ -339,6 +340,8 @@ class Engine:
         for size in (1, batch):
             microseconds = graph_microseconds(self.trace(self.random_requests(size, CONTEXTS[size], 30)))
             yield f"GPU ms for all layers, batch {size}", f"{microseconds / 1e3:.2f}"
+        kernels = self.trace(self.random_requests(1, SHORT_PROMPT_TOKENS, PROFILED_TOKENS))
+        yield "GPU busy at batch 1, %", f"{100 * busy_microseconds(kernels) / kernels[-1].end:.0f}"
 
     def long(self) -> Figures:
         batch = REQUESTS["long"]
