@@ -95,6 +95,13 @@ def fp8_activation_gap(model, ids, places):
     return largest_gap({place: rounded[place].item() for place in places}, logits_of(model, ids))
 
 
+def use_stock_vllm(monkeypatch):
+    """Have the test's engines start without our plugin."""
+    monkeypatch.setenv("VLLM_PLUGINS", "")
+    # Stock's W4A8 kernel packs its scales without waiting for vLLM's stream, which a busy GPU may delay.
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+
+
 @torch.no_grad()
 def logits_of(model, ids):
     return model(torch.tensor([ids])).logits[0]

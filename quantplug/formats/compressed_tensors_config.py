@@ -37,6 +37,8 @@ _CACHE_TARGET = re.compile(r"\b[kv]_proj\$?$")
 _OWN_KEY = "quantplug_activations"
 _STATIC_FP8: dict[str, Any] = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 W4A8 = Scheme(4, 128, ZeroPoint.SYMMETRIC)  # the only integers with which stock vLLM takes FP8 activations
+# Its op `cutlass_pack_scale_fp8` reads the scales without waiting for the stream that computes them.
+_W4A8_FAULT = "stock vLLM may load 4-bit weights for FP8 activations with wrong scales, if the GPU is busy"
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
     groups = []
     notes = set()
     matched = []
+    stock_vllm_fault = None
     ignored = keys.names("ignore") or ()
     rules = [Rule(Pattern(entry.removeprefix(_REGEX), "ignore"), None) for entry in ignored if entry.startswith(_REGEX)]
     own_activations = keys.sections(_OWN_KEY)
@@ -76,6 +79,8 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
         inputs = group.section("input_activations")
         number_type = "FP" if inputs.text("type") == "float" else "int"
         kind = f"{number_type}{inputs.whole('num_bits') or 8}"
+        if kind == "FP8" and settings.scheme == W4A8:
+            stock_vllm_fault = _W4A8_FAULT
         activations = None
         if name in own_activations:
             activations = _own_activations(own_activations[name])
@@ -108,6 +113,7 @@ def parse_config(keys: Keys) -> CompressedTensorsConfig:
         notes=tuple(sorted(notes)),
         fp8_cache=bool(keys.first("kv_cache_scheme")),
         matched_activations=tuple(dict.fromkeys(matched)),
+        stock_vllm_fault=stock_vllm_fault,
         by_name=by_name,
         by_class=by_class,
         groups=tuple(dict.fromkeys(groups)),

@@ -97,6 +97,15 @@ def test_llama4_is_claimed_where_stock_would_reorder_its_rows_by_halves():
     assert not claims("gptq_torch", GPTQ, LlamaConfig())
 
 
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [("int4-g128-sym-a8", ["quantplug"]), ("int4-g128-sym", []), ("int4-g64-sym-a8", []), ("fp8", [])],
+)
+def test_only_what_stock_would_run_on_its_w4a8_kernel_is_claimed(recipe, expected):
+    """On a busy GPU, that kernel's loader packs scales that are not yet computed."""
+    assert claimants(describe({"layer": quantize(torch.randn(128, 128), recipe)}, "compressed-tensors")) == expected
+
+
 def test_rules_that_change_nothing_for_stock_vllm_are_left_alone():
     assert claimants(GPTQ | {"dynamic": {"model.language_model.embed_tokens": {}}}) == []
     config, override = GPTQ | {"dynamic": {r"-:.*mlp\.gate.*": {}}}, GPTQTorchConfig.override_quantization_method

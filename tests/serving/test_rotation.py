@@ -11,7 +11,15 @@ from local_server import HAS_GPU
 from quantplug import dequantize_model, quantize_model, save_model
 from tests.checkpoints import write_lora
 from tests.children import ENVIRONMENT
-from tests.engines import LOGPROB_TOLERANCE, fp8_activation_gap, largest_gap, logits_of, rounding_gap, several_ranks
+from tests.engines import (
+    LOGPROB_TOLERANCE,
+    fp8_activation_gap,
+    largest_gap,
+    logits_of,
+    rounding_gap,
+    several_ranks,
+    use_stock_vllm,
+)
 from tests.support import gptqmodel_fixture, tiny_llama, tiny_model
 
 pytestmark = pytest.mark.engine
@@ -64,7 +72,7 @@ def test_stock_vllm_serves_a_calibrated_file_with_no_rotation(engines, recipe, f
     dtype = torch.bfloat16 if has_fp8 else torch.float16
     model = tiny_llama(hidden_size=256, intermediate_size=512, num_key_value_heads=2, initializer_range=0.04)
     twin = write_calibrated(model.to(dtype), tmp_path / "model", recipe, format)
-    monkeypatch.setenv("VLLM_PLUGINS", "")
+    use_stock_vllm(monkeypatch)
     (served,) = engines.run(tmp_path / "model", IDS, dtype=dtype, enforce_eager=True)
     inherent = rounding_gap(twin, IDS, served, dtype)
     if has_fp8:

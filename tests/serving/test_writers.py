@@ -9,7 +9,15 @@ from vllm.config import ModelConfig
 
 import quantplug
 from quantplug.methods import register
-from tests.engines import LOGPROB_TOLERANCE, fp8_activation_gap, largest_gap, logits_of, rounding_gap, several_ranks
+from tests.engines import (
+    LOGPROB_TOLERANCE,
+    fp8_activation_gap,
+    largest_gap,
+    logits_of,
+    rounding_gap,
+    several_ranks,
+    use_stock_vllm,
+)
 from tests.support import KEEP_16_BITS, WRITERS_FIXTURES, changed_fixture, tiny_llama, writers_fixture
 
 # Stock vLLM refuses these: their act-order, their zero-points, and the two formats.
@@ -79,7 +87,7 @@ def test_stock_vllm_serves_what_we_write(engines, recipe, tmp_path, monkeypatch)
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 2, "initializer_range": 0.04}
     model, ids = quantplug.quantize_model(tiny_llama(**sizes).bfloat16(), recipe), list(range(3, 200, 7))
     quantplug.save_model(model, tmp_path / "model", "compressed-tensors")
-    monkeypatch.setenv("VLLM_PLUGINS", "")
+    use_stock_vllm(monkeypatch)
     monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")  # it compiles for batches that this test never runs
     (served,) = engines.run(tmp_path / "model", ids, dtype="bfloat16", enforce_eager=True)
     dense = quantplug.dequantize_model(model).float()
