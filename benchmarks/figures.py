@@ -45,7 +45,6 @@ HEADLINE = {
 COMMANDS = {
     **HEADLINE,
     "serving": "tokens.py",
-    "serving-32b": "tokens.py --model Qwen3-32B --sides quantplug quantplug-a8 humming humming-a8 fp8",
     **{suite: f"gemm.py --suite {suite}" for suite in ("w4a8", "fp8", "int8", "floats")},
     "experts": "experts.py",
     "decode": "decode.py",

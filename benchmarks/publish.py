@@ -3,7 +3,7 @@
     python benchmarks/publish.py [RELEASE_CHECK_FILE]
 
 It fills all between `<!-- NAME -->` and `<!-- end -->`. Given a release check's file, it first copies the headline
-figures from there into figures.json. Until that has been done, the README has the figures of the chat load.
+figures from there into figures.json.
 """
 
 import argparse
@@ -22,25 +22,22 @@ PAGES = [figures.ROOT / "README.md", *sorted(figures.FILE.parent.glob("*.md"))]
 ONE_REQUEST = "Tokens/s, batch 1"
 FEW_REQUESTS = "16 requests, tokens/s"
 LONG_ANSWERS = "64 long answers, tokens/s"
+WEIGHTS = "Loaded weights, GiB"
 HEADLINE_ROWS = {  # the title, and the columns for one request and for many
     "hybrid": ("Qwen3.5-27B, with its MTP drafter", ONE_REQUEST, FEW_REQUESTS),
     "mixture": ("Qwen3-30B-A3B, a mixture of experts", ONE_REQUEST, FEW_REQUESTS),
-    "long-answers": ("Llama-3.1-8B, long answers", None, LONG_ANSWERS),
+    "long-answers": ("Llama-3.1-8B, long answers", ONE_REQUEST, LONG_ANSWERS),
 }
 HEADLINE_LEGEND = (
     "Each cell gives quantplug's tokens/s, those of the best stock setup measured, and their ratio, on random weights. "
     "quantplug has 4-bit weights, FP8 activations and an int8 head. Many requests are 16 of 1024 tokens in and 256 "
     "out, or for long answers 64 with 2048 out. There quantplug has its 4-bit KV cache, and stock vLLM an FP8 one."
 )
-CHAT_ROWS = ("quantplug, 4 bits, both options", "quantplug, 4 bits", "quantplug, FP8 weights")
-CHAT_COLUMNS = ("Chat load, tokens/s", "A 4096-token prompt, ms", ONE_REQUEST)
-WEIGHTS = "Loaded weights, GiB"
 COLUMNS = {  # that the manual shows of an entry's table
-    "serving": (*CHAT_COLUMNS, WEIGHTS),
-    "serving-32b": (*CHAT_COLUMNS, WEIGHTS),
-    "hybrid": (ONE_REQUEST, FEW_REQUESTS),
-    "mixture": (ONE_REQUEST, FEW_REQUESTS),
-    "long-answers": (LONG_ANSWERS, "Tokens in a GiB of cache"),
+    "serving": ("Chat load, tokens/s", "A 4096-token prompt, ms", ONE_REQUEST, WEIGHTS),
+    "hybrid": (ONE_REQUEST, FEW_REQUESTS, WEIGHTS),
+    "mixture": (ONE_REQUEST, FEW_REQUESTS, WEIGHTS),
+    "long-answers": (ONE_REQUEST, LONG_ANSWERS, "Tokens in a GiB of cache"),
     "decode": ("Decode tokens/s", "Model, GB"),
     "loading": ("File, GiB", "Seconds", "Peak reserved"),
     "calibration-time": ("Seconds", "Peak reserved"),
@@ -119,11 +116,11 @@ def source(entries: list[Entry]) -> str:
 
 
 def best_stock(sides: Cells, column: str) -> tuple[str, str]:
-    """Return the best stock side's name and figure in a column."""
+    """Return the best stock side's name and figure in a column of tokens/s."""
     stock = {name: row[column] for name, row in sides.items() if name.startswith("Stock") and row.get(column)}
     if not stock:
         raise SystemExit(f"No stock side has a figure for {column!r}.")
-    best = (min if column.endswith("ms") else max)(stock, key=lambda name: float(stock[name]))
+    best = max(stock, key=lambda name: float(stock[name]))
     return best.removeprefix("Stock "), stock[best]
 
 
@@ -141,21 +138,11 @@ def headline(entries: Entries) -> list[str]:
     rows = []
     for name, (title, *columns) in HEADLINE_ROWS.items():
         sides = cells(entries[name]["tables"][0])
-        rows.append([title, *(comparison(sides, column) if column else "" for column in columns)])
+        rows.append([title, *(comparison(sides, column) for column in columns)])
     own = [entries[name] for name in HEADLINE_ROWS]
     places = " and an ".join(distinct(map(origin, own)))
     legend = " ".join([HEADLINE_LEGEND, f"They ran on an {places}.", *absences(own)])
     return [markdown(["Shape", "One request", "Many requests"], rows), legend]
-
-
-def chat_headline(entry: Entry) -> list[str]:
-    """Return the paragraphs of the README's table, from the figures of the chat load."""
-    sides = cells(entry["tables"][0])
-    rows = [[name, *(rounded(sides[name][column]) for column in CHAT_COLUMNS)] for name in CHAT_ROWS if name in sides]
-    best = [best_stock(sides, column) for column in CHAT_COLUMNS]
-    rows.append(["The best stock setup measured", *(f"{rounded(figure)} ({name})" for name, figure in best)])
-    sentences = [f"This is Llama-3.1-8B's shape with random weights, on an {origin(entry)}.", entry.get("note")]
-    return [markdown(["", *CHAT_COLUMNS], rows), " ".join(distinct(sentences))]
 
 
 def excerpt(entries: Entries, name: str) -> list[str]:
@@ -183,11 +170,8 @@ def speedups(entries: Entries, name: str) -> list[str]:
 
 def paragraphs(entries: Entries, name: str) -> list[str]:
     """Return what belongs in the block of that name."""
-    is_checked = HEADLINE_ROWS.keys() <= entries.keys()
     if name == "headline":
-        return headline(entries) if is_checked else chat_headline(entries["serving"])
-    if name == "headline-sides" and not is_checked:
-        return ["These three benchmarks have not yet run on a GPU."]
+        return headline(entries)
     if name == "headline-sides":
         return [paragraph for each in HEADLINE_ROWS for paragraph in excerpt(entries, each)]
     if name == "machines":

@@ -194,7 +194,7 @@ def test_the_headline_is_made_from_the_release_checks_file(root, made_up):
     publish.main()
     readme = (root / "README.md").read_text()
     assert "MTP drafter | 440 against 220 (A): **2.0** | 2200 against 1800 (B): **1.3** |" in readme
-    assert "long answers |  | 10000 against 12000 (A): **0.81** |" in readme
+    assert "long answers | 440 against 220 (A): **2.0** | 10000 against 12000 (A): **0.81** |" in readme
     assert "Some GPU" in readme and "Stock C could not run." in readme
     assert "| Stock B | 110 | 1800 |" in (root / "performance.md").read_text()
     assert publish.filled(readme, figures.read(figures.FILE)) == readme
