@@ -20,8 +20,9 @@ from tests.engines import (
 )
 from tests.support import KEEP_16_BITS, WRITERS_FIXTURES, changed_fixture, tiny_llama, writers_fixture
 
-# Stock vLLM refuses these: their act-order, their zero-points, and the two formats.
+# Stock vLLM refuses these: their act-order, their zero-points, and the two formats. It may misload W4A8.
 CLAIMED = {
+    "ct_w4afp8_g128": "quantplug",
     "ct_w4a16_g32_actorder": "quantplug",
     "autoround_gptq_b2_g32_asym_zero0": "gptq_torch",
     "bitnet_bitlinear": "quantplug",
