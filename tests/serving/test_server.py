@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from statistics import fmean
 
 import pytest
 import torch
@@ -120,14 +121,27 @@ def test_real_model_with_compilation_and_graphs(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", ["", "--calibration self"])
-def test_stock_vllm_serves_what_quantize_writes(options, tmp_path):
+@pytest.mark.parametrize(("dtype", "options"), [("bfloat16", ""), ("float16", ""), ("float16", "--calibration self")])
+def test_stock_vllm_serves_what_quantize_writes(engines, dtype, options, tmp_path):
     command("quantize", SMOLLM, folder := tmp_path / "model", "--format", "gptq", *options.split())
     ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
-    with serve(folder, "--dtype", "float16", "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
+    with serve(folder, "--dtype", dtype, "--enforce-eager", log=tmp_path / "log", VLLM_PLUGINS="") as server:
         answer, served = server.ask("What is the capital of France?"), served_logprobs(server, ids)
+    dense = dequantized(folder)
+    gap = largest_gap(served, logits_of(dense, ids))
+    print(
+        f"answer: {answer!r}; largest logprob gap: {gap:.3f}", *re.findall(r"Using \w+ for \w+", server.log.read_text())
+    )
     assert "Paris" in answer and "quantplug serves" not in server.log.read_text()
-    assert largest_gap(served, logits_of(dequantized(folder), ids)) <= 0.1
+    limit = 0.1
+    if dtype == "bfloat16":  # what that type costs in this engine, with no quantization
+        dense.save_pretrained(tmp_path / "dense")
+        (control,) = engines.run(tmp_path / "dense", ids, dtype=dtype, enforce_eager=True, max_model_len=512)
+        limit = largest_gap(control, logits_of(dense, ids)) + LOGPROB_TOLERANCE
+        exact = logits_of(dense, ids).log_softmax(-1)
+        means = [fmean(abs(own[place] - exact[place].item()) for place in own) for own in (served, control)]
+        print(f"mean gaps, quantized and dense: {means}")  # They tell a misread file from one unlucky token.
+    assert gap <= limit
 
 
 def check_weights(dense_file, model):
@@ -146,7 +160,7 @@ def check_weights(dense_file, model):
 
 @pytest.mark.gpu
 def test_stock_vllm_serves_the_files_weights_in_bfloat16(engines, tmp_path, monkeypatch):
-    """In that type its largest logprob gap moves by 0.1 from run to run, so this looks at the weights themselves."""
+    """Check the weights themselves, since in that type the largest logprob gap moves by 0.1 from run to run."""
     command("quantize", SMOLLM, folder := tmp_path / "model", "--format", "gptq")
     dense = dequantized(folder)
     dense.save_pretrained(tmp_path / "dense")
