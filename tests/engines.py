@@ -95,6 +95,12 @@ def fp8_activation_gap(model, ids, places):
     return largest_gap({place: rounded[place].item() for place in places}, logits_of(model, ids))
 
 
+def inherent_gap(model, ids, places, dtype, has_fp8_activations):
+    """Return the logprob gap that an engine's number formats explain: `dtype`, and FP8 activations if it has them."""
+    gap = rounding_gap(model, ids, places, dtype)
+    return gap + fp8_activation_gap(model, ids, places) if has_fp8_activations else gap
+
+
 def use_stock_vllm(monkeypatch):
     """Have the test's engines start without our plugin."""
     monkeypatch.setenv("VLLM_PLUGINS", "")

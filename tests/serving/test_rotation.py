@@ -11,15 +11,7 @@ from local_server import HAS_GPU
 from quantplug import dequantize_model, quantize_model, save_model
 from tests.checkpoints import write_lora
 from tests.children import ENVIRONMENT
-from tests.engines import (
-    LOGPROB_TOLERANCE,
-    fp8_activation_gap,
-    largest_gap,
-    logits_of,
-    rounding_gap,
-    several_ranks,
-    use_stock_vllm,
-)
+from tests.engines import LOGPROB_TOLERANCE, inherent_gap, largest_gap, logits_of, several_ranks, use_stock_vllm
 from tests.support import gptqmodel_fixture, tiny_llama, tiny_model
 
 pytestmark = pytest.mark.engine
@@ -74,9 +66,7 @@ def test_stock_vllm_serves_a_calibrated_file_with_no_rotation(engines, recipe, f
     twin = write_calibrated(model.to(dtype), tmp_path / "model", recipe, format)
     use_stock_vllm(monkeypatch)
     (served,) = engines.run(tmp_path / "model", IDS, dtype=dtype, enforce_eager=True)
-    inherent = rounding_gap(twin, IDS, served, dtype)
-    if has_fp8:
-        inherent += fp8_activation_gap(twin, IDS, served)
+    inherent = inherent_gap(twin, IDS, served, dtype, has_fp8)
     assert largest_gap(served, logits_of(twin, IDS)) <= 2 * inherent
     assert "Kernel cuda" not in engines.log
 

@@ -9,15 +9,7 @@ from vllm.config import ModelConfig
 
 import quantplug
 from quantplug.methods import register
-from tests.engines import (
-    LOGPROB_TOLERANCE,
-    fp8_activation_gap,
-    largest_gap,
-    logits_of,
-    rounding_gap,
-    several_ranks,
-    use_stock_vllm,
-)
+from tests.engines import LOGPROB_TOLERANCE, inherent_gap, largest_gap, logits_of, several_ranks, use_stock_vllm
 from tests.support import KEEP_16_BITS, WRITERS_FIXTURES, changed_fixture, tiny_llama, writers_fixture
 
 # Stock vLLM refuses these: their act-order, their zero-points, and the two formats. It may misload W4A8.
@@ -92,8 +84,7 @@ def test_stock_vllm_serves_what_we_write(engines, recipe, tmp_path, monkeypatch)
     monkeypatch.setenv("VLLM_DEEP_GEMM_WARMUP", "skip")  # it compiles for batches that this test never runs
     (served,) = engines.run(tmp_path / "model", ids, dtype="bfloat16", enforce_eager=True)
     dense = quantplug.dequantize_model(model).float()
-    inherent = rounding_gap(dense, ids, served, torch.bfloat16)
-    if recipe in ("int4-g128-sym-a8", "fp8-block", "mxfp4"):  # the last by Humming's own choice
-        inherent += fp8_activation_gap(dense, ids, served)
+    has_fp8 = recipe in ("int4-g128-sym-a8", "fp8-block", "mxfp4")  # the last by Humming's own choice
+    inherent = inherent_gap(dense, ids, served, torch.bfloat16, has_fp8)
     assert largest_gap(served, logits_of(dense, ids)) <= 2 * inherent
     assert "quantplug" not in engines.log.replace(str(tmp_path), "").split()
