@@ -42,7 +42,7 @@ def isolated(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def gpu_memory_returned():
-    """Tests run side by side on one GPU, so none may keep what it no longer uses."""
+    """Free the GPU memory that a test has left cached, since tests run side by side on one GPU."""
     yield
     torch.cuda.empty_cache()
 

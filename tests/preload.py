@@ -5,6 +5,8 @@ import pickle
 from importlib import import_module
 from multiprocessing.context import ForkContext, ForkProcess
 
+from tests.collector import freeze_imports
+
 gc.disable()
 
 MODULES = [
@@ -43,7 +45,4 @@ for name in ("vllm.v1.executor.multiproc_executor", "vllm.v1.engine.utils"):
 # vLLM inspects a model's class in a new interpreter, to keep CUDA out of this one.
 import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda function: function()
 
-gc.freeze()
-gc.unfreeze = lambda: None  # an engine's shutdown would walk all that is imported, twice
-gc.set_threshold(100_000)
-gc.enable()
+freeze_imports()

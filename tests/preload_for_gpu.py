@@ -1,9 +1,11 @@
-"""As preload.py, for a machine with a GPU. Nothing here may start CUDA, which does not survive a fork."""
+"""Imports the slowest libraries before children.py forks, on a GPU. CUDA must not start: it cannot survive a fork."""
 
 import gc
 import os
 import sys
 from importlib import import_module
+
+from tests.collector import freeze_imports
 
 gc.disable()
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -21,7 +23,4 @@ MODULES = [
 for name in MODULES:
     import_module(name)
 
-gc.freeze()
-gc.unfreeze = lambda: None  # an engine's shutdown would walk all that is imported, twice
-gc.set_threshold(100_000)
-gc.enable()
+freeze_imports()
