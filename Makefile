@@ -46,7 +46,7 @@ sanitize: .venv/installed
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --report-api-errors no \
-	    --kernel-name 'regex=mma_gemm|^(gather|unpack|prologue|column_scales|sort_pairs|dispatch|gate|combine|write_tokens|attend_pages|merge_parts)' \
+	    --kernel-name 'regex=mma_gemm|^(gather|unpack|prologue|column_scales|top_experts|sort_pairs|dispatch|gate|combine|write_tokens|attend_pages|merge_parts)' \
 	    $(BIN)/python -m pytest -m gpu --cublas-in-float64 -k odd_shapes || exit; \
 	done
 

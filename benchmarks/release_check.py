@@ -43,7 +43,7 @@ def serving_tests(*names: str) -> Step:
 STEPS = {
     "kernels": Step("-m pytest tests/kernels -m gpu"),
     "kv-cache": serving_tests("test_kv_cache"),
-    "models": serving_tests("test_fusion", "test_drafters", "test_engine_serves_it"),
+    "models": serving_tests("test_fusion", "test_routers", "test_drafters", "test_engine_serves_it"),
     "formats": serving_tests("test_scaled", "test_arrangements", "test_handover", "test_stock_vllm_serves"),
     "soak": Step("dev/soak.py --seconds 60"),
     **{name: Step(f"benchmarks/{command}", figures.CODE) for name, command in figures.HEADLINE.items()},

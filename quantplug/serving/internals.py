@@ -127,6 +127,38 @@ def wrap_head_projection(logits_processor: Any, project: Callable[..., torch.Ten
     logits_processor._apply_head = partial(project, logits_processor._apply_head)
 
 
+def is_softmax_router(router: Any) -> bool:
+    """Return whether a mixture's router keeps the largest values of a softmax, with no bias, groups or scaling."""
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+
+    return type(router) is FusedTopKRouter and router.scoring_func == "softmax"
+
+
+def replace_top_k(router: Any, choose: Callable[..., tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Make a router get its weights and expert ids from `choose(logits, is_padding)`.
+
+    The router still records its choices for whoever asks. A monolithic method, which is the public way to get the
+    logits, would lose that and LoRA.
+    """
+    from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+
+    def compute_routing(_hidden_states: torch.Tensor, logits: torch.Tensor, *_: Any, **__: Any) -> Any:
+        return choose(logits, get_moe_padding_mask(len(logits)))
+
+    router._compute_routing = compute_routing
+
+
+def low_latency_gemm() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
+    """Return vLLM's kernel for `x @ weight.T` on a few tokens in bfloat16, or None if it cannot run here."""
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
+    from vllm.platforms import current_platform
+
+    has_gpu = current_platform.is_device_capability(90) or current_platform.is_device_capability_family(100)
+    if not (current_platform.is_cuda() and has_gpu and ll_bf16.is_available()):
+        return None
+    return partial(ll_bf16.ll_bf16_gemm, output_dtype=torch.bfloat16)
+
+
 def is_offloaded(parameter: torch.Tensor) -> bool:
     """Return whether `--cpu-offload-gb` has moved the parameter to the host."""
     return hasattr(parameter, _OFFLOADED)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from vllm.config import LoadConfig, VllmConfig
+from vllm.config import CompilationMode, LoadConfig, VllmConfig
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
     DefaultModelLoader,
@@ -29,6 +29,7 @@ from quantplug.serving.drafter import is_our_method, quantize_draft_heads, schem
 from quantplug.serving.files import config_reader
 from quantplug.serving.fusion import set_up_fusion
 from quantplug.serving.fusion.modules import FirstPass
+from quantplug.serving.fusion.routers import speed_up_routers
 from quantplug.serving.handover import checking_scales
 from quantplug.serving.model import ModelLoading, loading_of
 from quantplug.serving.options import Options, refuse_unsupported_flags
@@ -56,6 +57,9 @@ class QuantplugLoader(BaseModelLoader):
             model = build()
         if fuses_modules:
             FirstPass(model).attach()
+        is_compiled = vllm_config.compilation_config.mode != CompilationMode.NONE
+        if fuses_modules or (is_compiled and state.options.fuse is not False):
+            speed_up_routers(model, is_compiled)
         checks_dense_tensors = self.load_config.model_loader_extra_config.get("enable_weights_track") is not False
         ModelLoading(model, state, model_config, checks_dense_tensors).attach()
         if vllm_config.speculative_config is not None:

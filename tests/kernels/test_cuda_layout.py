@@ -31,6 +31,7 @@ from quantplug.kernels.cuda.gemm.tile_choice import (
     valid_tiles,
 )
 from quantplug.kernels.cuda.gemm.tiles import BatchMmaTile, WgmmaTile
+from quantplug.kernels.cuda.gemm.top_experts import ChoiceConfig, build_top_experts
 from quantplug.kernels.cuda.gemm.unpacking import build_unpack_rows, defines_for
 from quantplug.scheme import E8M0, FP8
 from tests.support import GPUS, H100, float_weight, grouped_down_columns, make_weight, weights
@@ -259,6 +260,7 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
         PrologueConfig(dtype, 512, False, None, False, True, to_int8=True),
     )
     others = [build_routing(torch.float16, gpu), *(build_prologue(config, config.norms, gpu) for config in configs)]
+    others.append(build_top_experts(ChoiceConfig(dtype, 100, 8, False), gpu))
     for bits, zero, warps in ((3, torch.uint8, 2), (4, dtype, 16)):
         others.append(column_scales.build(bits, (dtype, zero, dtype), warps, gpu))
     for quantizing in (

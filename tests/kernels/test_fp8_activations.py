@@ -10,8 +10,11 @@ from quantplug import OptionError, QuantExperts, QuantLinear, kernels, quantize
 from quantplug.kernels import Spec
 from quantplug.kernels.cuda.gemm import linear as launch
 from quantplug.kernels.cuda.gemm.layout import row_scales_for_8bit
+from quantplug.kernels.cuda.gemm.prologue import InputQuantization, run_prologue
 from quantplug.kernels.cuda.gemm.tile_choice import tiles_to_try
+from quantplug.kernels.cuda.runtime.device import gpu_of
 from quantplug.kernels.prologues import Gate, Norm
+from quantplug.packing import round_up
 from tests.kernels.test_fp8 import HALVES, check, fp8_weight, on_the_fp8_grid
 from tests.kernels.test_moe import inputs, make_experts, reference
 from tests.support import DEVICE, MAIN_KERNELS, TOLERANCE, assert_right, make_weight, relative_error
@@ -188,6 +191,20 @@ def test_odd_shapes_after_a_gate(kernel, kind, columns, dtype, always):
         gate[0, :2] = torch.tensor([-200, 200])
         y = torch.ops.quantplug.gated_matmul(gate, up, name, *arguments)
         assert_same_layer(y, layer((activation(gate.double()) * up).to(dtype)), kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("columns", "activation"), [(17408, "silu"), (21504, "gelu_tanh"), (24584, "silu")])
+def test_odd_shapes_of_wide_gates_on_many_tokens(columns, activation):
+    """Their threads hold five, six and four vectors. A token alone takes other blocks, and must get the same bits."""
+    gate, up = (3 * randn(300, 2 * columns, dtype=torch.bfloat16)).chunk(2, 1)
+    quantization = InputQuantization(round_up(columns, 128), None, False)
+    gpu = gpu_of(gate.device)
+    result = torch.empty_like(gate, memory_format=torch.contiguous_format)
+    codes, scales = run_prologue(gate, Gate(up, activation), None, quantization, gpu, step_out=result)
+    assert relative_error(result, Gate(up, activation)(gate)) <= TOLERANCE[torch.bfloat16]
+    last_codes, last_scale = run_prologue(gate[-1:], Gate(up[-1:], activation), None, quantization, gpu)
+    assert torch.equal(codes[-1:], last_codes) and torch.equal(scales[-1:], last_scale)
 
 
 @each_kernel

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from quantplug import kernels, quantize
+from quantplug.kernels.cuda.gemm.top_experts import top_experts
 from tests.support import DEVICE, relative_error
 
 triton = pytest.importorskip("triton")
@@ -32,6 +33,7 @@ def test_after_a_foreign_kernel_that_signals_early(recipe, tokens):
     for call in (
         lambda x: torch.ops.quantplug.matmul(x, *layer),
         lambda x: torch.ops.quantplug.norm_matmul(x, residual, norm_weight, 1e-5, 0.0, *layer)[0],
+        lambda x: top_experts(x, None, 8, True)[0],
     ):
         expected = call(source)
         for _ in range(3):

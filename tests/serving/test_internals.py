@@ -87,6 +87,29 @@ def test_norm_ops(name):
     assert {"x", "weight", "epsilon", "variance_size"} <= {argument.name for argument in op._schema.arguments}
 
 
+def test_only_a_plain_softmax_router_gets_another_top_k():
+    from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
+
+    others = {"scoring_func": "sigmoid"}, {"custom_routing_function": print}, {"e_score_correction_bias": torch.ones(4)}
+    assert not any(internals.is_softmax_router(create_fused_moe_router(2, 4, **each)) for each in others)
+    router = create_fused_moe_router(2, 4)
+    assert internals.is_softmax_router(router)
+    chosen = torch.ones(1, 2), torch.tensor([[3, 1]], dtype=torch.int32)
+    internals.replace_top_k(router, lambda logits, is_padding: chosen)
+    torch.testing.assert_close(router.select_experts(None, torch.zeros(1, 4)), chosen)
+
+
+def test_the_low_latency_gemm_takes_our_arguments(monkeypatch):
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
+    from vllm.platforms import current_platform
+
+    monkeypatch.setattr(type(current_platform), "is_cuda", lambda _: True)
+    monkeypatch.setattr(type(current_platform), "is_device_capability", lambda *_: True)
+    monkeypatch.setattr(ll_bf16, "is_available", lambda: True)
+    with pytest.raises(ValueError, match="must have device_type=cuda"):
+        internals.low_latency_gemm()(torch.ones(1, 8).bfloat16(), torch.ones(8, 8).bfloat16())
+
+
 @pytest.mark.parametrize(("load_format", "expected"), [("auto", "consolidated"), ("hf", "model")])
 def test_weight_files(load_format, expected, tmp_path, monkeypatch):
     for name in ("consolidated", "model"):

@@ -2,6 +2,7 @@
 
 One kernel then does the step, writes FP8 or act-order's permutation if the GEMM wants it, and lets the GEMM fetch its
 weights meanwhile. graph.py finds the steps in a compiled model, and modules.py in one that vLLM does not compile.
+routers.py speeds up the small steps that lie beside our GEMMs.
 """
 
 import logging

@@ -26,6 +26,7 @@ from quantplug.rotation import is_fusible
 
 _GATHER_THREADS = 512
 _GATHER_VECTORS = 4  # the most vectors that one thread gathers
+_MOST_GATE_VECTORS = 6  # With more, a thread's gate and up values would not fit in its 64 registers.
 
 # These mirror the argument structs in csrc/prologue.cu and csrc/gather.cu.
 _PrologueArguments = driver.structure(
@@ -59,6 +60,10 @@ class PrologueConfig(NamedTuple):
         if not needs_whole_row:
             return ceil_div(self.vectors, 256), 256, 1
         preferred = 1 if few_tokens else min(ceil_div(self.vectors, 256), 4)
+        is_plain_gate = not (self.norms or self.gathers or self.rotates)
+        if is_plain_gate and not few_tokens and self.vectors <= 512 * _MOST_GATE_VECTORS:
+            # With up to 512 threads, two blocks share a multiprocessor, so one computes while the other loads.
+            preferred = max(preferred, ceil_div(self.vectors, 512))
         thread_vectors = max(preferred, ceil_div(self.vectors, 1024))
         return 1, round_up(ceil_div(self.vectors, thread_vectors), 32), thread_vectors
 

@@ -5,7 +5,8 @@
 inline float gated(float x, float up, int activation) {
   if (activation == 0) return __fdividef(x, 1 + __expf(-x)) * up;
   if (activation == 1) return x / 2 * (1 + erff(x * 0.70710678f)) * up;
-  if (activation == 2) return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x))) * up;
+  // (1 + tanh(y)) / 2 is the sigmoid of 2y, which takes half the instructions.
+  if (activation == 2) return __fdividef(x, 1 + __expf(-1.59576912f * (x + 0.044715f * x * x * x))) * up;
   if (activation == 4) return x < 0 ? 0 : x * x;
   x = x > 7 ? 7 : x, up = up > 7 ? 7 : up < -7 ? -7 : up;  // unlike fminf, these keep a NaN
   return __fdividef(x, 1 + __expf(-1.702f * x)) * (up + 1);
