@@ -184,6 +184,7 @@ def assert_can_launch(tile, encoding, gpu):
         assert all(count % 8 == 0 and 24 <= count <= 255 for count in (launch, consumer, producer))
         assert producer <= launch <= consumer and consumer >= tile.tiles * (tile.tokens // 2 + 4 + 2 * encoding.bits)
         assert tile.tokens % 8 == 0 and tile.tokens <= 256 and tile.split <= 8
+        assert 16 * tile.block_height <= 256 or not encoding.is_row_major  # the sides of a TMA box
     elif isinstance(tile, BatchMmaTile):
         threads = 32 * tile.warps * tile.teams
         staged = 16 * tile.warps * tile.tiles * row_bytes + x_bytes
@@ -207,6 +208,13 @@ def test_every_offered_tile_can_serve(encoding, rows, steps, tokens, gpu):
             assert gpu.uses_hopper and rows % 8 == 0 and tile.ways <= steps
         else:
             assert tile.block_height <= shape.row_tiles
+
+
+@pytest.mark.parametrize("rows", [28672, 34816, 37888, 43008])
+@pytest.mark.parametrize(("tokens", "quantized_x"), [(16, False), (64, False), (64, True)])
+def test_the_gates_of_current_models_take_one_round_of_blocks(rows, tokens, quantized_x):
+    shape = Shape(Encoding(4, 128, torch.bfloat16, None, torch.bfloat16, quantized_x=quantized_x), rows, 40)
+    assert choose_tile(shape, tokens, H100).patches(tokens, shape.row_tiles) <= H100.multiprocessors
 
 
 @given(ENCODINGS, st.integers(1, 20_000), st.integers(1, 300), st.sampled_from(GPUS))
@@ -250,6 +258,9 @@ def test_kernels_compile_with_no_warning(gpu, caplog, tmp_path, monkeypatch):
     for each in (encoding, fp8, *FLOAT_ENCODINGS):
         offered = tiles_to_try(Shape(each, 6144, 32), 64, gpu)
         jobs += [(tile, each, gpu) for tile in offered if isinstance(tile, BatchMmaTile)][:1]
+    for each in (Encoding(4, 128, torch.bfloat16, None, torch.bfloat16), encoding):
+        for tokens in (48, 64, 80):  # On Hopper, these tiles have the fewest registers to spare.
+            jobs.append((choose_tile(Shape(each, 34816, 40), tokens, gpu), each, gpu))
     for each, gated in ((encoding, True), (fp8, False)):
         stack = Shape(replace(each, stacked=True), 1536, 16)
         tiles = [choose_stack_tile(stack, tokens, gpu) for tokens in stack_block_sizes(stack, gpu)[::-2]]

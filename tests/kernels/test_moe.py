@@ -76,7 +76,7 @@ def test_odd_shapes_of_every_kind(kernel, kind):
     dtype = torch.float16 if len(kind) % 2 else torch.bfloat16
     projections = make_experts(kind, dtype=dtype)
     layer = QuantExperts(*projections, dtype, kernel)
-    for tokens in (1, 4, 20, 50, 110, 700):
+    for tokens in (1, 4, 20, 50, 80, 110, 700):
         check(layer, projections, *inputs(tokens, 264, 6, dtype=dtype))
     for restored, experts in zip(layer.weights(4), projections, strict=True):
         assert torch.equal(restored.dequantize(), experts[4].dequantize())

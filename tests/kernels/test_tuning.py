@@ -42,6 +42,13 @@ def test_entry_outlives_a_change_in_the_estimates():
     assert tuned_tiles(SHAPE, H100) == {64: unlikely}
 
 
+def test_entry_outlives_a_change_in_the_built_in_choice():
+    tall = replace(SHAPE, rows=34816, steps=40)
+    released = {1: MmaTile(1, 1, 4, 7, True), 16: WgmmaTile(16, 3, 1, 1, 1, 4, False)}
+    save_tiles(tall, H100, released)
+    assert tuned_tiles(tall, H100) == released
+
+
 def test_saving_keeps_other_entries():
     other = replace(SHAPE, rows=512)
     tiles = tiles_to_try(SHAPE, 64, H100)

@@ -24,9 +24,9 @@ _LARGEST_BATCH_MMA_BATCH = 320
 _LARGEST_MMA_BATCH_BESIDE_WGMMA = 8
 _LARGEST_FP8_WEIGHT_BATCH = 256  # Past this, cuBLAS is faster, since it has nothing to unpack.
 _PAIR_BLOCK_TOKENS = 8  # as in csrc/pairs.cuh
-_BATCH_MMA_BLOCK_TOKENS = (32, 64)  # the blocks of a stack in which warps share `x`, where there is no `wgmma`
 
-_WGMMA_HEIGHTS = ((1, 1), (2, 1), (3, 1), (2, 2))  # as (warpgroups, row tiles per warp)
+_WGMMA_HEIGHTS = ((1, 1), (2, 1), (3, 1), (2, 2), (5, 1), (3, 2), (4, 2))  # as (warpgroups, row tiles per warp)
+_LARGEST_BIG_BLOCK_BATCH = 96  # Past this, the tiles with `has_big_blocks` lose as often as they win.
 # The share of multiprocessors that clusters of each size can fill: a cluster cannot span two GPCs.
 _CLUSTER_REACH = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.91}
 
@@ -99,7 +99,7 @@ def stack_block_sizes(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
         return (32, 64, 96) if gpu.batch_invariant else (8, 16, 32, 64, 96)
     if gpu.batch_invariant:
         return (32,)
-    return (8, 16, 32, 64) if _stack_batch_mma_tiles(shape, 64, gpu) else (8, 16, 32)
+    return (8, 16, 32, 48, 64) if _stack_batch_mma_tile(shape, 64, gpu) else (8, 16, 32)
 
 
 def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
@@ -121,10 +121,10 @@ def choose_stack_tile(shape: Shape, tokens: int, gpu: Gpu) -> Tile:
             for depth in (4, 3)
         )
         return next(tile for tile in options if tile.fits(encoding, gpu))
-    if tokens in _BATCH_MMA_BLOCK_TOKENS and not gpu.batch_invariant:
-        batch_tiles = _stack_batch_mma_tiles(shape, tokens, gpu)
-        if batch_tiles:
-            return batch_tiles[0]
+    if tokens > _PAIR_BLOCK_TOKENS and not gpu.batch_invariant:
+        batch_tile = _stack_batch_mma_tile(shape, tokens, gpu)
+        if batch_tile:
+            return batch_tile
     warps = next(warps for warps in (4, 2, 1) if 2 * warps <= shape.steps + 1)
     height = min(_mma_heights(shape, tokens)[-1], 4)
     mma_tile = _make_mma_tile(shape, tokens, gpu, height, warps, _resident_warps(tokens) // warps)
@@ -167,6 +167,9 @@ def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
             tile = _make_mma_tile(shape, tokens, gpu, height, warps, blocks_per_sm)
             if blocks_per_sm and tile.fits(shape.encoding, gpu):
                 tiles.append(tile)
+    if tokens == 1 and shape.encoding.zero_dtype is None:
+        smallest = _make_mma_tile(shape, tokens, gpu, height=1, warps=4, blocks_per_sm=7)
+        tiles.append(_with_resident_blocks(smallest, shape.encoding, gpu))
     if shape.encoding.code is Code.E4M3:  # FP8's steps are short, so plain copies can beat the copy engine.
         tiles += [replace(tile, bulk=False) for tile in tiles if isinstance(tile, MmaTile)]
     tiles += _batch_mma_tiles(shape, tokens, gpu)
@@ -249,10 +252,17 @@ def _choose_mma_sizes(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, in
             return height, warps // blocks_per_sm, blocks_per_sm
     # One token costs nothing to read again, so many small blocks keep the memory busiest. They leave no
     # registers for zero-points.
-    if tokens == 1 and shape.encoding.zero_dtype is None:
-        small_heights = _mma_heights(shape, tokens, registers=20)
-        lowest = next((height for height in small_heights if waves(height, 7) == 1), 1)
-        return lowest, 4, 7
+    takes_small_blocks = tokens == 1 and shape.encoding.zero_dtype is None
+    if takes_small_blocks:
+        for height in _mma_heights(shape, tokens, registers=20):
+            if waves(height, 7) == 1:
+                return height, 4, 7
+    if tokens <= 8 and shape.encoding.bits >= 4:  # Narrower codes take longer to unpack than to read.
+        for height in heights:
+            if waves(height, 4) == 1:
+                return height, 4, 4
+    if takes_small_blocks:
+        return 1, 4, 7
     cheapest = min(heights, key=lambda height: waves(height, 2) * (height + 0.5 * ceil_div(tokens, 8)))
     return cheapest, warps // 2, 2
 
@@ -263,40 +273,34 @@ def _batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
         return []
 
     def nanoseconds(tile: BatchMmaTile) -> float:
+        """Estimate the tile's time. The constants are fitted to timings on an H100, within 5%."""
         waves = ceil_div(prod(tile.grid(tokens, shape.row_tiles, gpu)), gpu.multiprocessors)
-        return waves * _batch_mma_nanoseconds(tile, shape)
+        step = tile.block_height * (0.83 * tile.tokens + 22) + 0.45 * tile.warps * tile.tokens
+        return waves * (shape.steps * step + 0.6 * tile.block_height * tile.tokens + 2200)
 
-    block_sizes = [size for size in (32, 48, 64) if size <= tokens]
-    return sorted(_fitting_batch_mma_tiles(shape, block_sizes, gpu), key=nanoseconds)
-
-
-def _stack_batch_mma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[BatchMmaTile]:
-    """Return the tiles for a stack's blocks of this size, the likely fastest first. The experts fill all waves."""
-
-    def nanoseconds(tile: BatchMmaTile) -> float:
-        return ceil_div(shape.row_tiles, tile.block_height) * _batch_mma_nanoseconds(tile, shape)
-
-    return sorted(_fitting_batch_mma_tiles(shape, [tokens], gpu), key=nanoseconds)
-
-
-def _fitting_batch_mma_tiles(shape: Shape, block_sizes: Sequence[int], gpu: Gpu) -> list[BatchMmaTile]:
-    """Return every `BatchMmaTile` of these block sizes that the shape fills, each with the deepest ring that fits."""
     fitting = []
-    for block_tokens, height, warps in product(block_sizes, (2, 3, 4), (2, 4, 8)):
-        if height * warps > shape.row_tiles:
+    for block_tokens, height, warps in product((32, 48, 64), (2, 3, 4), (2, 4, 8)):
+        if block_tokens > tokens or height * warps > shape.row_tiles:
             continue
         for depth in (4, 3, 2):
             tile = BatchMmaTile(block_tokens, height, warps, teams=8 // warps, depth=depth)
             if tile.fits(shape.encoding, gpu):
                 fitting.append(tile)
                 break
-    return fitting
+    return sorted(fitting, key=nanoseconds)
 
 
-def _batch_mma_nanoseconds(tile: BatchMmaTile, shape: Shape) -> float:
-    """Estimate the time of one block. The constants are fitted to timings on an H100, within 5%."""
-    step = tile.block_height * (0.83 * tile.tokens + 22) + 0.45 * tile.warps * tile.tokens
-    return shape.steps * step + 0.6 * tile.block_height * tile.tokens + 2200
+def _stack_batch_mma_tile(shape: Shape, tokens: int, gpu: Gpu) -> BatchMmaTile | None:
+    """Return the tallest `BatchMmaTile` of which a multiprocessor holds two blocks, or None if there is none.
+
+    An expert has few steps, so a lone block would spend much of its time on starting and on storing its sums.
+    """
+    for height in (4, 3, 2):
+        tile = BatchMmaTile(tokens, height, warps=4, teams=1, depth=2)
+        holds_two = gpu.resident_blocks(tile.shared_bytes(shape.encoding)) >= 2
+        if holds_two and tile.block_height <= shape.row_tiles and tile.fits(shape.encoding, gpu):
+            return tile
+    return None
 
 
 def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
@@ -308,6 +312,8 @@ def _wgmma_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[WgmmaTile]:
     def is_sensible(tile: WgmmaTile) -> bool:
         """Return whether the tile's tokens suit the batch, and any split-K fits one wave with 2 steps a team."""
         if not min(tokens // 4, 128) <= tile.tokens <= max(tokens, 16):
+            return False
+        if tile.has_big_blocks and tokens > _LARGEST_BIG_BLOCK_BATCH:
             return False
         blocks = tile.patches(tokens, shape.row_tiles) * tile.split
         one_wave = blocks <= gpu.multiprocessors * _CLUSTER_REACH[tile.split]
@@ -322,7 +328,7 @@ def _fitting_wgmma_tiles(encoding: Encoding, gpu: Gpu) -> list[WgmmaTile]:
     """Return every `WgmmaTile` that fits on the GPU, each with the best use of shared memory that does."""
     fitting = []
     for tokens, (warpgroups, height), split, teams in product(_WGMMA_TOKENS, _WGMMA_HEIGHTS, _CLUSTER_REACH, (1, 2, 3)):
-        if warpgroups * teams > 3:
+        if teams > 1 and warpgroups * teams > 4:
             continue
         has_split_k = split * teams > 1
         memory_plans = [(4, has_split_k), (4, False), (3, False)]

@@ -161,6 +161,14 @@ class WgmmaTile:
         """Return the row tiles of a block."""
         return 4 * self.warpgroups * self.tiles
 
+    @property
+    def has_big_blocks(self) -> bool:
+        """Return whether a block has over 256 rows, or over three consumer warpgroups.
+
+        Such blocks cover a tall layer in one round, and hide more of the latency of unpacking.
+        """
+        return self.block_height * TILE_ROWS > 256 or self.teams * self.warpgroups > 3
+
     def registers(self) -> tuple[int, int] | None:
         """Return a thread's registers at launch, and a consumer's once the producers have given up theirs.
 
@@ -192,6 +200,8 @@ class WgmmaTile:
 
     def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
         """Return whether a block fits in registers and in shared memory."""
+        if self.has_big_blocks and encoding.is_row_major:  # Such codes come in one TMA box, of at most 256 rows.
+            return False
         return self.registers() is not None and self.shared_bytes(encoding) <= gpu.shared_bytes_of_block()
 
     def patches(self, tokens: int, row_tiles: int) -> int:

@@ -230,7 +230,9 @@ struct Consumer {
       wgmma_commit();
       release(previous_slot);  // `rescale_to` has waited for its products
 #else
-      constexpr int BATCH = FP8_X ? 1 : 2;  // fragments unpacked while the last ones multiply
+      // The fragments unpacked while the last ones multiply. With too few registers, the compiler serializes `wgmma`.
+      constexpr bool HAS_ROOM_FOR_TWO = CONSUMER_REGISTERS - TILES * TOKENS / 2 >= 30 * (TILES + 1);
+      constexpr int BATCH = !FP8_X && HAS_ROOM_FOR_TWO ? 2 : 1;
 #pragma unroll
       for (int first = 0; first < FRAGMENTS; first += BATCH) {
         u32 a[BATCH][TILES][4];
