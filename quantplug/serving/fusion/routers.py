@@ -41,6 +41,7 @@ def speed_up_routers(model: nn.Module, is_compiled: bool) -> None:
 
 
 def _has_our_experts(module: nn.Module) -> bool:
+    """Return whether the module is a mixture's block whose experts quantplug serves."""
     return isinstance(module, MoERunner) and isinstance(module.routed_experts.quant_method, QuantplugMoEMethod)
 
 

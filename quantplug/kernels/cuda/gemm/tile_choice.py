@@ -167,7 +167,7 @@ def valid_tiles(shape: Shape, tokens: int, gpu: Gpu) -> list[Tile | None]:
             tile = _make_mma_tile(shape, tokens, gpu, height, warps, blocks_per_sm)
             if blocks_per_sm and tile.fits(shape.encoding, gpu):
                 tiles.append(tile)
-    if tokens == 1 and shape.encoding.zero_dtype is None:
+    if tokens == 1 and shape.encoding.zero_dtype is None:  # Stored files name it where it is no longer built in.
         smallest = _make_mma_tile(shape, tokens, gpu, height=1, warps=4, blocks_per_sm=7)
         tiles.append(_with_resident_blocks(smallest, shape.encoding, gpu))
     if shape.encoding.code is Code.E4M3:  # FP8's steps are short, so plain copies can beat the copy engine.
@@ -247,20 +247,17 @@ def _choose_mma_sizes(shape: Shape, tokens: int, gpu: Gpu) -> tuple[int, int, in
                 return height, 8, 2
         return max(heights[-1] // 2, 1), 4, 4
     occupancies = (1, 2) if shape.steps > warps // 2 else (2,)
-    for blocks_per_sm, height in product(occupancies, heights):
-        if waves(height, blocks_per_sm) == 1:
-            return height, warps // blocks_per_sm, blocks_per_sm
+    candidates = [(height, warps // blocks, blocks) for blocks, height in product(occupancies, heights)]
     # One token costs nothing to read again, so many small blocks keep the memory busiest. They leave no
     # registers for zero-points.
     takes_small_blocks = tokens == 1 and shape.encoding.zero_dtype is None
     if takes_small_blocks:
-        for height in _mma_heights(shape, tokens, registers=20):
-            if waves(height, 7) == 1:
-                return height, 4, 7
+        candidates += [(height, 4, 7) for height in _mma_heights(shape, tokens, registers=20)]
     if tokens <= 8 and shape.encoding.bits >= 4:  # Narrower codes take longer to unpack than to read.
-        for height in heights:
-            if waves(height, 4) == 1:
-                return height, 4, 4
+        candidates += [(height, 4, 4) for height in heights]
+    for height, block_warps, blocks_per_sm in candidates:
+        if waves(height, blocks_per_sm) == 1:
+            return height, block_warps, blocks_per_sm
     if takes_small_blocks:
         return 1, 4, 7
     cheapest = min(heights, key=lambda height: waves(height, 2) * (height + 0.5 * ceil_div(tokens, 8)))

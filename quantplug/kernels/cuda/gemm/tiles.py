@@ -199,8 +199,9 @@ class WgmmaTile:
         return ring_and_inbox + staging + barriers
 
     def fits(self, encoding: Encoding, gpu: Gpu) -> bool:
-        """Return whether a block fits in registers and in shared memory."""
-        if self.has_big_blocks and encoding.is_row_major:  # Such codes come in one TMA box, of at most 256 rows.
+        """Return whether a block can read the codes, and fits in registers and in shared memory."""
+        # FP8 codes come in one TMA box, of at most 256 rows. More warpgroups were not timed with them.
+        if self.has_big_blocks and encoding.is_row_major:
             return False
         return self.registers() is not None and self.shared_bytes(encoding) <= gpu.shared_bytes_of_block()
 
