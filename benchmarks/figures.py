@@ -1,10 +1,10 @@
-"""Reruns the published GPU figures, and writes them to a file with the hardware, the versions and the code's state.
+"""Reruns the manual's GPU tables, and writes them to a file with the hardware, the versions and the code's state.
 
     python benchmarks/figures.py [NAME ...] [--text TEXT] [--out FILE]
 
 With no NAME it runs all. Each result replaces its entry as soon as it is there, and the other entries stay. If one side
 of a benchmark fails, the entry has the other sides, and names that one. publish.py makes the docs' tables from the
-file. docs/performance.md names the text.
+file. docs/performance.md names the text. The headline's tables come from release_check.py.
 """
 
 import argparse
@@ -32,25 +32,12 @@ Entry = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parent.parent
 FILE = ROOT / "docs/figures.json"
-HEADLINE = {
-    "hybrid": (
-        "tokens.py --model Qwen3.5-27B --load requests --mtp"
-        " --sides quantplug-a8 quantplug-a8-stored fp8-head humming-head fp8"
-    ),
-    "mixture": (
-        "tokens.py --model Qwen3-30B-A3B --load requests --sides quantplug-a8 fp8-head humming-head fp8-head-triton"
-    ),
-    "long-answers": "tokens.py --load long --sides quantplug-a8-kv4 fp8-kv8 fp8-head-kv8",
-}
 COMMANDS = {
-    **HEADLINE,
-    "serving": "tokens.py",
-    **{suite: f"gemm.py --suite {suite}" for suite in ("w4a8", "fp8", "int8", "floats")},
+    "serving": "tokens.py --sides quantplug quantplug-a8 quantplug-fp8 gptq fp8",
+    "gemms": "gemm.py --suite w4a8 fp8 floats int8",
     "experts": "experts.py",
     "decode": "decode.py",
-    "loading": "loading.py",
     "options": "options.py TEXT",
-    "calibration-time": "calibration_time.py --layers 4",
 }
 CODE = ("quantplug", "benchmarks")  # the folders on which a figure depends
 PACKAGES = ("torch", "vllm", "transformers", "humming-kernels", "flashinfer-python", "torchao", "fbgemm-gpu-genai")

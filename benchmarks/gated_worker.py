@@ -1,19 +1,9 @@
 """The vLLM worker of tokens.py. It loads, and later takes its KV cache, only when told: several share the GPU."""
 
-import os
-import time
-from pathlib import Path
-
 import torch
+from gates import wait_for
 from torch.profiler import ProfilerActivity, profile
 from vllm.v1.worker.gpu_worker import Worker
-
-
-def wait_for(signal):
-    gate = Path(os.environ["BENCHMARK_GATE"])
-    (gate / f"awaits-{signal}").touch()
-    while not (gate / signal).exists():
-        time.sleep(0.1)
 
 
 class GatedWorker(Worker):

@@ -39,31 +39,28 @@ COLUMNS = {  # that the manual shows of an entry's table
     "mixture": (ONE_REQUEST, FEW_REQUESTS, WEIGHTS),
     "long-answers": (ONE_REQUEST, LONG_ANSWERS, "Tokens in a GiB of cache"),
     "decode": ("Decode tokens/s", "Model, GB"),
-    "loading": ("File, GiB", "Seconds", "Peak reserved"),
-    "calibration-time": ("Seconds", "Peak reserved"),
     "options": ("Perplexity", "KL divergence"),
 }
-ROWS = {"loading": ("GPTQ file", "compressed-tensors, `fp8`", "Dense file, quantized to `int4-g64-hqq`")}
 DIGITS = {"options": 3}  # times vary between runs, and so get only two
 SPEEDUP = "**speed over the best peer**"
-SPEEDUPS = {  # the batch sizes, and for each row its entry, table and row there
+SPEEDUPS = {  # an entry's batch sizes, and for each row a part of its table's caption and its row there
     "gemms": (
         ("1", "32", "256", "4096"),
         {
-            "4 bits, FP8 activations": ("w4a8", 0, SPEEDUP),
-            "FP8 by row": ("fp8", 0, SPEEDUP),
-            "FP8 by block": ("floats", 2, SPEEDUP),
-            "W8A8 in int8": ("int8", 0, SPEEDUP),
-            "NVFP4": ("floats", 0, SPEEDUP),
-            "MXFP4": ("floats", 1, SPEEDUP),
-            "MXFP4, FP8 activations": ("floats", 1, "**the same, with FP8 activations**"),
+            "4 bits, FP8 activations": ("W4A8", SPEEDUP),
+            "FP8 by row": ("FP8, back to back", SPEEDUP),
+            "FP8 by block": ("fp8-block", SPEEDUP),
+            "W8A8 in int8": ("W8A8", SPEEDUP),
+            "NVFP4": ("nvfp4", SPEEDUP),
+            "MXFP4": ("mxfp4", SPEEDUP),
+            "MXFP4, FP8 activations": ("mxfp4", "**the same, with FP8 activations**"),
         },
     ),
     "experts": (
         ("1", "16", "256", "4096"),
         {
-            "gpt-oss-20b, MXFP4": ("experts", 0, SPEEDUP),
-            "Qwen3-30B-A3B, FP8 by block": ("experts", 1, SPEEDUP),
+            "gpt-oss-20b, MXFP4": ("gpt-oss-20b", SPEEDUP),
+            "Qwen3-30B-A3B, FP8 by block": ("Qwen3-30B-A3B,", SPEEDUP),
         },
     ),
 }
@@ -105,14 +102,9 @@ def absences(entries: Iterable[Entry]) -> list[str]:
     return distinct(f"{name} could not run." for entry in entries for name in entry.get("absent", ()))
 
 
-def source(entries: list[Entry]) -> str:
-    """Return the line under a table: its commands, where they ran, and which sides could not."""
-    commands = distinct(entry["command"] for entry in entries)
-    stems = distinct(command.rpartition(" ")[0] for command in commands)
-    if len(commands) > 1 and len(stems) == 1:  # they differ only in their suite
-        commands = [" ".join([*stems, *(command.rpartition(" ")[2] for command in commands)])]
-    places = " and an ".join(distinct(map(origin, entries)))
-    return " ".join([f"`{'`, `'.join(commands)}`, on an {places}.", *absences(entries)])
+def source(entry: Entry) -> str:
+    """Return the line under a table: its command, where it ran, and which sides could not."""
+    return " ".join([f"`{entry['command']}`, on an {origin(entry)}.", *absences([entry])])
 
 
 def best_stock(sides: Cells, column: str) -> tuple[str, str]:
@@ -146,26 +138,26 @@ def headline(entries: Entries) -> list[str]:
 
 
 def excerpt(entries: Entries, name: str) -> list[str]:
-    """Return the paragraphs that show the chosen rows and columns of an entry's table."""
+    """Return the paragraphs that show the chosen columns of an entry's table."""
     entry = entries[name]
     table = entry["tables"][0]
     rows = [
         [title, *(rounded(row.get(column, ""), DIGITS.get(name, 2)) for column in COLUMNS[name])]
         for title, row in cells(table).items()
-        if name not in ROWS or title in ROWS[name]
     ]
     header = [table[0].split("|")[1].strip(), *COLUMNS[name]]
-    return [markdown(header, rows), " ".join(distinct([source([entry]), entry.get("note")]))]
+    return [markdown(header, rows), source(entry)]
 
 
 def speedups(entries: Entries, name: str) -> list[str]:
     """Return the paragraphs of a table that gathers the speed over the best peer from several others."""
     batches, places = SPEEDUPS[name]
     rows = []
-    for title, (key, index, row) in places.items():
-        ratios = cells(entries[key]["tables"][index])[row]
+    for title, (caption, row) in places.items():
+        (table,) = (table for table in entries[name]["tables"] if caption in table[0])
+        ratios = cells(table)[row]
         rows.append([title, *(rounded(ratios[batch]) for batch in batches)])
-    return [markdown(["Tokens", *batches], rows), source([entries[key] for key, _, _ in places.values()])]
+    return [markdown(["Tokens", *batches], rows), source(entries[name])]
 
 
 def paragraphs(entries: Entries, name: str) -> list[str]:

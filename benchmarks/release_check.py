@@ -35,18 +35,21 @@ class Step(NamedTuple):
     code: tuple[str, ...] = TESTED_CODE  # the folders on which its result depends
 
 
-def serving_tests(*names: str) -> Step:
-    """Return a step that runs the tests in tests/serving whose file or function has one of these names."""
-    return Step(f"-m pytest tests/serving -k '{' or '.join(names)}'")
-
-
+HEADLINE = {
+    "hybrid": (
+        "tokens.py --model Qwen3.5-27B --load requests --mtp"
+        " --sides quantplug-a8 quantplug-a8-stored fp8-head humming-head"
+    ),
+    "mixture": (
+        "tokens.py --model Qwen3-30B-A3B --load requests --sides quantplug-a8 fp8-head humming-head fp8-head-triton"
+    ),
+    "long-answers": "tokens.py --load long --sides quantplug-a8-kv4 fp8-head-kv8 humming-head-kv8",
+}
 STEPS = {
     "kernels": Step("-m pytest tests/kernels -m gpu"),
-    "kv-cache": serving_tests("test_kv_cache"),
-    "models": serving_tests("test_fusion", "test_routers", "test_drafters", "test_engine_serves_it"),
-    "formats": serving_tests("test_scaled", "test_arrangements", "test_handover", "test_stock_vllm_serves"),
+    "engines": Step("-m pytest @tests/release.txt"),  # in this order, since its first test compiles for minutes
     "soak": Step("dev/soak.py --seconds 60"),
-    **{name: Step(f"benchmarks/{command}", figures.CODE) for name, command in figures.HEADLINE.items()},
+    **{name: Step(f"benchmarks/{command}", figures.CODE) for name, command in HEADLINE.items()},
 }
 PASSED = "passed"
 FAILED = "failed"
@@ -74,7 +77,8 @@ def pytest_options(report: Path) -> list[str]:
     """Return the options that run as many tests at once as the machine has room for, and report them in a file."""
     memory = min(torch.cuda.get_device_properties(0).total_memory, psutil.virtual_memory().total)
     workers = min(MAX_WORKERS, len(os.sched_getaffinity(0)), memory // WORKER_BYTES)
-    parallel = ["--numprocesses", str(workers), "--dist", "worksteal"] if workers > 1 else []
+    in_order = ["--dist", "load", "--maxschedchunk", "1"]
+    parallel = ["--numprocesses", str(workers), *in_order] if workers > 1 else []
     return ["--verbose", "--tb=short", f"--junitxml={report}", *parallel]
 
 

@@ -30,10 +30,12 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from gates import wait_for
 from report import markdown
 from shapes import SHAPES, Shape, reference_logprobs, write_checkpoint
 
@@ -135,6 +137,7 @@ SIDES = {
     "gptq": Side("Stock GPTQ", INT4),
     "humming": HUMMING,
     "humming-head": with_head(HUMMING),
+    "humming-head-kv8": with_cache(with_head(HUMMING), "fp8"),
     "humming-a8": HUMMING_A8,
     "humming-a8-head": with_head(HUMMING_A8),
     "fp8": STOCK_FP8,
@@ -272,6 +275,7 @@ class Engine:
     def __init__(self, folder: Path, model: Shape, options: dict[str, Any], gate: Path, log: Path):
         from vllm import LLM
 
+        wait_for("files")
         self.model = model
         self.options = options
         self.log = log
@@ -399,7 +403,7 @@ def measure(side: Side, model: Shape, load: str, options: dict[str, Any], folder
             result["figures"][label] = figure
             (gate / "result.json").write_text(json.dumps(result))
     finally:
-        engine.llm.llm_engine.engine_core.shutdown()
+        engine.llm.llm_engine.engine_core.shutdown(timeout=0)  # it has nothing to save
 
 
 def sides_that_fit(sides: dict[str, Side], model: Shape, load: str, work: Path) -> dict[str, Side]:
@@ -446,11 +450,41 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def run_sides(sides: dict[str, Side], model: Shape, load: str, work: Path, logs: Path) -> Iterator[tuple[str, int]]:
-    """Run each side's engine, and yield its name and exit status.
+def write_files(sides: dict[str, Side], model: Shape, work: Path) -> None:
+    """Write each checkpoint that the sides need, and tell each side's engine as soon as its own is there."""
+    for name, side in sides.items():
+        folder = work / "models" / side.files.format
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            write_checkpoint(folder, model, side.files.recipes, side.files.format)
+            free_memory()
+            print(f"Wrote the {side.files.format} files.", flush=True)
+        (work / name / "files").touch()
 
-    All import at once, a group loads and compiles at once, and its engines take turns.
-    """
+
+def take_turns(engines: dict[str, BaseProcess], group: list[str], work: Path) -> Iterator[tuple[str, int]]:
+    """Have a group's engines load at once and then run in turn, and yield each one's name and exit status."""
+    for name in group:
+        (work / name / "load").touch()
+    for name, engine in engines.items():  # nothing may be busy beside a timing
+        while engine.is_alive() and not (work / name / ("awaits-go" if name in group else "awaits-load")).exists():
+            time.sleep(0.2)
+    for name in group:
+        (work / name / "go").touch()
+        engines[name].join()
+        yield name, engines[name].exitcode
+
+
+def kill(engine: BaseProcess) -> None:
+    """End an engine's process, and those that it started."""
+    from vllm.utils.system_utils import kill_process_tree
+
+    kill_process_tree(engine.pid)
+    engine.join()
+
+
+def run_sides(sides: dict[str, Side], model: Shape, load: str, work: Path, logs: Path) -> Iterator[tuple[str, int]]:
+    """Run each side's engine, and yield its name and exit status. They all import while the files are written."""
     groups = groups_that_fit(sides, model, load)
     engines = {}
     for name, side in sides.items():
@@ -459,24 +493,16 @@ def run_sides(sides: dict[str, Side], model: Shape, load: str, work: Path, logs:
         if name in groups[0]:
             (gate / "load").touch()
         folder = work / "models" / side.files.format
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            write_checkpoint(folder, model, side.files.recipes, side.files.format)
-            free_memory()
-            print(f"Wrote the {side.files.format} files.", flush=True)
         arguments = side, model, load, engine_options(side, model, load), folder, gate, logs / f"{name}.log"
         engines[name] = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
         engines[name].start()
-    for group in groups:
-        for name in group:
-            (work / name / "load").touch()
-        for name, engine in engines.items():  # nothing may be busy beside a timing
-            while engine.is_alive() and not (work / name / ("awaits-go" if name in group else "awaits-load")).exists():
-                time.sleep(0.2)
-        for name in group:
-            (work / name / "go").touch()
-            engines[name].join()
-            yield name, engines[name].exitcode
+    try:
+        write_files(sides, model, work)
+        for group in groups:
+            yield from take_turns(engines, group, work)
+    finally:  # after an error here, they would wait for ever
+        for engine in filter(BaseProcess.is_alive, engines.values()):
+            kill(engine)
 
 
 def report_failure(side: Side, log: str) -> None:

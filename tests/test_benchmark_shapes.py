@@ -1,14 +1,18 @@
 """The models of benchmarks/tokens.py, at toy sizes: vLLM loads their files, which mean what the reference computes."""
 
 import json
+import multiprocessing
+import os
 from unittest import mock
 
 import architectures
 import figures
 import pytest
+import release_check
 import stock_loading
 import tokens
 import torch
+from gates import wait_for
 from local_server import HAS_GPU
 from safetensors.torch import load_file, save_file
 from shapes import SHAPES, reference_logprobs, write_checkpoint
@@ -69,12 +73,44 @@ def test_a_layers_time_is_that_of_the_median_step():
 def test_a_small_gpu_gets_the_sides_that_fit_and_hears_of_the_others(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (23 * 2**30, 24 * 2**30))
     monkeypatch.setattr(tokens.shutil, "disk_usage", lambda _: mock.Mock(free=2**40))
-    options, model, sides = tokens.parse(figures.HEADLINE["long-answers"].split()[1:])
+    options, model, sides = tokens.parse(release_check.HEADLINE["long-answers"].split()[1:])
     assert list(tokens.sides_that_fit(sides, model, options.load, tmp_path)) == ["quantplug-a8-kv4"]
     assert figures.results_in(capsys.readouterr().out)["unfit"] == [
-        f"Stock FP8 weights, {title} does not fit: it needs about 29 GiB of GPU memory, where 23 are free."
-        for title in ("FP8 cache", "int8 head, FP8 cache")
+        f"Stock {title}, int8 head, FP8 cache does not fit: it needs about {size} GiB of GPU memory, where 23 are free."
+        for title, size in (("FP8 weights", 29), ("Humming", 30))
     ]
+
+
+def pass_the_gates(side, model, load, options, folder, gate, log):
+    os.environ["BENCHMARK_GATE"] = str(gate)
+    for signal in ("files", "load", "go"):
+        wait_for(signal)
+        assert (folder / "config.json").exists()
+        with (gate.parent / "events").open("a") as events:
+            print(signal, gate.name, file=events)
+
+
+@pytest.fixture
+def turns(tmp_path, monkeypatch):
+    """Three sides in two groups, whose engines only pass their gates."""
+    monkeypatch.setattr(tokens, "measure", pass_the_gates)
+    monkeypatch.setattr(tokens, "groups_that_fit", lambda *_: [["quantplug", "fp8"], ["gptq"]])
+    monkeypatch.setattr(tokens, "multiprocessing", mock.Mock(get_context=lambda _: multiprocessing.get_context("fork")))
+    sides = {name: tokens.SIDES[name] for name in ("quantplug", "gptq", "fp8")}
+    return tokens.run_sides(sides, SHAPES["Llama-3.1-8B"].toy(), "chat", tmp_path, tmp_path)
+
+
+def test_engines_find_their_files_and_nothing_loads_beside_a_turn(turns, tmp_path):
+    assert list(turns) == [("quantplug", 0), ("fp8", 0), ("gptq", 0)]
+    assert (tmp_path / "events").read_text().splitlines()[5:] == ["go quantplug", "go fp8", "load gptq", "go gptq"]
+
+
+def test_no_engine_is_left_waiting_for_files_that_cannot_be_written(turns, monkeypatch):
+    others = set(multiprocessing.active_children())
+    monkeypatch.setattr(tokens, "write_checkpoint", mock.Mock(side_effect=OSError("the disk is full")))
+    with pytest.raises(OSError, match="disk is full"):
+        next(turns)
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_only_a_side_with_the_right_logprobs_keeps_its_figures(tmp_path, monkeypatch, capsys):
@@ -106,7 +142,7 @@ def stock_methods(step, folder):
     from vllm.model_executor.kernels.linear.mixed_precision.machete import MacheteLinearKernel
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    arguments = [word for word in figures.HEADLINE[step].split()[1:] if word != "--mtp"]
+    arguments = [word for word in release_check.HEADLINE[step].split()[1:] if word != "--mtp"]
     options, model, sides = tokens.parse([*arguments, "--sides", "fp8-head"])
     write_checkpoint(folder, model.toy(), FP8.recipes, FP8.format)
     given = tokens.engine_options(sides["fp8-head"], model.toy(), options.load)

@@ -131,11 +131,9 @@ def test_tests_that_were_cut_short_still_name_their_failures(tmp_path):
     assert (found["passed"], list(found["failed"])) == (1, ["a.py::two[x y]"])
 
 
-def test_every_name_by_which_a_step_chooses_tests_exists():
-    files = (figures.ROOT / "tests/serving").glob("test_*.py")
-    known = " ".join(file.name + file.read_text() for file in files)
-    names = [name for step in release_check.STEPS.values() for name in re.findall(r"test_\w+", step.command)]
-    assert names and [name for name in names if not re.search(rf"{name}\w*(\.py|\()", known)] == []
+def test_every_listed_test_exists():
+    listed = re.findall(r"(\S+)::(\w+)", (figures.ROOT / "tests/release.txt").read_text())
+    assert listed and [name for file, name in listed if f"def {name}(" not in (figures.ROOT / file).read_text()] == []
 
 
 def test_what_did_not_fit_is_named_and_is_no_pass(root):
@@ -185,7 +183,7 @@ def made_up(root, monkeypatch):
     header = ["", publish.ONE_REQUEST, publish.FEW_REQUESTS, publish.LONG_ANSWERS]
     rows = [["quantplug", 444, 2222, 9999], ["Stock A", 222, 1111, 12345], ["Stock B", 111, 1777, ""]]
     script = f"print('Stock C cannot run'); print({markdown(header, rows)!r}); exit(1)"
-    add_steps(root, **dict.fromkeys(figures.HEADLINE, script))
+    add_steps(root, **dict.fromkeys(release_check.HEADLINE, script))
     check([], root / "out.json")
     return root / "out.json"
 
