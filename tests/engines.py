@@ -4,6 +4,7 @@ import copy
 import os
 import socket
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
@@ -124,6 +125,16 @@ def start_engine(model, imports=(), **options):
         __import__(module)
     usual = OPTIONS | ({"dtype": "float16"} if HAS_GPU else CPU_OPTIONS) | {"enable_prefix_caching": False}
     return LLM(str(model), **usual | {"skip_tokenizer_init": True} | options)
+
+
+def sleep_then_wake(engine, level):
+    """Put an engine of this process to sleep, and wake it with its weights."""
+    # vLLM asserts that the whole GPU's free memory does not fall meanwhile, but other tests' engines share the GPU.
+    with mock.patch("torch.accelerator.get_memory_info", return_value=torch.accelerator.get_memory_info()):
+        engine.sleep(level)
+    engine.wake_up()
+    if level == 2:
+        engine.collective_rpc("reload_weights")
 
 
 def _run(model, ids, steps, imports, options):

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from quantplug import quantize
 from tests.checkpoints import change_tensors, write_quantized_twin
 from tests.commands import command
-from tests.engines import LOGPROB_TOLERANCE, logits_of, rounding_gap, start_engine
+from tests.engines import LOGPROB_TOLERANCE, logits_of, rounding_gap, sleep_then_wake, start_engine
 
 pytestmark = pytest.mark.engine
 
@@ -334,10 +334,7 @@ def speculate(pair, options):
     engine.collective_rpc("reload_weights")
     results.append(generate())
     for level in (1, 2):
-        engine.sleep(level)
-        engine.wake_up()
-        if level == 2:
-            engine.collective_rpc("reload_weights")
+        sleep_then_wake(engine, level)
         results.append(generate())
     engine.llm_engine.engine_core.shutdown()
     return results

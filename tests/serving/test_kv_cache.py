@@ -13,7 +13,7 @@ from quantplug import OptionError
 from quantplug.hf.kv_cache import KVCache, simulate_kv_cache
 from quantplug.kernels.attention import page_bytes
 from tests import children
-from tests.engines import several_ranks, start_engine
+from tests.engines import several_ranks, sleep_then_wake, start_engine
 from tests.serving.kv_audit import CACHE, generate, needs_vllm_0_36, run_audited
 from tests.serving.test_drafters import engine_options, write_pair
 from tests.support import CACHED_SIZES, tiny_cached_model
@@ -173,10 +173,7 @@ def around_a_sleep(model):
     texts = []
     for level in (1, 2, 1):
         texts.append(generate(engine, [PROMPT], [40])[0].outputs[0].token_ids)
-        engine.sleep(level)
-        engine.wake_up()
-        if level == 2:
-            engine.collective_rpc("reload_weights")
+        sleep_then_wake(engine, level)
     engine.llm_engine.engine_core.shutdown()
     return texts
 

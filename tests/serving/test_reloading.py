@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import quantplug
 from quantplug import CheckpointError
 from tests.checkpoints import change_tensors, in_layers, with_act_order, write_by_hqq_package, write_gptq
-from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of
+from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, sleep_then_wake
 from tests.support import DATA, tiny_llama, writers_fixture
 
 pytestmark = pytest.mark.engine
@@ -228,8 +228,8 @@ def forget_and_transfer(engine, folder):
     transfer(engine, folder)
 
 
-def sleep_and_wake(engine, level):
-    """Also check that the sleep freed the GPU of every tensor that we made, the copy of the head included."""
+def checked_sleep(engine, level):
+    """Sleep and wake, and check that a sleep frees every tensor that we made, the copy of the head included."""
     from vllm.device_allocator.cumem import CuMemAllocator
 
     def addresses(model):
@@ -242,10 +242,7 @@ def sleep_and_wake(engine, level):
 
     pooled = [(start, start + data.handle[1]) for start, data in CuMemAllocator.get_instance().pointer_to_data.items()]
     assert all(any(low <= address < high for low, high in pooled) for address in engine.apply_model(addresses)[0])
-    engine.sleep(level=level)
-    engine.wake_up()
-    if level == 2:
-        engine.collective_rpc("reload_weights")
+    sleep_then_wake(engine, level)
 
 
 @pytest.mark.gpu
@@ -257,6 +254,6 @@ def test_sleep_at_both_levels_wakes_to_the_same_logprobs(engines, name, tmp_path
     else:
         folder, ids, options = experts_fixture(name)
     options |= {"quantization": "quantplug", "additional_config": {"quantplug": {"head": "int8"}}, "max_model_len": 64}
-    steps = [{}, *({"first": partial(sleep_and_wake, level=level)} for level in (1, 2))]
+    steps = [{}, *({"first": partial(checked_sleep, level=level)} for level in (1, 2))]
     results = engines.run(folder, ids, steps, enable_sleep_mode=True, **options)
     assert results[0] == results[1] == results[2]
