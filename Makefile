@@ -4,6 +4,9 @@ BIN := .venv/bin
 # Without cached bytecode, each start of vLLM takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
+# vLLM would give each compiled model a Triton cache of its own, and so build its sampler anew for each.
+export TRITON_CACHE_DIR ?= $(HOME)/.triton/cache
+
 # With more threads, the two processes would fight for two cores.
 test test-previous test-newest: export OMP_NUM_THREADS = 1
 PARALLEL := --numprocesses 2 --dist worksteal
