@@ -157,6 +157,26 @@ def test_a_failed_builder_s_reason_is_passed_on(monkeypatch):
         library._run_builder(PROBLEM, CPU)
 
 
+STAND_IN = """
+import os
+
+open("out.log", "w").close()  # as importing the library does
+os.write(2, b"the stand-in ran")
+os._exit(1)
+"""
+
+
+def test_the_builder_finds_our_modules_and_leaves_the_users_folder_alone(tmp_path, monkeypatch):
+    (tmp_path / "out.log").write_text("a server's log")
+    (tmp_path / "modules").mkdir()
+    (tmp_path / "modules/sitecustomize.py").write_text(STAND_IN)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend("modules")
+    with pytest.raises(KernelError, match="the stand-in ran"):
+        library._run_builder(PROBLEM, CPU)
+    assert (tmp_path / "out.log").read_text() == "a server's log"
+
+
 @pytest.mark.gpu
 @needs_library
 @pytest.mark.parametrize(
@@ -179,6 +199,15 @@ def test_large_layer_is_right(bits, zero, dtype, monkeypatch, caplog):
     graph.replay()
     assert_right(y, x, weight, bias)
     assert "refused" not in caplog.text
+
+
+@pytest.mark.gpu
+@needs_library
+def test_the_library_writes_nothing_into_the_users_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    problem = Problem(1024, 1024, 4, 128, "float16", (1,), interleaved=True)
+    assert library._run_builder(problem, torch.device("cuda", 0))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.gpu

@@ -156,7 +156,10 @@ def _run_builder(problem: Problem, device: torch.device) -> bytes:
         variables = _builder_environment(Path(temporary))
         seconds = _MAX_SECONDS * len(problem.batches) if problem.tuned else _MAX_SECONDS
         try:
-            process = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=seconds)
+            # Importing the library empties the file out.log in the working directory, so that must not be the user's.
+            process = subprocess.run(
+                command, cwd=temporary, env=variables, capture_output=True, text=True, timeout=seconds
+            )
         except subprocess.TimeoutExpired as error:
             raise KernelError(f"it was not built within {seconds} s") from error
         if result.exists():
@@ -171,10 +174,10 @@ def _run_builder(problem: Problem, device: torch.device) -> bytes:
 
 
 def _builder_environment(temporary: Path) -> dict[str, str]:
-    """Write the prelude header into `temporary`, and return the builder's environment variables."""
+    """Write the prelude header into `temporary`, and return the environment of a builder that runs there."""
     (temporary / "prelude.h").write_text(_PRELUDE)
     folders = [
-        str(distribution.locate_file(folder))
+        os.path.abspath(str(distribution.locate_file(folder)))
         for package, folder in _CUDA_12.items()
         for distribution in metadata.distributions(name=package)
     ]
@@ -182,6 +185,6 @@ def _builder_environment(temporary: Path) -> dict[str, str]:
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")])),
         # Warnings are off, because the library keeps only the end of the compiler's output.
         "NVCC_PREPEND_FLAGS": f"-w -include {temporary / 'prelude.h'} {os.environ.get('NVCC_PREPEND_FLAGS', '')}",
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TMPDIR": str(temporary),  # The library never removes its files.
     }
