@@ -106,10 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) prologue(c
     if (GATE >= 0 || (NORMS && p.other)) other[v] = p.other[token * p.other_stride + index];
   });
 
-  if (GATE >= 0)
-    for_each_vector(p.x_width, [&](int v, int) {
-      x[v] = Octet::of([&](int i) { return gated(x[v][i], other[v][i], GATE); });
-    });
+  if (GATE >= 0) for_each_vector(p.x_width, [&](int v, int) { x[v] = gated(x[v], other[v], GATE); });
   if (NORMS) {
     auto sum = [&](int v, int i) { return x[v][i] + other[v][i]; };  // not rounded, as in vLLM's own norm
     float squares = 0;
