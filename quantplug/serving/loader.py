@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from vllm.config import CompilationMode, LoadConfig, VllmConfig
+from vllm.config import LoadConfig, VllmConfig
 from vllm.model_executor.model_loader import (
     BaseModelLoader,
     DefaultModelLoader,
@@ -27,7 +27,7 @@ from quantplug.serving import internals
 from quantplug.serving.config import QuantplugConfig
 from quantplug.serving.drafter import is_our_method, quantize_draft_heads, scheme_for_draft_layers
 from quantplug.serving.files import config_reader
-from quantplug.serving.fusion import set_up_fusion
+from quantplug.serving.fusion import Fusion, set_up_fusion
 from quantplug.serving.fusion.modules import FirstPass
 from quantplug.serving.fusion.routers import speed_up_routers
 from quantplug.serving.handover import checking_scales
@@ -52,14 +52,13 @@ class QuantplugLoader(BaseModelLoader):
             with ModelState(format=None, recipe=None, targets=Targets()).building():
                 return build()
         state = self._new_state(config, vllm_config, model_config, prefix)
-        fuses_modules = set_up_fusion(vllm_config.compilation_config, state.options.fuse)
+        fusion = set_up_fusion(vllm_config.compilation_config, state.options.fuse)
         with state.building():
             model = build()
-        if fuses_modules:
+        if fusion is Fusion.IN_MODULES:
             FirstPass(model).attach()
-        is_compiled = vllm_config.compilation_config.mode != CompilationMode.NONE
-        if fuses_modules or (is_compiled and state.options.fuse is not False):
-            speed_up_routers(model, is_compiled)
+        if fusion is not Fusion.NOWHERE:
+            speed_up_routers(model, is_compiled=fusion is Fusion.IN_GRAPH)
         checks_dense_tensors = self.load_config.model_loader_extra_config.get("enable_weights_track") is not False
         ModelLoading(model, state, model_config, checks_dense_tensors).attach()
         if vllm_config.speculative_config is not None:

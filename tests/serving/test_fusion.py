@@ -17,7 +17,7 @@ from vllm.config import CompilationConfig, CompilationMode
 from vllm.ir import ops  # noqa: F401 (registers them)
 
 from quantplug import OptionError, QuantLinear, dequantize_model, kernels, quantize, quantize_model, save_model
-from quantplug.serving.fusion import set_up_fusion
+from quantplug.serving.fusion import Fusion, set_up_fusion
 from quantplug.serving.fusion.graph import PASS_SLOT, FusionPass
 from tests.checkpoints import in_layers, with_act_order, write_gptq, write_lora
 from tests.engines import LOGPROB_TOLERANCE, largest_gap, logits_of, rounding_gap
@@ -150,7 +150,7 @@ def test_another_pass_keeps_its_place():
     passes = {PASS_SLOT: CallableInductorPass(seen.append, uuid="other")}
     config = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, backend="inductor", inductor_compile_config=passes)
     for _ in range(2):
-        set_up_fusion(config, fuse=None)
+        assert set_up_fusion(config, fuse=None) is Fusion.IN_GRAPH
     installed = config.inductor_compile_config[PASS_SLOT]
     assert "norm_matmul" in rewritten(native, fusion=installed)
     assert len(seen) == 1 and installed.uuid() != FusionPass().uuid()
@@ -166,19 +166,22 @@ def test_a_graph_that_an_earlier_pass_left_unsorted():
 
 def test_the_option_turns_it_off():
     config = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, backend="inductor")
-    set_up_fusion(config, fuse=False)
+    assert set_up_fusion(config, fuse=False) is Fusion.NOWHERE
     assert PASS_SLOT not in config.inductor_compile_config
 
 
 def test_a_model_that_neither_way_reaches_says_so(caplog):
     caplog.set_level(logging.INFO)
     eager = CompilationConfig(mode=CompilationMode.NONE, cudagraph_mode="NONE")
-    assert not set_up_fusion(eager, fuse=None)
+    assert set_up_fusion(eager, fuse=None) is Fusion.NOWHERE
     assert "not fused into our matmuls, since CUDA graphs are off" in caplog.text
-    assert set_up_fusion(eager, fuse=True)
-    assert set_up_fusion(CompilationConfig(mode=CompilationMode.NONE, cudagraph_mode="FULL"), fuse=None)
+    assert set_up_fusion(eager, fuse=True) is Fusion.IN_MODULES
+    graphed = CompilationConfig(mode=CompilationMode.NONE, cudagraph_mode="FULL")
+    assert set_up_fusion(graphed, fuse=None) is Fusion.IN_MODULES
+    compiled_by_torch = CompilationConfig(mode=CompilationMode.STOCK_TORCH_COMPILE)
+    assert set_up_fusion(compiled_by_torch, fuse=None) is Fusion.NOWHERE
     with pytest.raises(OptionError, match="'fuse' cannot apply"):
-        set_up_fusion(CompilationConfig(mode=CompilationMode.STOCK_TORCH_COMPILE), fuse=True)
+        set_up_fusion(compiled_by_torch, fuse=True)
 
 
 def fusion_counts(log):
