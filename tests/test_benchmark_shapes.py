@@ -12,11 +12,14 @@ import release_check
 import stock_loading
 import tokens
 import torch
+import turns
 from gates import wait_for
+from loads import CHECKED_TOKENS, engine_options, random_prompts
 from local_server import HAS_GPU
 from safetensors.torch import load_file, save_file
 from shapes import SHAPES, reference_logprobs, write_checkpoint
-from tokens import DENSE, FP8, INT4, RECIPE, Kernel, busy_microseconds, graph_microseconds, layer_microseconds
+from sides import DENSE, FP8, INT4, RECIPE, SIDES
+from traces import Kernel, busy_microseconds, graph_microseconds, layer_microseconds
 from transformers import AutoModelForCausalLM
 
 from tests.engines import logits_of
@@ -72,9 +75,9 @@ def test_a_layers_time_is_that_of_the_median_step():
 
 def test_a_small_gpu_gets_the_sides_that_fit_and_hears_of_the_others(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (23 * 2**30, 24 * 2**30))
-    monkeypatch.setattr(tokens.shutil, "disk_usage", lambda _: mock.Mock(free=2**40))
+    monkeypatch.setattr(turns.shutil, "disk_usage", lambda _: mock.Mock(free=2**40))
     options, model, sides = tokens.parse(release_check.HEADLINE["long-answers"].split()[1:])
-    assert list(tokens.sides_that_fit(sides, model, options.load, tmp_path)) == ["quantplug-a8-kv4"]
+    assert list(turns.sides_that_fit(sides, model, options.load, tmp_path)) == ["quantplug-a8-kv4"]
     assert figures.results_in(capsys.readouterr().out)["unfit"] == [
         f"Stock {title}, int8 head, FP8 cache does not fit: it needs about {size} GiB of GPU memory, where 23 are free."
         for title, size in (("FP8 weights", 29), ("Humming", 30))
@@ -91,32 +94,32 @@ def pass_the_gates(side, model, load, options, folder, gate, log):
 
 
 @pytest.fixture
-def turns(tmp_path, monkeypatch):
-    """Three sides in two groups, whose engines only pass their gates."""
-    monkeypatch.setattr(tokens, "measure", pass_the_gates)
-    monkeypatch.setattr(tokens, "groups_that_fit", lambda *_: [["quantplug", "fp8"], ["gptq"]])
-    monkeypatch.setattr(tokens, "multiprocessing", mock.Mock(get_context=lambda _: multiprocessing.get_context("fork")))
-    sides = {name: tokens.SIDES[name] for name in ("quantplug", "gptq", "fp8")}
-    return tokens.run_sides(sides, SHAPES["Llama-3.1-8B"].toy(), "chat", tmp_path, tmp_path)
+def statuses(tmp_path, monkeypatch):
+    """The exit statuses of three sides in two groups, whose engines only pass their gates."""
+    monkeypatch.setattr(turns, "measure", pass_the_gates)
+    monkeypatch.setattr(turns, "groups_that_fit", lambda *_: [["quantplug", "fp8"], ["gptq"]])
+    monkeypatch.setattr(turns, "multiprocessing", mock.Mock(get_context=lambda _: multiprocessing.get_context("fork")))
+    sides = {name: SIDES[name] for name in ("quantplug", "gptq", "fp8")}
+    return turns.run_sides(sides, SHAPES["Llama-3.1-8B"].toy(), "chat", tmp_path, tmp_path)
 
 
-def test_engines_find_their_files_and_nothing_loads_beside_a_turn(turns, tmp_path):
-    assert list(turns) == [("quantplug", 0), ("fp8", 0), ("gptq", 0)]
+def test_engines_find_their_files_and_nothing_loads_beside_a_turn(statuses, tmp_path):
+    assert list(statuses) == [("quantplug", 0), ("fp8", 0), ("gptq", 0)]
     assert (tmp_path / "events").read_text().splitlines()[5:] == ["go quantplug", "go fp8", "load gptq", "go gptq"]
 
 
-def test_no_engine_is_left_waiting_for_files_that_cannot_be_written(turns, monkeypatch):
+def test_no_engine_is_left_waiting_for_files_that_cannot_be_written(statuses, monkeypatch):
     others = set(multiprocessing.active_children())
-    monkeypatch.setattr(tokens, "write_checkpoint", mock.Mock(side_effect=OSError("the disk is full")))
+    monkeypatch.setattr(turns, "write_checkpoint", mock.Mock(side_effect=OSError("the disk is full")))
     with pytest.raises(OSError, match="disk is full"):
-        next(turns)
+        next(statuses)
     assert set(multiprocessing.active_children()) <= others
 
 
 def test_only_a_side_with_the_right_logprobs_keeps_its_figures(tmp_path, monkeypatch, capsys):
     """The side `gptq` fails after its first figure, and `fp8` before it."""
     model = SHAPES["Llama-3.1-8B"].toy()
-    right = reference_logprobs(model, RECIPE, tokens.random_prompts(model, 1, tokens.CHECKED_TOKENS)[0])
+    right = reference_logprobs(model, RECIPE, random_prompts(model, 1, CHECKED_TOKENS)[0])
     outcomes = {"quantplug": (0, right), "humming": (0, right + 1), "gptq": (1, right), "fp8": (1, None)}
 
     def run_sides(*_):
@@ -129,7 +132,7 @@ def test_only_a_side_with_the_right_logprobs_keeps_its_figures(tmp_path, monkeyp
             yield name, status
 
     monkeypatch.setattr(tokens, "run_sides", run_sides)
-    table, failed = tokens.compare(tokens.SIDES, model, "chat", tmp_path, tmp_path)
+    table, failed = tokens.compare(SIDES, model, "chat", tmp_path, tmp_path)
     assert table.splitlines()[2:] == ["| quantplug, 4 bits | 2 | 3 | 0.000 |", "| Stock GPTQ | 1 |  | 0.000 |"]
     assert failed == ["humming", "gptq", "fp8"]
     output = capsys.readouterr().out
@@ -145,7 +148,7 @@ def stock_methods(step, folder):
     arguments = [word for word in release_check.HEADLINE[step].split()[1:] if word != "--mtp"]
     options, model, sides = tokens.parse([*arguments, "--sides", "fp8-head"])
     write_checkpoint(folder, model.toy(), FP8.recipes, FP8.format)
-    given = tokens.engine_options(sides["fp8-head"], model.toy(), options.load)
+    given = engine_options(sides["fp8-head"], model.toy(), options.load)
     with (
         stock_loading.choosing_kernels_for_an_h100(get_quantization_config(FP8.format)),
         stock_loading.choosing_kernels_for_an_h100(get_quantization_config("online")),
